@@ -1,0 +1,48 @@
+//! The `[kernels]` section: which variant runs each operation.
+
+/// How activations are stored. Sums, statistics and master weights are always f32.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Precision {
+    F32,
+    Bf16,
+}
+
+impl Precision {
+    /// The size of one stored value.
+    pub fn bytes(self) -> usize {
+        match self {
+            Self::F32 => 4,
+            Self::Bf16 => 2,
+        }
+    }
+}
+
+/// The `[kernels]` section. `None` is `"auto"`.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Kernels {
+    /// Plain OpenCL C in f32 only.
+    pub portable: bool,
+    pub precision: Option<Precision>,
+    pub reduce: Option<String>,
+    /// The keys that a layer can override.
+    pub layers: LayerKernels,
+}
+
+/// The kernel choices that can differ from layer to layer. `None` is `"auto"`.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct LayerKernels {
+    pub conv: Option<String>,
+    pub connected: Option<String>,
+    pub batchnorm: Option<String>,
+    pub tuning: Option<Tuning>,
+    /// Work-groups that share a channel in `fast_mean` and `fast_variance`.
+    pub groups: Option<usize>,
+}
+
+/// Work-items per channel in `fast_mean` and `fast_variance`.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Tuning {
+    Items(usize),
+    /// `"filters/4"`
+    QuarterOfFilters,
+}

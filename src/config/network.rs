@@ -1,0 +1,71 @@
+//! A network with every shape worked out.
+
+use super::{Layer, LayerKind};
+
+/// The size of one image's activations.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Shape {
+    pub width: usize,
+    pub height: usize,
+    pub channels: usize,
+}
+
+/// Layers whose shapes are known to fit together.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Network {
+    pub input: Shape,
+    pub classes: usize,
+    pub nodes: Vec<Node>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Node {
+    pub layer: Layer,
+    /// The layers read, by absolute index: a route's list, a shortcut's previous layer and then its
+    /// `from`, or else the previous layer. Empty for layer 0, which reads the image.
+    pub sources: Vec<usize>,
+    /// The shape of the first source.
+    pub input: Shape,
+    pub output: Shape,
+}
+
+/// The shape of a layer's weights in files: `[filters][channels][height][width]`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Filters {
+    pub filters: usize,
+    /// Input channels that one filter sees.
+    pub channels: usize,
+    pub height: usize,
+    pub width: usize,
+    pub batch_norm: bool,
+}
+
+impl Filters {
+    pub fn fan_in(&self) -> usize {
+        self.channels * self.height * self.width
+    }
+}
+
+impl Node {
+    /// The layer's weights, if it has any. A connected layer's filters cover its whole input.
+    pub fn filters(&self) -> Option<Filters> {
+        let (filters, Shape { width, height, channels }) = (self.output.channels, self.input);
+        match &self.layer.kind {
+            LayerKind::Conv(conv) => Some(Filters {
+                filters,
+                channels: channels / conv.groups,
+                height: conv.size,
+                width: conv.size,
+                batch_norm: conv.batch_norm,
+            }),
+            LayerKind::Connected(connected) => {
+                Some(Filters { filters, channels, height, width, batch_norm: connected.batch_norm })
+            }
+            _ => None,
+        }
+    }
+
+    pub fn is_head(&self) -> bool {
+        matches!(self.layer.kind, LayerKind::Softmax(_) | LayerKind::Region(_) | LayerKind::Yolo(_))
+    }
+}

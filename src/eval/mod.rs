@@ -1,0 +1,1 @@
+//! Scoring a model: detection decoding, mAP and accuracy.

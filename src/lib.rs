@@ -1,0 +1,15 @@
+//! A minimal Darknet-style neural-network trainer on OpenCL.
+//!
+//! A module uses only those below it: `cli`; `train`; `eval`, `report`; `net`; `ops`, `format`;
+//! `opencl`, `data`; `config`.
+
+pub mod cli;
+pub mod config;
+pub mod data;
+pub mod eval;
+pub mod format;
+pub mod net;
+pub mod opencl;
+pub mod ops;
+pub mod report;
+pub mod train;
