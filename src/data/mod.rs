@@ -1,6 +1,48 @@
 //! Data sets: readers, checks, decoding and sampling. Knows nothing of OpenCL.
 
+pub mod anchors;
+mod check;
+mod decode;
+mod files;
+mod problem;
+mod read;
+mod toy;
+mod verdicts;
+
+use std::collections::HashMap;
 use std::path::PathBuf;
+
+use anyhow::{Result, bail};
+
+use crate::config::{Config, LayerKind};
+
+pub use check::{MAX_BOXES, Report, check, load};
+pub use decode::{MAX_PIXELS, decode};
+pub use files::{find_images, read_list, read_names};
+pub use problem::{Level, Problem, Repair};
+pub use read::DataFile;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Task {
+    Detect,
+    Classify,
+}
+
+impl Task {
+    pub fn of(config: &Config) -> Self {
+        let softmax = config.layers.iter().any(|layer| matches!(layer.kind, LayerKind::Softmax(_)));
+        if softmax { Self::Classify } else { Self::Detect }
+    }
+}
+
+/// What a command wants of a data set.
+#[derive(Clone, Copy, Debug)]
+pub struct Request {
+    /// `None` takes whichever the data suits.
+    pub task: Option<Task>,
+    /// Whether the training split is wanted as well as the validation split.
+    pub train: bool,
+}
 
 /// A box as its centre and size, in fractions of the image.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -9,6 +51,22 @@ pub struct Bounds {
     pub y: f32,
     pub w: f32,
     pub h: f32,
+}
+
+impl Bounds {
+    /// The whole image.
+    pub const WHOLE: Self = Self { x: 0.5, y: 0.5, w: 1.0, h: 1.0 };
+
+    /// From the left, top, right and bottom edges.
+    pub fn from_corners([left, top, right, bottom]: [f32; 4]) -> Self {
+        Self { x: (left + right) / 2.0, y: (top + bottom) / 2.0, w: right - left, h: bottom - top }
+    }
+
+    /// The left, top, right and bottom edges.
+    pub fn corners(self) -> [f32; 4] {
+        let Self { x, y, w, h } = self;
+        [x - w / 2.0, y - h / 2.0, x + w / 2.0, y + h / 2.0]
+    }
 }
 
 /// A labelled object. A classifier's image has one, which covers it.
@@ -40,4 +98,44 @@ pub struct Dataset {
     pub category_ids: Option<Vec<u64>>,
     pub train: Vec<Sample>,
     pub valid: Vec<Sample>,
+}
+
+impl Dataset {
+    /// Renumbers the classes as a model with these `names` does: by name, or else by position.
+    pub fn align_classes(&mut self, names: &[String]) -> Result<()> {
+        if self.classes == names {
+            return Ok(());
+        }
+        let by_name: HashMap<_, _> = names.iter().zip(0..).collect();
+        let numbered = |names: &[String]| names == read::numbered(names.len());
+        let places: Vec<usize> = match self.classes.iter().find(|c| !by_name.contains_key(c)) {
+            None => self.classes.iter().map(|class| by_name[class]).collect(),
+            Some(_) if numbered(&self.classes) && self.classes.len() <= names.len() => {
+                (0..self.classes.len()).collect()
+            }
+            Some(class) if self.classes.len() == names.len() => {
+                if !numbered(names) {
+                    log::warn!("the model has no class `{class}`; matching classes by position");
+                }
+                (0..names.len()).collect()
+            }
+            Some(class) => bail!(
+                "the data has {} classes and the model has {}, with no `{class}` among them",
+                self.classes.len(),
+                names.len()
+            ),
+        };
+        for sample in self.train.iter_mut().chain(&mut self.valid) {
+            sample.objects.iter_mut().for_each(|object| object.class = places[object.class]);
+        }
+        if let Some(ids) = &mut self.category_ids {
+            let unused = ids.iter().max().map_or(0, |id| id.saturating_add(1));
+            let mut aligned: Vec<_> =
+                (0..names.len() as u64).map(|index| unused.saturating_add(index)).collect();
+            places.iter().zip(&*ids).for_each(|(&place, &id)| aligned[place] = id);
+            *ids = aligned;
+        }
+        self.classes = names.to_vec();
+        Ok(())
+    }
 }

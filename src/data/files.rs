@@ -1,0 +1,190 @@
+//! Text files, paths and folders as people really save them.
+
+use std::fs::File;
+use std::io::Read;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Result, ensure};
+use rayon::prelude::*;
+use walkdir::WalkDir;
+
+use super::Problem;
+use super::problem::quote;
+
+/// The most classes that a data set may have.
+pub(super) const MAX_CLASSES: usize = 100_000;
+/// The limit for a label file, a list of names, a `.data` or a `data.yaml`.
+pub(super) const SMALL_FILE: u64 = 16 << 20;
+/// The limit for an image list or a COCO file.
+pub(super) const LARGE_FILE: u64 = 4 << 30;
+
+const IMAGE_EXTENSIONS: [&str; 10] =
+    ["jpg", "jpeg", "jfif", "png", "bmp", "tif", "tiff", "webp", "ppm", "pgm"];
+
+/// Reads UTF-8, or UTF-16 that has a byte-order mark.
+pub(super) fn read_text(path: &Path, limit: u64) -> Result<String, Problem> {
+    let read = || {
+        let file = File::open(path)?;
+        let length = file.metadata()?.len();
+        ensure!(length <= limit, "it has {length} bytes; the limit is {limit}");
+        let mut bytes = Vec::with_capacity(length as usize + 1);
+        file.take(limit).read_to_end(&mut bytes)?;
+        Ok(bytes)
+    };
+    let bytes = read().map_err(|e| Problem::error(path, None, format!("cannot read it: {e}")))?;
+    let (text, _, malformed) = encoding_rs::UTF_8.decode(&bytes);
+    if malformed || text.contains('\0') {
+        let line = lines(&text).find(|(_, line)| line.contains(['\u{fffd}', '\0']));
+        return Err(Problem::error(path, line.map(|l| l.0), "this is not UTF-8; save it as UTF-8"));
+    }
+    Ok(text.into_owned())
+}
+
+/// The lines that are not blank, trimmed, with their numbers from 1.
+pub(super) fn lines(text: &str) -> impl Iterator<Item = (usize, &str)> {
+    let blank = |c: char| c.is_whitespace() || c == '\u{feff}';
+    (1..)
+        .zip(text.lines().flat_map(|line| line.split('\r')))
+        .map(move |(number, line)| (number, line.trim_matches(blank)))
+        .filter(|(_, line)| !line.is_empty())
+}
+
+/// Reads a finite number that has a decimal point or a decimal comma.
+pub(super) fn number(text: &str) -> Option<f64> {
+    let value = text.parse().or_else(|_| text.replace(',', ".").parse());
+    value.ok().filter(|value: &f64| value.is_finite())
+}
+
+/// Reads class names, one a line.
+pub fn read_names(path: &Path) -> Result<Vec<String>, Problem> {
+    let names: Vec<_> = lines(&read_text(path, SMALL_FILE)?).map(|l| l.1.to_owned()).collect();
+    if (1..=MAX_CLASSES).contains(&names.len()) {
+        return Ok(names);
+    }
+    let message = format!("has {} class names; expected 1 to {MAX_CLASSES}", names.len());
+    Err(Problem::error(path, None, message))
+}
+
+/// Reads image paths, one a line, from the working folder or the list's own.
+pub fn read_list(path: &Path) -> Result<Vec<PathBuf>, Problem> {
+    let images = listed(path, &bases(path))?;
+    Ok(images.into_iter().map(|listed| listed.image).collect())
+}
+
+/// A line of an image list.
+pub(super) struct Listed {
+    pub image: PathBuf,
+    pub line: usize,
+    /// Why the image cannot be used, if it was not found.
+    pub problem: Option<Problem>,
+}
+
+pub(super) fn listed(list: &Path, bases: &[PathBuf]) -> Result<Vec<Listed>, Problem> {
+    let text = read_text(list, LARGE_FILE)?;
+    let lines: Vec<_> = lines(&text).filter(|(_, text)| !is_junk(&portable(text))).collect();
+    let find = |(line, text): (usize, &str)| {
+        let found = locate(text, bases);
+        let message = || format!("cannot find the image {}", quote(text));
+        let problem = found.is_none().then(|| Problem::error(list, Some(line), message()));
+        Listed { image: found.unwrap_or_else(|| portable(text)), line, problem }
+    };
+    Ok(lines.into_par_iter().map(find).collect())
+}
+
+/// Where a relative path in `file` may start: the working folder, the file's own, and the two
+/// above that (a Darknet project's lists lie in `data/` and name `data/…`).
+pub(super) fn bases(file: &Path) -> Vec<PathBuf> {
+    let own = parent(file);
+    vec![PathBuf::new(), own.into(), own.join(".."), own.join("..").join("..")]
+}
+
+/// The first of `bases` under which the path that `text` spells exists.
+pub(super) fn locate(text: &str, bases: &[PathBuf]) -> Option<PathBuf> {
+    let path = portable(text);
+    let mut candidates = bases.iter().map(|base| base.join(&path));
+    candidates.find(|path| path.exists()).map(|path| path.components().collect())
+}
+
+/// A path as written on any system, perhaps in quotes.
+pub(super) fn portable(text: &str) -> PathBuf {
+    text.trim_matches('"').replace('\\', "/").into()
+}
+
+/// The folder that holds `file`; empty for the working folder.
+pub(super) fn parent(file: &Path) -> &Path {
+    file.parent().unwrap_or(Path::new(""))
+}
+
+/// The last part of `path`, in lower case.
+pub(super) fn name(path: &Path) -> String {
+    path.file_name().unwrap_or_default().to_string_lossy().to_lowercase()
+}
+
+pub(super) fn has_extension(path: &Path, extensions: &[&str]) -> bool {
+    let found = path.extension().unwrap_or_default();
+    extensions.iter().any(|extension| found.eq_ignore_ascii_case(extension))
+}
+
+pub(super) fn is_image(path: &Path) -> bool {
+    has_extension(path, &IMAGE_EXTENSIONS)
+}
+
+/// What operating systems and editors leave lying about.
+fn is_junk(path: &Path) -> bool {
+    let name = name(path);
+    name.starts_with('.') || ["thumbs.db", "desktop.ini", "__macosx", "@eadir"].contains(&&*name)
+}
+
+/// Everything down to `depth` levels below `folder` that is not junk, and whether it is a folder.
+fn walk(folder: &Path, depth: usize) -> impl Iterator<Item = Result<(PathBuf, bool), Problem>> {
+    let start = if folder.as_os_str().is_empty() { Path::new(".") } else { folder };
+    let walk = WalkDir::new(start).min_depth(1).max_depth(depth).follow_links(true);
+    walk.into_iter().filter_entry(|entry| !is_junk(entry.path())).filter_map(move |entry| {
+        match entry {
+            Ok(entry) => Some(Ok((entry.path().to_owned(), entry.file_type().is_dir()))),
+            Err(error) if error.loop_ancestor().is_some() => None,
+            // A broken link is reported by whatever tries to read it.
+            Err(error) => Some(match error.path().filter(|path| path.is_symlink()) {
+                Some(link) => Ok((link.to_owned(), false)),
+                None => Err(Problem::error(start, None, error)),
+            }),
+        }
+    })
+}
+
+fn sorted(folder: &Path, depth: usize, folders: bool) -> Result<Vec<PathBuf>, Problem> {
+    let entries = walk(folder, depth).collect::<Result<Vec<_>, _>>()?;
+    let mut paths: Vec<_> = entries.into_iter().filter(|e| e.1 == folders).map(|e| e.0).collect();
+    paths.par_sort_unstable_by(|a, b| a.as_os_str().cmp(b.as_os_str()));
+    Ok(paths)
+}
+
+/// The files at any depth below `folder`.
+pub(super) fn files_below(folder: &Path) -> Result<Vec<PathBuf>, Problem> {
+    sorted(folder, usize::MAX, false)
+}
+
+/// The files directly in `folder`; none if it cannot be read.
+pub(super) fn files_in(folder: &Path) -> Vec<PathBuf> {
+    sorted(folder, 1, false).unwrap_or_default()
+}
+
+/// The folders directly in `folder`; none if it cannot be read.
+pub(super) fn folders_in(folder: &Path) -> Vec<PathBuf> {
+    sorted(folder, 1, true).unwrap_or_default()
+}
+
+/// Replaces each folder among `inputs` with the images below it, in order of name.
+pub fn find_images(inputs: &[PathBuf]) -> Result<Vec<PathBuf>> {
+    let mut images = Vec::new();
+    for input in inputs {
+        if input.is_dir() {
+            let before = images.len();
+            images.extend(files_below(input)?.into_iter().filter(|file| is_image(file)));
+            ensure!(images.len() > before, "{}: holds no images", input.display());
+        } else {
+            images.push(input.clone());
+        }
+    }
+    Ok(images)
+}

@@ -1,0 +1,90 @@
+//! What a check finds.
+
+use std::fmt;
+use std::path::{Path, PathBuf};
+
+use serde::{Serialize, Serializer};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Level {
+    /// Stops training.
+    Error,
+    Warning,
+}
+
+/// A fault that is put right in memory, never in the files.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Repair {
+    NoArea,
+    Overhang,
+    Duplicate,
+    NoLabels,
+}
+
+impl Repair {
+    /// Follows a count.
+    pub fn summary(self) -> &'static str {
+        match self {
+            Self::NoArea => "with no area dropped",
+            Self::Overhang => "clipped to the image",
+            Self::Duplicate => "dropped as duplicate",
+            Self::NoLabels => "with no label file taken as background",
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+pub struct Problem {
+    pub level: Level,
+    #[serde(serialize_with = "lossy")]
+    pub file: PathBuf,
+    /// From 1. `None` is the file as a whole.
+    pub line: Option<usize>,
+    pub message: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub repair: Option<Repair>,
+}
+
+fn lossy<S: Serializer>(path: &Path, serializer: S) -> Result<S::Ok, S::Error> {
+    serializer.collect_str(&path.display())
+}
+
+impl Problem {
+    pub fn error(file: &Path, line: Option<usize>, message: impl fmt::Display) -> Self {
+        let message = format!("{message:#}");
+        Self { level: Level::Error, file: file.into(), line, message, repair: None }
+    }
+
+    pub fn warning(file: &Path, line: Option<usize>, message: impl fmt::Display) -> Self {
+        Self { level: Level::Warning, ..Self::error(file, line, message) }
+    }
+
+    pub(super) fn repaired(self, repair: Repair) -> Self {
+        Self { repair: Some(repair), ..self }
+    }
+
+    pub fn is_error(&self) -> bool {
+        self.level == Level::Error
+    }
+}
+
+impl fmt::Display for Problem {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(f, "{}", self.file.display())?;
+        if let Some(line) = self.line {
+            write!(f, ":{line}")?;
+        }
+        write!(f, ": {}", self.message)
+    }
+}
+
+impl std::error::Error for Problem {}
+
+/// Quotes a user's text in a message, cut short and with control characters blanked.
+pub(super) fn quote(text: &str) -> String {
+    let start: String = text.chars().take(60).collect();
+    let more = if start.len() < text.len() { "…" } else { "" };
+    format!("`{}{more}`", start.replace(char::is_control, " "))
+}

@@ -1,0 +1,161 @@
+//! Darknet's `.data` file, which names image lists and a file of class names.
+
+use std::collections::{BTreeSet, HashMap};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Result, bail};
+use rayon::prelude::*;
+
+use super::{Entry, Query, Source, is_split, numbered, yolo};
+use crate::data::files::{self, Listed, MAX_CLASSES, SMALL_FILE};
+use crate::data::problem::quote;
+use crate::data::{Problem, Task};
+
+/// The `key = value` lines of a `.data` file.
+#[derive(Debug)]
+pub struct DataFile {
+    file: PathBuf,
+    /// Key, value and line.
+    entries: Vec<(String, String, usize)>,
+}
+
+impl DataFile {
+    pub fn read(path: &Path) -> Result<Self, Problem> {
+        let text = files::read_text(path, SMALL_FILE)?;
+        let entry = |(number, line): (usize, &str)| match line.split_once('=') {
+            Some((key, value)) => Ok((key.trim().to_lowercase(), value.trim().into(), number)),
+            None => {
+                let message = format!("expected `key = value`, found {}", quote(line));
+                Err(Problem::error(path, Some(number), message))
+            }
+        };
+        let lines = files::lines(&text).filter(|(_, line)| !line.starts_with(['#', ';']));
+        Ok(Self { file: path.into(), entries: lines.map(entry).collect::<Result<_, _>>()? })
+    }
+
+    fn entry(&self, key: &str) -> Option<(&str, usize)> {
+        let mut entries = self.entries.iter().filter(|entry| !entry.1.is_empty());
+        entries.find(|entry| entry.0 == key).map(|(_, value, line)| (&**value, *line))
+    }
+
+    /// The first value given for `key`.
+    pub fn get(&self, key: &str) -> Option<&str> {
+        self.entry(key).map(|(value, _)| value)
+    }
+
+    /// The path given for `key`: from the working folder, unless it exists from the file's own.
+    pub fn path(&self, key: &str) -> Option<PathBuf> {
+        let text = self.get(key)?;
+        Some(
+            files::locate(text, &files::bases(&self.file)).unwrap_or_else(|| files::portable(text)),
+        )
+    }
+
+    fn existing(&self, key: &str) -> Result<PathBuf, Problem> {
+        self.path(key).filter(|path| path.exists()).ok_or_else(|| {
+            let Some((text, line)) = self.entry(key) else {
+                return Problem::error(&self.file, None, format!("has no `{key} = FILE` line"));
+            };
+            let message =
+                format!("cannot find {} from the working folder or this file's own", quote(text));
+            Problem::error(&self.file, Some(line), message)
+        })
+    }
+
+    /// The names under `key`, or else as many numbers as `classes` says.
+    fn classes(&self, key: &str, problems: &mut Vec<Problem>) -> Result<Vec<String>, Problem> {
+        let stated = self.entry("classes").map(|(text, line)| {
+            let count = text.split(['#', ';']).next().and_then(|text| text.trim().parse().ok());
+            let message = format!("`classes` is {}; expected 1 to {MAX_CLASSES}", quote(text));
+            let count = count.filter(|count| (1..=MAX_CLASSES).contains(count));
+            count.zip(Some(line)).ok_or_else(|| Problem::error(&self.file, Some(line), message))
+        });
+        let stated = stated.transpose()?;
+        if self.get(key).is_none() {
+            return Ok(numbered(stated.map_or(0, |(count, _)| count)));
+        }
+        let file = self.existing(key)?;
+        let names = files::read_names(&file)?;
+        if let Some((count, line)) = stated.filter(|(count, _)| *count != names.len()) {
+            let (file, names) = (file.display(), names.len());
+            let message = format!("`classes` is {count}, but {file} has {names}; using {names}");
+            problems.push(Problem::warning(&self.file, Some(line), message));
+        }
+        Ok(names)
+    }
+}
+
+pub(super) fn read(path: &Path, query: Query) -> Result<Source, Problem> {
+    let data = DataFile::read(path)?;
+    let has_labels = data.get("labels").is_some();
+    let classifies = query.task.map_or(has_labels, |task| task == Task::Classify);
+    let mut problems = Vec::new();
+    let names = if classifies && has_labels { "labels" } else { "names" };
+    if classifies {
+        data.existing(names)?;
+    }
+    let classes = data.classes(names, &mut problems)?;
+    let entries = |list: PathBuf| {
+        let bases = [files::bases(&list), files::bases(path).split_off(1)].concat();
+        match classifies {
+            true => Ok(classify(&list, files::listed(&list, &bases)?, &classes)),
+            false => yolo::listed_entries(&list, &bases),
+        }
+    };
+    let keys = data.entries.iter().map(|entry| &*entry.0);
+    let splits: Vec<_> = keys.filter(|key| is_split(key) && data.get(key).is_some()).collect();
+    let [train, valid] = query.choose(path, &splits)?.map(|at| at.map(|at| splits[at]));
+    let train = match query.train {
+        true => entries(data.existing(train.unwrap_or("train"))?)?,
+        false => Vec::new(),
+    };
+    let valid = match valid.map(|key| data.existing(key)) {
+        // Darknet trains without reading this list, so projects often name one that they lack.
+        Some(Err(missing)) if query.train && query.valid_split.is_none() => {
+            let message = format!("{}; there will be no validation", missing.message);
+            problems.push(Problem::warning(path, missing.line, message));
+            Vec::new()
+        }
+        Some(list) => entries(list?)?,
+        None => Vec::new(),
+    };
+    let (format, valid) = ("Darknet", Some(valid));
+    Ok(Source { format, classifies, classes, train, valid, problems, ..Source::default() })
+}
+
+/// Gives each image the class whose name occurs in its path.
+fn classify(list: &Path, images: Vec<Listed>, classes: &[String]) -> Vec<Entry> {
+    let by_name: HashMap<&str, usize> = classes.iter().map(|name| &**name).zip(0..).collect();
+    let lengths: BTreeSet<_> = classes.iter().map(String::len).collect();
+    let names_in = |text: &str| -> BTreeSet<usize> {
+        let parts = lengths.iter().flat_map(|length| {
+            (0..text.len()).filter_map(move |start| text.get(start..start + length))
+        });
+        parts.filter_map(|part| by_name.get(part).copied()).collect()
+    };
+    // The name nearest the end wins, so that `cats-and-dogs/dog/1.jpg` is a dog, and a name does
+    // not count inside a longer one, so that `class10` is not `class1`.
+    let class_of = |image: &Path| -> Result<usize> {
+        let path = format!("/{}", image.with_extension("").display());
+        let tails = path.rmatch_indices(std::path::is_separator).map(|(at, _)| &path[at..]);
+        let found = tails.map(names_in).find(|found| !found.is_empty()).unwrap_or_default();
+        let inside = |a: &usize| found.iter().any(|b| a != b && classes[*b].contains(&classes[*a]));
+        match found.iter().filter(|class| !inside(class)).collect::<Vec<_>>()[..] {
+            [class] => Ok(*class),
+            [] => bail!("no class name occurs in the path {}", image.display()),
+            [a, b, ..] => {
+                let (a, b) = (quote(&classes[*a]), quote(&classes[*b]));
+                bail!("{} reads two ways: both {a} and {b} occur in it", image.display())
+            }
+        }
+    };
+    let entry = |Listed { image, line, problem }| match (problem, class_of(&image)) {
+        (Some(problem), _) => Entry::absent(image, problem),
+        (None, Ok(class)) => Entry::of_class(image, class),
+        (None, Err(error)) => {
+            let problems = vec![Problem::error(list, Some(line), error)];
+            Entry { image, problems, ..Entry::default() }
+        }
+    };
+    images.into_par_iter().map(entry).collect()
+}

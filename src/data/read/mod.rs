@@ -1,0 +1,153 @@
+//! One reader per format. A reader finds the images and parses their labels; `check` judges them.
+
+mod coco;
+mod darknet;
+mod folder;
+mod ultralytics;
+mod voc;
+mod yolo;
+
+use std::path::{Path, PathBuf};
+
+use super::files::has_extension;
+use super::{Problem, Repair, Task};
+
+pub use darknet::DataFile;
+
+/// A label as its file gives it.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub(super) struct Label {
+    pub class: usize,
+    /// Centre and size, in the entry's unit.
+    pub bounds: [f64; 4],
+    pub line: Option<usize>,
+    /// The annotation's id, in a file that has no useful lines.
+    pub id: Option<u64>,
+    pub difficult: bool,
+    pub crowd: bool,
+}
+
+/// Centre and size from two opposite corners.
+fn between([x1, y1, x2, y2]: [f64; 4]) -> [f64; 4] {
+    [(x1 + x2) / 2.0, (y1 + y2) / 2.0, (x2 - x1).abs(), (y2 - y1).abs()]
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub(super) enum Unit {
+    #[default]
+    Fractions,
+    /// With the image size that the label file states, if it does.
+    Pixels(Option<[f64; 2]>),
+}
+
+/// An image and its labels.
+#[derive(Clone, Debug, Default)]
+pub(super) struct Entry {
+    pub image: PathBuf,
+    pub id: Option<u64>,
+    /// The file that the labels came from.
+    pub file: PathBuf,
+    pub unit: Unit,
+    pub labels: Vec<Label>,
+    /// The image is known not to exist, and `problems` says so.
+    pub absent: bool,
+    pub problems: Vec<Problem>,
+}
+
+impl Entry {
+    fn absent(image: PathBuf, problem: Problem) -> Self {
+        Self { image, absent: true, problems: vec![problem], ..Self::default() }
+    }
+
+    fn unlabelled(image: PathBuf, tried: &[PathBuf]) -> Self {
+        let tried: Vec<_> = tried.iter().map(|path| path.display().to_string()).collect();
+        let message = format!("no label file, so it is a background; tried {}", tried.join(", "));
+        let problem = Problem::warning(&image, None, message).repaired(Repair::NoLabels);
+        Self { image, problems: vec![problem], ..Self::default() }
+    }
+
+    fn of_class(image: PathBuf, class: usize) -> Self {
+        let label = Label { class, bounds: [0.5, 0.5, 1.0, 1.0], ..Label::default() };
+        Self { file: image.clone(), image, labels: vec![label], ..Self::default() }
+    }
+}
+
+/// A data set before it is checked.
+#[derive(Debug, Default)]
+pub(super) struct Source {
+    pub format: &'static str,
+    pub classifies: bool,
+    /// Empty if nothing names the classes.
+    pub classes: Vec<String>,
+    pub category_ids: Option<Vec<u64>>,
+    pub train: Vec<Entry>,
+    /// `None` asks for a share of `train` to be held out.
+    pub valid: Option<Vec<Entry>>,
+    pub problems: Vec<Problem>,
+}
+
+/// What to read.
+#[derive(Clone, Copy)]
+pub(super) struct Query<'a> {
+    pub task: Option<Task>,
+    /// A reader may leave the training split out if this is false.
+    pub train: bool,
+    pub train_split: Option<&'a str>,
+    pub valid_split: Option<&'a str>,
+}
+
+const TRAIN_NAMES: [&str; 3] = ["train", "training", "trainval"];
+const VALID_NAMES: [&str; 5] = ["val", "valid", "validation", "test", "testing"];
+
+/// The name without a year, as in `train2017`.
+fn without_year(name: &str) -> &str {
+    name.trim_end_matches(|c: char| c.is_ascii_digit())
+}
+
+fn is_split(name: &str) -> bool {
+    TRAIN_NAMES.iter().chain(&VALID_NAMES).any(|split| *split == without_year(name))
+}
+
+impl Query<'_> {
+    /// Picks the training and validation splits among those that the data at `path` has.
+    fn choose(&self, path: &Path, splits: &[&str]) -> Result<[Option<usize>; 2], Problem> {
+        let find = |name: &str| {
+            let exact = splits.iter().position(|split| split.eq_ignore_ascii_case(name));
+            exact.or_else(|| splits.iter().position(|split| without_year(split) == name))
+        };
+        let pick = |named: Option<&str>, usual: &[&str]| {
+            let Some(name) = named else { return Ok(usual.iter().find_map(|name| find(name))) };
+            let synonyms = &VALID_NAMES[..3];
+            let synonym =
+                || synonyms.iter().filter(|_| synonyms.contains(&name)).find_map(|s| find(s));
+            find(name).or_else(synonym).map(Some).ok_or_else(|| {
+                let known = if splits.is_empty() { "none".into() } else { splits.join(", ") };
+                Problem::error(path, None, format!("has no split `{name}`; its splits: {known}"))
+            })
+        };
+        let train = pick(self.train_split.filter(|_| self.train), &TRAIN_NAMES)?;
+        Ok([train, pick(self.valid_split, &VALID_NAMES)?])
+    }
+}
+
+/// Names for classes that have none.
+pub(super) fn numbered(classes: usize) -> Vec<String> {
+    (0..classes).map(|class| class.to_string()).collect()
+}
+
+pub(super) fn read(path: &Path, query: Query) -> Result<Source, Problem> {
+    if path.is_dir() {
+        folder::read(path, query)
+    } else if !path.exists() {
+        Err(Problem::error(path, None, "there is no such file or folder"))
+    } else if has_extension(path, &["data"]) {
+        darknet::read(path, query)
+    } else if has_extension(path, &["yaml", "yml"]) {
+        ultralytics::read(path, query)
+    } else if has_extension(path, &["json"]) {
+        coco::read_file(path, query)
+    } else {
+        let expected = "expected a folder, a Darknet .data, a data.yaml or a COCO .json";
+        Err(Problem::error(path, None, expected))
+    }
+}

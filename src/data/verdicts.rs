@@ -1,0 +1,86 @@
+//! Remembers which images decoded, by size and modification time, in the user's cache folder.
+
+use std::collections::HashMap;
+use std::fs;
+use std::io::Write;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+use bytemuck::{Pod, Zeroable};
+use xxhash_rust::xxh3::xxh3_64;
+
+use super::decode;
+
+/// An image that decodes.
+#[derive(Clone, Copy, PartialEq, Pod, Zeroable)]
+#[repr(C)]
+pub(super) struct Verdict {
+    /// A hash of the absolute path.
+    path: u64,
+    /// A hash of the size and modification time.
+    stamp: u64,
+    /// A hash of the bytes.
+    pub content: u64,
+    pub width: u32,
+    pub height: u32,
+}
+
+/// One data set's verdicts. The file holds them one after another, and then their hash.
+pub(super) struct Verdicts {
+    file: Option<PathBuf>,
+    working_folder: PathBuf,
+    known: HashMap<u64, Verdict>,
+    changed: bool,
+}
+
+impl Verdicts {
+    /// Starts from nothing if there is no sound file for `dataset` in `folder`.
+    pub fn open(folder: Option<&Path>, dataset: &Path) -> Self {
+        let dataset = dunce::canonicalize(dataset).unwrap_or_else(|_| dataset.into());
+        let name = format!("{}-{:016x}", env!("CARGO_PKG_VERSION"), hash_path(&dataset));
+        let file = folder.map(|folder| folder.join(name));
+        let bytes = file.as_ref().and_then(|file| fs::read(file).ok()).unwrap_or_default();
+        let sound =
+            bytes.split_last_chunk().filter(|(all, sum)| xxh3_64(all).to_le_bytes() == **sum);
+        let records = sound.map_or(&[][..], |(all, _)| all).chunks_exact(size_of::<Verdict>());
+        let known = records.map(bytemuck::pod_read_unaligned::<Verdict>).map(|v| (v.path, v));
+        let working_folder = std::env::current_dir().unwrap_or_default();
+        Self { file, working_folder, known: known.collect(), changed: false }
+    }
+
+    /// Decodes `image`, unless it is unchanged since it last decoded.
+    pub fn examine(&self, image: &Path) -> Result<Verdict> {
+        let metadata = fs::metadata(image).context("cannot open the image")?;
+        let modified = metadata.modified()?.duration_since(std::time::UNIX_EPOCH);
+        let nanoseconds = modified.unwrap_or_default().as_nanos() as u64;
+        let stamp = xxh3_64(bytemuck::bytes_of(&[metadata.len(), nanoseconds]));
+        let path = hash_path(&self.working_folder.join(image));
+        if let Some(known) = self.known.get(&path).filter(|known| known.stamp == stamp) {
+            return Ok(*known);
+        }
+        let bytes = decode::read(image)?;
+        let (width, height) = decode::from_bytes(&bytes)?.dimensions();
+        Ok(Verdict { path, stamp, content: xxh3_64(&bytes), width, height })
+    }
+
+    pub fn remember(&mut self, verdict: Verdict) {
+        self.changed |= self.known.insert(verdict.path, verdict) != Some(verdict);
+    }
+
+    pub fn save(&self) -> Result<()> {
+        let Some(file) = self.file.as_ref().filter(|_| self.changed) else { return Ok(()) };
+        let folder = super::files::parent(file);
+        fs::create_dir_all(folder)?;
+        let verdicts: Vec<_> = self.known.values().copied().collect();
+        let bytes = bytemuck::cast_slice(&verdicts);
+        let mut temporary = tempfile::NamedTempFile::new_in(folder)?;
+        temporary.write_all(bytes)?;
+        temporary.write_all(&xxh3_64(bytes).to_le_bytes())?;
+        temporary.persist(file)?;
+        Ok(())
+    }
+}
+
+fn hash_path(path: &Path) -> u64 {
+    xxh3_64(path.as_os_str().as_encoded_bytes())
+}
