@@ -1,1 +1,18 @@
-//! OpenCL.
+//! Devices, buffers, queues and programs. All of the crate's `unsafe` code is here.
+//!
+//! Host memory is safe to use through this module. Kernels are trusted to stay inside their buffers.
+#![allow(unsafe_code)]
+
+mod buffer;
+mod device;
+mod discover;
+mod kernel;
+mod program;
+mod queue;
+
+pub use buffer::{Buffer, Pinned};
+pub use device::{Device, test_device};
+pub use discover::{DeviceInfo, DeviceKind, GPU_DRIVER_HINT, devices, select};
+pub use kernel::{Grid, Kernel};
+pub use program::{Program, Source, cache_folder};
+pub use queue::{Event, Queue};

@@ -1,1 +1,43 @@
-//! One file per operation.
+//! One file per operation: its variants and their launches.
+//!
+//! An operation adds launches to a [`Plan`], which is plain data. A [`Replay`] binds a plan to
+//! memory once and then enqueues it at every step. Backward passes carry δ, the negative gradient
+//! summed over images, as Darknet does.
+
+pub mod activation;
+pub mod batchnorm;
+pub mod channels;
+mod clock;
+pub mod conv;
+pub mod dropout;
+pub mod head;
+mod memory;
+mod plan;
+pub mod pool;
+pub mod reduce;
+mod replay;
+pub mod resample;
+pub mod shortcut;
+mod target;
+mod tensor;
+pub mod update;
+mod variant;
+
+pub use clock::Clock;
+pub use memory::Pool;
+pub use plan::{Arg, Launch, Phase, Plan, Step};
+pub use replay::Replay;
+pub use target::Target;
+pub use tensor::{Batch, BufferId, Slice, Tensor, Truth, Truths, padded, padded_input};
+pub use variant::{Choice, Chosen, Tiling, Variant};
+
+use crate::config::Activation;
+use crate::opencl::Source;
+
+impl Source {
+    /// Selects what `ACTIVATE` and `SLOPE` compute.
+    #[must_use]
+    pub fn activation(self, activation: Activation) -> Self {
+        self.define("ACTIVATION", format!("{activation:?}").to_lowercase())
+    }
+}

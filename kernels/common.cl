@@ -1,0 +1,111 @@
+// What every program starts with: storage types, argument macros and activations.
+//
+// Defines  BF16       1 when tensors are stored as bf16, else 0
+//          NVIDIA_SM  compute capability times ten where inline PTX is allowed, else 0
+//          IS_CPU     1 on a CPU
+
+#define INLINE static inline __attribute__((always_inline))
+#define GROUP(x, y) __attribute__((reqd_work_group_size(x, y, 1)))
+
+#if BF16
+typedef ushort stored;
+#else
+typedef float stored;
+#endif
+
+// A `Slice` argument. `START(a)` is its first element.
+#define SLICE(type, a) __global type *a##_base, uint a##_offset
+#define START(a) (a##_base + a##_offset)
+
+// A `Tensor` argument: pixels in batch, row, column order, `x_stride` values apart. Channels are
+// padded with zeros to a multiple of 8, and whoever writes a tensor writes those zeros. Each pixel
+// is aligned to 8 values. The network's input alone may be padded and aligned to 4.
+#define TENSOR(x) __global stored *x##_base, uint x##_offset, uint x##_stride
+#define CONST_TENSOR(x) __global const stored *x##_base, uint x##_offset, uint x##_stride
+#define AT(x, pixel, channel) (x##_base + (x##_offset + (uint)(pixel) * x##_stride + (channel)))
+
+// What changes from launch to launch of one kernel. Mirrors `Clock` in src/ops/clock.rs.
+typedef struct {
+    uint step, seen, seed, first_sample, accumulate;
+    float rate, ema, adam_correction[2], rolling_weight[2], rolling_keep[2];
+} Clock;
+
+// Two floats as bf16, rounded to nearest even, `low` in the low half.
+INLINE uint pack_bf16(float low, float high) {
+#if NVIDIA_SM >= 80
+    uint packed;
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(packed) : "f"(high), "f"(low));
+    return packed;
+#else
+    float2 value = (float2)(low, high);
+    uint2 bits = as_uint2(value);
+    bits = select((bits + 0x7fffu + (bits >> 16 & 1u)) >> 16, (uint2)(0x7fffu), isnan(value));
+    return bits.x | bits.y << 16;
+#endif
+}
+
+INLINE float2 unpack_bf16(uint packed) {
+    return (float2)(as_float(packed << 16), as_float(packed & 0xffff0000u));
+}
+
+// Loads and stores of 1, 4 or 8 values, at an address aligned to that many.
+#if BF16
+INLINE float load1(__global const stored *p) { return as_float((uint)*p << 16); }
+INLINE float4 load4(__global const stored *p) {
+    uint2 v = *(__global const uint2 *)p;
+    return (float4)(unpack_bf16(v.x), unpack_bf16(v.y));
+}
+INLINE float8 load8(__global const stored *p) {
+    uint4 v = *(__global const uint4 *)p;
+    return (float8)(unpack_bf16(v.x), unpack_bf16(v.y), unpack_bf16(v.z), unpack_bf16(v.w));
+}
+INLINE void store1(__global stored *p, float v) { *p = (ushort)pack_bf16(v, 0.0f); }
+INLINE void store4(__global stored *p, float4 v) {
+    *(__global uint2 *)p = (uint2)(pack_bf16(v.x, v.y), pack_bf16(v.z, v.w));
+}
+INLINE void store8(__global stored *p, float8 v) {
+    *(__global uint4 *)p = (uint4)(pack_bf16(v.s0, v.s1), pack_bf16(v.s2, v.s3),
+                                   pack_bf16(v.s4, v.s5), pack_bf16(v.s6, v.s7));
+}
+#else
+INLINE float load1(__global const stored *p) { return *p; }
+INLINE float4 load4(__global const stored *p) { return *(__global const float4 *)p; }
+INLINE float8 load8(__global const stored *p) { return *(__global const float8 *)p; }
+INLINE void store1(__global stored *p, float v) { *p = v; }
+INLINE void store4(__global stored *p, float4 v) { *(__global float4 *)p = v; }
+INLINE void store8(__global stored *p, float8 v) { *(__global float8 *)p = v; }
+#endif
+
+// Activations, on a float or any float vector. `x` is evaluated more than once. A program defines
+// ACTIVATION as one of the names, and uses ACTIVATE(x) and SLOPE(x), the derivative at input x.
+#if BF16 // the hardware's approximations are far finer than the storage
+#define EXP(x) native_exp(x)
+#define DIVIDE(a, b) ((a) * native_recip(b))
+#else
+#define EXP(x) exp(x)
+#define DIVIDE(a, b) ((a) / (b))
+#endif
+#define LIKE(x, constant) ((__typeof__((x) + 0.0f))(constant))
+
+#define linear_value(x) (x)
+#define linear_slope(x) LIKE(x, 1.0f)
+#define leaky_value(x) ((x) > 0.0f ? (x) : 0.1f * (x))
+#define leaky_slope(x) ((x) > 0.0f ? LIKE(x, 1.0f) : LIKE(x, 0.1f))
+#define relu_value(x) ((x) < 0.0f ? LIKE(x, 0.0f) : (x))
+#define relu_slope(x) ((x) > 0.0f ? LIKE(x, 1.0f) : LIKE(x, 0.0f))
+#define logistic_value(x) DIVIDE(1.0f, 1.0f + EXP(-(x)))
+#define logistic_slope(x) (logistic_value(x) * (1.0f - logistic_value(x)))
+#define swish_value(x) ((x) * logistic_value(x))
+#define swish_slope(x) (logistic_value(x) * (1.0f + (x) - swish_value(x)))
+// With e = exp(x) and n = e (e + 2), tanh(ln(1 + e)) is n / (n + 2), which is 1 from x = 20 on.
+#define mish_e(x) EXP(fmin((x), 20.0f))
+#define mish_n(x) (mish_e(x) * (mish_e(x) + 2.0f))
+#define mish_r(x) DIVIDE(1.0f, mish_n(x) + 2.0f)
+#define mish_value(x) ((x) * mish_n(x) * mish_r(x))
+#define mish_slope(x) \
+    (mish_r(x) * (mish_n(x) + 4.0f * (x) * mish_e(x) * mish_r(x) * (mish_e(x) + 1.0f)))
+
+#define PASTE_(a, b) a##b
+#define PASTE(a, b) PASTE_(a, b)
+#define ACTIVATE(x) PASTE(ACTIVATION, _value)(x)
+#define SLOPE(x) PASTE(ACTIVATION, _slope)(x)

@@ -1,0 +1,161 @@
+//! Builds programs, and caches their binaries by device, driver and source.
+
+use std::collections::BTreeMap;
+use std::fmt::Display;
+use std::io::Write;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use anyhow::{Context, Result, anyhow};
+use opencl3::program;
+use xxhash_rust::xxh3::xxh3_128;
+
+use super::Device;
+
+/// A [`Source`] made of `kernels/common.cl` and then the given files under `kernels/`.
+#[macro_export]
+macro_rules! kernel {
+    ($($file:literal),+ $(,)?) => {
+        $crate::opencl::Source::new(&[
+            ("common.cl", include_str!(concat!(env!("CARGO_MANIFEST_DIR"), "/kernels/common.cl"))),
+            $(($file, include_str!(concat!(env!("CARGO_MANIFEST_DIR"), "/kernels/", $file)))),+
+        ])
+    };
+}
+
+/// Comments out a PTX instruction that needs the `sm_90a` target; see [`retarget`].
+const HOPPER_MARK: &str = "//sm_90a ";
+
+/// The text of a program and its defines.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Source {
+    files: &'static [(&'static str, &'static str)],
+    defines: BTreeMap<String, String>,
+}
+
+impl std::hash::Hash for Source {
+    /// Leaves out the text, which the names determine.
+    fn hash<H: std::hash::Hasher>(&self, state: &mut H) {
+        self.files.iter().for_each(|(name, _)| name.hash(state));
+        self.defines.hash(state);
+    }
+}
+
+impl Source {
+    /// Takes each file's name and text.
+    pub fn new(files: &'static [(&'static str, &'static str)]) -> Self {
+        Self { files, defines: BTreeMap::new() }
+    }
+
+    #[must_use]
+    pub fn define(mut self, name: &str, value: impl Display) -> Self {
+        self.defines.insert(name.to_owned(), value.to_string());
+        self
+    }
+
+    /// Defines `name` as 0 or 1.
+    #[must_use]
+    pub fn flag(self, name: &str, on: bool) -> Self {
+        self.define(name, u8::from(on))
+    }
+
+    pub fn text(&self) -> String {
+        let defines = self.defines.iter().map(|(name, value)| format!("#define {name} {value}\n"));
+        let files = self.files.iter().map(|(name, text)| format!("#line 1 \"{name}\"\n{text}\n"));
+        defines.chain(files).collect()
+    }
+}
+
+impl Display for Source {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        write!(f, "{}", self.files.last().map_or("", |(name, _)| name))?;
+        self.defines.iter().try_for_each(|(name, value)| write!(f, " -D{name}={value}"))
+    }
+}
+
+/// Where binaries and other things that can be made again are kept.
+pub fn cache_folder() -> Option<PathBuf> {
+    let standard =
+        || directories::ProjectDirs::from("", "", "trainer").map(|d| d.cache_dir().into());
+    std::env::var_os("TRAINER_CACHE").map(PathBuf::from).or_else(standard)
+}
+
+/// A built program. Clones share it.
+#[derive(Clone)]
+pub struct Program(pub(super) Arc<program::Program>);
+
+impl Program {
+    pub(super) fn build(device: &Device, source: &Source) -> Result<Self> {
+        let (info, text) = (device.info(), source.text());
+        let key = xxh3_128(format!("{}\n{}\n{text}", info.name, info.driver).as_bytes());
+        // PoCL has a cache of its own, and compiles every kernel again when asked for a binary.
+        let path = cache_folder()
+            .filter(|_| info.platform != "Portable Computing Language")
+            .map(|folder| folder.join("programs").join(format!("{key:032x}")));
+        if let Some(cached) = path.as_deref().and_then(load)
+            && let Ok(program) = Self::from_binary(device, &cached)
+        {
+            return Ok(program);
+        }
+        log::debug!("compiling {source}");
+        let failed = || format!("cannot build {source} for {}", info.name);
+        let made = program::Program::create_from_source(device.context(), &text)?;
+        let mut program = Self::finish(device, made).with_context(failed)?;
+        let mut binary = None;
+        if text.contains(HOPPER_MARK) {
+            let patched = retarget(&program.binary()?);
+            program = Self::from_binary(device, &patched).with_context(failed)?;
+            binary = Some(patched);
+        }
+        if let Some(path) = path {
+            let stored = binary.map_or_else(|| program.binary(), Ok).and_then(|b| store(&path, &b));
+            stored.unwrap_or_else(|error| log::debug!("cannot cache {source}: {error:#}"));
+        }
+        Ok(program)
+    }
+
+    fn from_binary(device: &Device, binary: &[u8]) -> Result<Self> {
+        let context = device.context();
+        // SAFETY: the binary is for the context's one device, and came from its driver.
+        let made =
+            unsafe { program::Program::create_from_binary(context, context.devices(), &[binary]) }?;
+        Self::finish(device, made)
+    }
+
+    fn finish(device: &Device, mut program: program::Program) -> Result<Self> {
+        let id = device.info().handle.id();
+        match program.build(&[id], "-cl-std=CL1.2 -w") {
+            Ok(()) => Ok(Self(Arc::new(program))),
+            Err(error) => {
+                Err(anyhow!("{error}\n{}", program.get_build_log(id).unwrap_or_default()))
+            }
+        }
+    }
+
+    fn binary(&self) -> Result<Vec<u8>> {
+        self.0.get_binaries()?.pop().context("the driver gave no binary")
+    }
+}
+
+/// Enables Hopper's own instructions in PTX text. No build option selects their target, so kernels
+/// emit them as marked comments.
+fn retarget(ptx: &[u8]) -> Vec<u8> {
+    let ptx = String::from_utf8_lossy(ptx);
+    ptx.replace(HOPPER_MARK, "").replace(".target sm_90", ".target sm_90a").into_bytes()
+}
+
+/// A cache file is a checksum and then the binary, as a damaged binary can crash a driver.
+fn load(path: &Path) -> Option<Vec<u8>> {
+    let file = std::fs::read(path).ok()?;
+    let (checksum, binary) = file.split_first_chunk()?;
+    (xxh3_128(binary).to_le_bytes() == *checksum).then(|| binary.to_vec())
+}
+
+fn store(path: &Path, binary: &[u8]) -> Result<()> {
+    let folder = path.parent().context("no folder")?;
+    std::fs::create_dir_all(folder)?;
+    let mut file = tempfile::NamedTempFile::new_in(folder)?;
+    file.write_all(&[&xxh3_128(binary).to_le_bytes(), binary].concat())?;
+    file.persist(path)?;
+    Ok(())
+}

@@ -1,0 +1,223 @@
+//! In-order command queues. Offsets and lengths are in bytes.
+
+use std::ops::Range;
+use std::ptr::{null, null_mut};
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context as _, Result, anyhow};
+use bytemuck::Pod;
+use cl3::command_queue as cl;
+use opencl3::command_queue::{CL_QUEUE_PROFILING_ENABLE, CommandQueue};
+use opencl3::context::Context;
+use opencl3::error_codes::{CL_SUCCESS, ClError};
+use opencl3::event::{self, CL_COMPLETE};
+use opencl3::types::{CL_BLOCKING, CL_NON_BLOCKING, cl_event, cl_int};
+
+use super::{Buffer, Kernel, Pinned};
+
+pub struct Queue {
+    pub(super) raw: CommandQueue,
+}
+
+/// The end of a command. Clones share it.
+#[derive(Clone)]
+pub struct Event(Arc<event::Event>);
+
+impl Event {
+    fn new(made: Result<cl_event, cl_int>) -> Result<Self> {
+        let raw = made.map_err(ClError).context("the device refused a command")?;
+        Ok(Self(Arc::new(event::Event::new(raw))))
+    }
+
+    pub fn wait(&self) -> Result<()> {
+        self.0.wait().context("the device failed")
+    }
+
+    pub fn is_done(&self) -> Result<bool> {
+        match self.0.command_execution_status()?.0 {
+            status if status < 0 => Err(ClError(status)).context("the device failed"),
+            status => Ok(status == CL_COMPLETE),
+        }
+    }
+
+    /// Waits for a command of a timed queue, and says how long it ran.
+    pub fn duration(&self) -> Result<Duration> {
+        self.wait()?;
+        let (start, end) = (self.0.profiling_command_start()?, self.0.profiling_command_end()?);
+        Ok(Duration::from_nanos(end.saturating_sub(start)))
+    }
+}
+
+impl Queue {
+    pub(super) fn new(context: &Context, timed: bool) -> Result<Self> {
+        let properties = if timed { CL_QUEUE_PROFILING_ENABLE } else { 0 };
+        Ok(Self { raw: CommandQueue::create_default(context, properties)? })
+    }
+
+    /// Makes no event, which is the cheapest way to launch.
+    pub fn launch(&self, kernel: &Kernel) -> Result<()> {
+        self.enqueue(kernel, null_mut())
+    }
+
+    pub fn launch_with_event(&self, kernel: &Kernel) -> Result<Event> {
+        let mut event = null_mut();
+        self.enqueue(kernel, &mut event)?;
+        Event::new(Ok(event))
+    }
+
+    fn enqueue(&self, kernel: &Kernel, event: *mut cl_event) -> Result<()> {
+        let runtime = cl3::load_library().as_ref().map_err(|error| anyhow!("{error}"))?;
+        let (global, local) = (kernel.global.as_ptr(), kernel.local.as_ptr());
+        let (queue, raw) = (self.raw.get(), kernel.raw.get());
+        match runtime.clEnqueueNDRangeKernel(queue, raw, 3, null(), global, local, 0, null(), event)
+        {
+            Some(CL_SUCCESS) => Ok(()),
+            status => {
+                Err(ClError(status.unwrap_or(cl3::error_codes::DLOPEN_FUNCTION_NOT_AVAILABLE)))
+                    .with_context(|| format!("cannot launch the kernel {}", kernel.name))
+            }
+        }
+    }
+
+    /// Returns once `values` may change again.
+    pub fn write<T: Pod>(&self, to: &Buffer, offset: usize, values: &[T]) -> Result<()> {
+        let (queue, from, bytes) = (self.raw.get(), values.as_ptr().cast(), size_of_val(values));
+        if bytes > 0 {
+            // SAFETY: the call blocks, and reads exactly the slice.
+            Event::new(unsafe {
+                cl::enqueue_write_buffer(
+                    queue,
+                    to.raw(),
+                    CL_BLOCKING,
+                    offset,
+                    bytes,
+                    from,
+                    0,
+                    null(),
+                )
+            })?;
+        }
+        Ok(())
+    }
+
+    /// Waits for everything enqueued before, and reads `count` values.
+    pub fn read<T: Pod>(&self, from: &Buffer, offset: usize, count: usize) -> Result<Vec<T>> {
+        let mut values = vec![T::zeroed(); count];
+        let (queue, to, bytes) =
+            (self.raw.get(), values.as_mut_ptr().cast(), count * size_of::<T>());
+        if bytes > 0 {
+            // SAFETY: the call blocks and fills exactly the vector; any bits are a valid `T`.
+            Event::new(unsafe {
+                cl::enqueue_read_buffer(
+                    queue,
+                    from.raw(),
+                    CL_BLOCKING,
+                    offset,
+                    bytes,
+                    to,
+                    0,
+                    null(),
+                )
+            })?;
+        }
+        Ok(values)
+    }
+
+    /// Starts to copy the first `range.len()` bytes of `from` into `range`, which is not empty.
+    pub fn upload(&self, from: &mut Pinned, to: &Buffer, range: Range<usize>) -> Result<Event> {
+        self.transfer(from, range.len(), |queue, host| {
+            let (at, bytes) = (range.start, range.len());
+            // SAFETY: see `transfer`.
+            unsafe {
+                cl::enqueue_write_buffer(
+                    queue,
+                    to.raw(),
+                    CL_NON_BLOCKING,
+                    at,
+                    bytes,
+                    host,
+                    0,
+                    null(),
+                )
+            }
+        })
+    }
+
+    /// Starts to copy `range`, which is not empty, to the start of `to`.
+    pub fn download(&self, from: &Buffer, range: Range<usize>, to: &mut Pinned) -> Result<Event> {
+        self.transfer(to, range.len(), |queue, host| {
+            let (at, bytes) = (range.start, range.len());
+            // SAFETY: see `transfer`.
+            unsafe {
+                cl::enqueue_read_buffer(
+                    queue,
+                    from.raw(),
+                    CL_NON_BLOCKING,
+                    at,
+                    bytes,
+                    host,
+                    0,
+                    null(),
+                )
+            }
+        })
+    }
+
+    /// `pinned` holds `bytes`, and keeps the event, so it is neither used nor freed before the end.
+    fn transfer(
+        &self,
+        pinned: &mut Pinned,
+        bytes: usize,
+        start: impl FnOnce(*mut std::ffi::c_void, *mut std::ffi::c_void) -> Result<cl_event, cl_int>,
+    ) -> Result<Event> {
+        assert!(bytes <= pinned.bytes());
+        pinned.settle()?;
+        let event = Event::new(start(self.raw.get(), pinned.address))?;
+        pinned.transfer = Some(event.clone());
+        self.flush()?;
+        Ok(event)
+    }
+
+    pub fn copy(&self, from: &Buffer, range: Range<usize>, to: &Buffer, at: usize) -> Result<()> {
+        let (queue, start, bytes) = (self.raw.get(), range.start, range.len());
+        // SAFETY: no host memory is involved, and the runtime checks the ranges.
+        let made = unsafe {
+            cl::enqueue_copy_buffer(queue, from.raw(), to.raw(), start, at, bytes, 0, null())
+        };
+        Event::new(made).map(drop)
+    }
+
+    pub fn zero(&self, buffer: &Buffer) -> Result<()> {
+        let (queue, pattern, bytes) = (self.raw.get(), [0u8; 4], buffer.bytes().max(1));
+        let (zeros, width) = (pattern.as_ptr().cast(), if bytes % 4 == 0 { 4 } else { 1 });
+        // SAFETY: the runtime copies the pattern before it returns.
+        let made = unsafe {
+            cl::enqueue_fill_buffer(queue, buffer.raw(), zeros, width, 0, bytes, 0, null())
+        };
+        Event::new(made).map(drop)
+    }
+
+    /// An event for everything enqueued so far, which another queue can wait for.
+    pub fn marker(&self) -> Result<Event> {
+        // SAFETY: the wait list is empty.
+        let made = unsafe { cl::enqueue_marker_with_wait_list(self.raw.get(), 0, null()) };
+        self.flush()?;
+        Event::new(made)
+    }
+
+    /// Holds back later commands until `event`, without blocking the host.
+    pub fn wait_for(&self, event: &Event) -> Result<()> {
+        // SAFETY: the list holds one live event.
+        let made = unsafe { cl::enqueue_barrier_with_wait_list(self.raw.get(), 1, &event.0.get()) };
+        Event::new(made).map(drop)
+    }
+
+    pub fn flush(&self) -> Result<()> {
+        self.raw.flush().context("the device failed")
+    }
+
+    pub fn finish(&self) -> Result<()> {
+        self.raw.finish().context("the device failed")
+    }
+}

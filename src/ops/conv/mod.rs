@@ -1,0 +1,90 @@
+//! Convolution in its three passes, and the table of its variants.
+
+mod naive;
+mod shape;
+
+use anyhow::Result;
+pub use shape::{ConvShape, Direction, Problem};
+
+use super::batchnorm::Moments;
+use super::{Arg, Plan, Slice, Tensor, Tiling, Variant};
+use crate::config::{Activation, Kernels};
+use crate::{args, kernel};
+
+/// One pass of one convolution.
+#[derive(Clone, Copy, Debug)]
+pub struct Conv {
+    pub shape: ConvShape,
+    /// The input, or in [`Pass::InputGradient`] the δ to write for it.
+    pub x: Tensor,
+    /// The output to write, or in the backward passes its δ.
+    pub y: Tensor,
+    /// In the plan's precision, laid out as [`ConvShape::weight_place`] says, padded with zeros.
+    pub weights: Slice,
+    pub pass: Pass,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub enum Pass {
+    /// `y = activation(x * weights + bias)`. `bias` holds `f32` values for the padded filters too.
+    /// With `moments`, there is no bias or activation, and a variant that can returns [`Moments`].
+    Forward {
+        bias: Option<Slice>,
+        activation: Activation,
+        moments: bool,
+    },
+    InputGradient {
+        accumulate: bool,
+    },
+    /// Overwrites all of `gradient` (`f32`, laid out as the weights), or adds if the clock says so.
+    WeightGradient {
+        gradient: Slice,
+    },
+}
+
+pub type Planner = fn(&mut Plan, &Conv, &Tiling) -> Option<Moments>;
+
+/// In the order that `auto` tries them.
+pub static VARIANTS: &[Variant<Problem, Planner>] = &[naive::VARIANT];
+
+/// Whether `precision = "auto"` may be bf16 with the convolution variant that `kernels` names.
+pub(super) fn suits_bf16(kernels: &Kernels) -> bool {
+    kernels.layers.conv.as_deref().is_none_or(|name| name.starts_with("tensor"))
+}
+
+impl Conv {
+    pub fn problem(&self) -> Problem {
+        let direction = match self.pass {
+            Pass::Forward { .. } => Direction::Forward,
+            Pass::InputGradient { .. } => Direction::InputGradient,
+            Pass::WeightGradient { .. } => Direction::WeightGradient,
+        };
+        Problem { direction, shape: self.shape }
+    }
+
+    /// Adds the launches of the variant that the settings call for.
+    pub fn plan(&self, plan: &mut Plan) -> Result<Option<Moments>> {
+        let (layer, section) =
+            (plan.layer_kernels.conv.clone(), plan.target.kernels.layers.conv.clone());
+        let names = (layer.as_deref(), section.as_deref());
+        let (variant, tiling) = plan.choose("conv", VARIANTS, names, &self.problem())?;
+        Ok((variant.plan)(plan, self, &tiling))
+    }
+}
+
+/// Adds the `parts` consecutive arrays of `partials` in a fixed order into `gradient`, as
+/// [`Pass::WeightGradient`] does. Both hold `f32` values, and `gradient` a multiple of four.
+pub fn sum_parts(plan: &mut Plan, partials: Slice, parts: usize, gradient: Slice) {
+    let (vectors, size) = (gradient.len / 4, plan.target.group_size());
+    // Short gradients have many parts, so several items share the sum for one vector.
+    let wanted = (plan.target.info().compute_units * 1024 / vectors).min(parts / 4);
+    let sharers = if plan.target.is_cpu() { 1 } else { 1 << wanted.clamp(1, 32.min(size)).ilog2() };
+    let grid = plan.items(vectors.next_multiple_of(size / sharers) * sharers);
+    let source = kernel!("conv/sum_parts.cl").define("GROUP_SIZE", size);
+    plan.launch(
+        &source,
+        "sum_parts",
+        grid,
+        args![partials, gradient, vectors, parts, sharers, Arg::Clock],
+    );
+}

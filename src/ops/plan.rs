@@ -1,0 +1,224 @@
+//! A list of launches over buffers that have no memory yet.
+
+use std::sync::Arc;
+
+use bytemuck::Pod;
+
+use super::{BufferId, Chosen, Clock, Slice, Target, Tensor, padded};
+use crate::config::{LayerKernels, Shape};
+use crate::opencl::{Buffer, Grid, Source};
+
+/// A kernel's arguments, from tensors, slices, sizes (`uint`), `i32`, `f32`, `bool` and [`Arg`]s.
+#[macro_export]
+macro_rules! args {
+    ($($arg:expr),* $(,)?) => { vec![$($crate::ops::Arg::from($arg)),*] };
+}
+
+#[derive(Clone, Debug)]
+pub enum Arg {
+    Tensor(Tensor),
+    Slice(Slice),
+    Value(Vec<u8>),
+    /// The [`Clock`] of the replay.
+    Clock,
+}
+
+impl Arg {
+    /// A struct or vector passed by value.
+    pub fn value<T: Pod>(value: T) -> Self {
+        Self::Value(bytemuck::bytes_of(&value).to_vec())
+    }
+
+    fn buffer(&self) -> Option<BufferId> {
+        match self {
+            Self::Tensor(Tensor { buffer, .. }) | Self::Slice(Slice { buffer, .. }) => {
+                Some(*buffer)
+            }
+            Self::Value(_) | Self::Clock => None,
+        }
+    }
+}
+
+macro_rules! arg_from {
+    ($($type:ty => $convert:expr),*) => {
+        $(impl From<$type> for Arg {
+            fn from(value: $type) -> Self {
+                $convert(value)
+            }
+        })*
+    };
+}
+
+arg_from!(
+    Tensor => Self::Tensor,
+    Slice => Self::Slice,
+    u32 => Self::value,
+    i32 => Self::value,
+    f32 => Self::value,
+    usize => |size| Self::value(size as u32),
+    bool => |flag| Self::value(u32::from(flag))
+);
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Phase {
+    #[default]
+    Forward,
+    Loss,
+    Backward,
+    Update,
+}
+
+#[derive(Clone, Debug)]
+pub struct Launch {
+    pub source: Source,
+    pub kernel: &'static str,
+    pub grid: Grid,
+    pub args: Vec<Arg>,
+    pub layer: Option<usize>,
+    pub phase: Phase,
+    /// Runs when the plan is bound, and not in replays.
+    pub once: bool,
+    /// Useful arithmetic, for reports.
+    pub flops: u64,
+    /// The least memory traffic, for reports. Starts as one pass over each argument.
+    pub bytes: u64,
+}
+
+/// Turns what was read from the device into what is written back.
+pub type HostFunction = Arc<dyn Fn(&[f32], &Clock) -> Vec<f32> + Send + Sync>;
+
+#[derive(Clone)]
+pub enum Step {
+    Launch(Launch),
+    /// Waits for the device, so it is for baselines only.
+    Host {
+        input: Slice,
+        output: Slice,
+        function: HostFunction,
+    },
+}
+
+impl Step {
+    pub(super) fn buffers(&self) -> Vec<BufferId> {
+        match self {
+            Self::Launch(launch) => launch.args.iter().filter_map(Arg::buffer).collect(),
+            Self::Host { input, output, .. } => vec![input.buffer, output.buffer],
+        }
+    }
+}
+
+#[derive(Clone)]
+pub(super) enum Storage {
+    /// Holds its contents from its first use to its last within one replay.
+    Temporary(usize),
+    /// Has memory of its own, which starts as these bytes, or as zeros if there are none.
+    Kept(usize, Vec<u8>),
+    External(Buffer),
+}
+
+#[derive(Clone)]
+pub struct Plan {
+    pub target: Target,
+    pub steps: Vec<Step>,
+    pub chosen: Vec<Chosen>,
+    /// The layer being planned, and its own kernel settings.
+    pub layer: Option<usize>,
+    pub layer_kernels: LayerKernels,
+    pub phase: Phase,
+    pub(super) storage: Vec<Storage>,
+}
+
+impl Plan {
+    pub fn new(target: &Target) -> Self {
+        Self {
+            target: target.clone(),
+            steps: Vec::new(),
+            chosen: Vec::new(),
+            layer: None,
+            layer_kernels: LayerKernels::default(),
+            phase: Phase::default(),
+            storage: Vec::new(),
+        }
+    }
+
+    fn add(&mut self, storage: Storage, len: usize, element_bytes: usize) -> Slice {
+        self.storage.push(storage);
+        Slice { buffer: BufferId(self.storage.len() - 1), offset: 0, len, element_bytes }
+    }
+
+    /// Memory that holds garbage before its first use in a replay, and is reused after its last.
+    pub fn scratch(&mut self, len: usize, element_bytes: usize) -> Slice {
+        self.add(Storage::Temporary(len * element_bytes), len, element_bytes)
+    }
+
+    /// [`Self::scratch`] for `f32` or `u32` values.
+    pub fn floats(&mut self, len: usize) -> Slice {
+        self.scratch(len, size_of::<f32>())
+    }
+
+    /// [`Self::scratch`] as a dense tensor.
+    pub fn tensor(&mut self, batch: usize, shape: Shape) -> Tensor {
+        let (Shape { width, height, channels }, padded) = (shape, padded(shape.channels));
+        let len = batch * height * width * padded;
+        let buffer = self.scratch(len, self.target.precision.bytes()).buffer;
+        Tensor { buffer, offset: 0, stride: padded, batch, height, width, channels, padded }
+    }
+
+    /// Memory that starts as `values` and keeps its contents between replays.
+    pub fn constant<T: Pod>(&mut self, values: &[T]) -> Slice {
+        let bytes = bytemuck::cast_slice(values).to_vec();
+        self.add(Storage::Kept(bytes.len(), bytes), values.len(), size_of::<T>())
+    }
+
+    /// Gives scratch memory a buffer of its own, zeroed at first, for the host to write or read.
+    pub fn keep(&mut self, buffer: BufferId) {
+        if let Storage::Temporary(bytes) = self.storage[buffer.0] {
+            self.storage[buffer.0] = Storage::Kept(bytes, Vec::new());
+        }
+    }
+
+    /// The whole of a buffer that outlives the plan.
+    pub fn external(&mut self, buffer: &Buffer, element_bytes: usize) -> Slice {
+        self.add(Storage::External(buffer.clone()), buffer.bytes() / element_bytes, element_bytes)
+    }
+
+    /// A row of at least `items` work-items. The kernel must ignore those past the end.
+    pub fn items(&self, items: usize) -> Grid {
+        let size = self.target.group_size();
+        Grid::linear(items.div_ceil(size).max(1), size)
+    }
+
+    pub fn launch(
+        &mut self,
+        source: &Source,
+        kernel: &'static str,
+        grid: Grid,
+        args: Vec<Arg>,
+    ) -> &mut Launch {
+        let source = (source.clone())
+            .flag("BF16", self.target.is_bf16())
+            .flag("IS_CPU", self.target.is_cpu())
+            .define("NVIDIA_SM", self.target.nvidia_sm);
+        let size = |arg: &Arg| match arg {
+            Arg::Tensor(tensor) => tensor.pixels() * tensor.padded * self.target.precision.bytes(),
+            Arg::Slice(slice) => slice.len * slice.element_bytes,
+            Arg::Value(_) | Arg::Clock => 0,
+        };
+        let (bytes, layer, phase) =
+            (args.iter().map(size).sum::<usize>() as u64, self.layer, self.phase);
+        let launch =
+            Launch { source, kernel, grid, args, layer, phase, once: false, flops: 0, bytes };
+        self.steps.push(Step::Launch(launch));
+        match self.steps.last_mut() {
+            Some(Step::Launch(launch)) => launch,
+            _ => unreachable!(),
+        }
+    }
+
+    pub fn launches(&self) -> impl Iterator<Item = &Launch> {
+        self.steps.iter().filter_map(|step| match step {
+            Step::Launch(launch) => Some(launch),
+            Step::Host { .. } => None,
+        })
+    }
+}

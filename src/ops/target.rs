@@ -1,0 +1,57 @@
+//! A device together with the user's kernel settings.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use anyhow::{Result, bail};
+
+use super::Choice;
+use crate::config::{Kernels, Precision};
+use crate::opencl::{Device, DeviceInfo, DeviceKind};
+
+/// Everything that decides which kernels a plan gets.
+#[derive(Clone)]
+pub struct Target {
+    pub device: Device,
+    pub kernels: Kernels,
+    pub precision: Precision,
+    /// The compute capability times ten, where inline PTX may be used; else 0.
+    pub nvidia_sm: u32,
+    /// Measured winners, by [`super::Chosen::problem`].
+    pub tuned: Arc<BTreeMap<String, Choice>>,
+    /// Variants that `auto` must not pick on this device.
+    pub excluded: Vec<&'static str>,
+}
+
+impl Target {
+    pub fn new(device: &Device, kernels: &Kernels) -> Result<Self> {
+        let nvidia_sm = device.info().nvidia_sm.filter(|_| !kernels.portable).unwrap_or(0);
+        let precision = match kernels.precision {
+            Some(Precision::Bf16) if kernels.portable => {
+                bail!("kernels.portable runs in f32 only; remove kernels.precision = \"bf16\"")
+            }
+            Some(precision) => precision,
+            None if nvidia_sm >= 80 && super::conv::suits_bf16(kernels) => Precision::Bf16,
+            None => Precision::F32,
+        };
+        let (device, kernels) = (device.clone(), kernels.clone());
+        Ok(Self { device, kernels, precision, nvidia_sm, tuned: Arc::default(), excluded: vec![] })
+    }
+
+    pub fn info(&self) -> &'static DeviceInfo {
+        self.device.info()
+    }
+
+    pub fn is_cpu(&self) -> bool {
+        self.info().kind == DeviceKind::Cpu
+    }
+
+    pub fn is_bf16(&self) -> bool {
+        self.precision == Precision::Bf16
+    }
+
+    /// A work-group size that any plain kernel can have here: a power of two up to 256.
+    pub fn group_size(&self) -> usize {
+        1 << self.info().max_work_group.clamp(1, 256).ilog2()
+    }
+}
