@@ -2,22 +2,25 @@
 
 use super::LayerKernels;
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Layer {
     pub kind: LayerKind,
     /// Multiplies the learning rate.
     pub learning_rate: f32,
     /// Freezes this layer and every layer before it.
     pub stop_backward: bool,
+    /// A `.weights` file holds nothing for this layer.
+    pub dont_load: bool,
     pub kernels: LayerKernels,
 }
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub enum LayerKind {
     Conv(Conv),
     Connected(Connected),
     MaxPool(MaxPool),
     /// The mean of each channel over the whole image.
+    #[default]
     AvgPool,
     Dropout {
         probability: f32,
@@ -44,8 +47,9 @@ pub enum LayerKind {
     Yolo(Yolo),
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub enum Activation {
+    #[default]
     Linear,
     Leaky,
     Relu,
@@ -54,7 +58,7 @@ pub enum Activation {
     Mish,
 }
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Conv {
     /// `None` before a head, which determines it.
     pub filters: Option<usize>,
@@ -68,7 +72,7 @@ pub struct Conv {
     pub activation: Activation,
 }
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Connected {
     /// `None` before a head, which determines it.
     pub outputs: Option<usize>,
@@ -76,7 +80,7 @@ pub struct Connected {
     pub activation: Activation,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct MaxPool {
     pub size: usize,
     pub stride: usize,
@@ -84,7 +88,7 @@ pub struct MaxPool {
     pub padding: usize,
 }
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Softmax {
     pub groups: usize,
     pub temperature: f32,
@@ -92,7 +96,7 @@ pub struct Softmax {
 }
 
 /// The YOLOv2 head.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Region {
     pub classes: Option<usize>,
     /// Width and height in grid cells.
@@ -105,10 +109,12 @@ pub struct Region {
     pub noobject_scale: f32,
     pub class_scale: f32,
     pub coord_scale: f32,
+    /// The objectness that fresh weights predict.
+    pub initial_objectness: f32,
 }
 
 /// The head of YOLOv3 and later.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Yolo {
     pub classes: Option<usize>,
     /// Width and height in input pixels, for all heads.
@@ -131,10 +137,13 @@ pub struct Yolo {
     pub counters_per_class: Vec<u32>,
     pub nms_kind: NmsKind,
     pub beta_nms: f32,
+    /// The objectness that fresh weights predict.
+    pub initial_objectness: f32,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum IouLoss {
+    #[default]
     Mse,
     Iou,
     Giou,
@@ -142,8 +151,9 @@ pub enum IouLoss {
     Ciou,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum NmsKind {
+    #[default]
     Default,
     Greedy,
     Diou,

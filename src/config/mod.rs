@@ -1,14 +1,39 @@
 //! TOML and Darknet `.cfg` files as plain structs. Knows nothing of OpenCL.
+//!
+//! Text becomes a [`Document`] of flat keys (`document`, `darknet`), the schemas turn that into a
+//! [`Config`] and back (`schema`, `layer_schema`), and `shapes` makes a [`Network`] of it.
 
+mod classes;
+mod darknet;
+mod document;
 mod kernels;
+mod keys;
 mod layer;
+mod layer_schema;
+pub mod limits;
 mod network;
 mod recipe;
+mod rule;
+mod schema;
+mod shapes;
+#[cfg(test)]
+mod tests;
+mod text;
 
+use std::{fmt::Write, path::Path, sync::Arc};
+
+use anyhow::{Result, bail, ensure};
+pub use document::Document;
+use document::Origin;
 pub use kernels::*;
+use keys::{Keys, Written};
 pub use layer::*;
+use layer_schema::Surroundings;
 pub use network::*;
 pub use recipe::*;
+pub use text::*;
+
+const SECTIONS: [&str; 5] = ["data", "train", "augment", "kernels", "net"];
 
 /// Everything that describes a training run.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -19,26 +44,159 @@ pub struct Config {
     pub kernels: Kernels,
     pub net: Net,
     pub layers: Vec<Layer>,
+    /// Where each key was written.
+    pub source: Arc<Document>,
 }
 
 impl Config {
-    /// Reads a TOML or `.cfg` file and applies `section.key=value` overrides.
-    pub fn load(_path: &std::path::Path, _overrides: &[String]) -> anyhow::Result<Self> {
-        todo!()
+    /// Reads a TOML or `.cfg` file, applies `section.key=value` overrides and logs any warnings.
+    pub fn load(path: &Path, overrides: &[String]) -> Result<Self> {
+        let config = Self::parse(&read_text(path, limits::CONFIG_MIB)?, path, overrides)?;
+        config.source.warnings.iter().for_each(|warning| log::warn!("{warning}"));
+        Ok(config)
     }
 
-    /// Gives each head its class count, or checks the one that it states.
-    pub fn set_classes(&mut self, _classes: usize) -> anyhow::Result<()> {
-        todo!()
+    /// Parses `text` as if it were the file at `path`, whose extension says whether it is a `.cfg`.
+    /// The layers are known to fit together afterwards.
+    pub fn parse(text: &str, path: impl AsRef<Path>, overrides: &[String]) -> Result<Self> {
+        let path = path.as_ref();
+        let mut document = match has_extension(path, "cfg") {
+            true => darknet::read(text, path)?,
+            false => Document::from_toml(text, path)?,
+        };
+        overrides.iter().try_for_each(|argument| document.set(argument))?;
+        let mut config = Self::from_document(document)?;
+        if let Some(data) = &mut config.data.path
+            && matches!(config.source.entries["data.path"].origin, Origin::Line(_))
+        {
+            // A backslash separates on every system, so that a config made on Windows travels.
+            let portable = data.to_string_lossy().replace('\\', "/");
+            *data = path.parent().unwrap_or(path).join(portable);
+        }
+        let mut trial = config.clone();
+        if let Some(classes) = trial.classes().or_else(|| trial.plausible_classes()) {
+            trial.set_classes(classes)?;
+        }
+        trial.network()?;
+        if let Some(classes) = config.classes() {
+            config.set_classes(classes)?;
+        }
+        Ok(config)
     }
 
-    /// The layers with their shapes, at the nominal input size.
-    pub fn network(&self) -> anyhow::Result<Network> {
-        self.network_at(self.net.width, self.net.height)
+    fn from_document(mut document: Document) -> Result<Self> {
+        for key in document.entries.keys() {
+            let (section, rest) = key.split_once('.').unwrap_or((key, ""));
+            let (at, sections) = (document.locate(key), [&SECTIONS[..], &["layers"]].concat());
+            ensure!(
+                !rest.is_empty(),
+                "{at}: `{key}` belongs in a section: {}",
+                sections.join(", ")
+            );
+            if !sections.contains(&section) {
+                bail!("{at}: unknown section `{section}`; {}", expected_one_of(section, &sections));
+            }
+        }
+        let (mut config, mut classes, mut idle) = (Self::default(), None, Vec::new());
+        for section in SECTIONS {
+            let mut keys = Keys::new(Some(&document), section);
+            config.section_keys(section, &mut keys);
+            if section == "net" {
+                keys.key("classes", &mut classes, None, layer_schema::CLASSES);
+            }
+            let optional: &[&str] = if section == "train" { &schema::POLICY_KEYS } else { &[] };
+            keys.finish(optional)?;
+            let unread = |key: &&&str| keys.written.iter().all(|read| read.key != **key);
+            idle.extend(optional.iter().filter(unread).map(|key| format!("{section}.{key}")));
+        }
+        for key in idle {
+            if document.states(&key) {
+                let (at, name) = (document.locate(&key), &document.entries[&key].spelling);
+                document.warnings.push(format!("{at}: `{name}` has no effect under this policy"));
+            }
+        }
+        ensure!(!document.layers.is_empty(), "{}: there are no layers", document.file.display());
+        // Defaults depend on the layers around, so the first pass finds out what those are.
+        config.layers = vec![Layer::default(); document.layers.len()];
+        for _pass in 0..2 {
+            for index in 0..config.layers.len() {
+                config.layer_keys(index, Some(&document)).finish(&[])?;
+            }
+        }
+        config.source = Arc::new(document);
+        if config.source.states("net.classes") {
+            config.forget_classes();
+            classes.map_or(Ok(()), |classes| config.set_classes(classes))?;
+        }
+        Ok(config)
     }
 
-    /// The layers with their shapes, for an input of another size.
-    pub fn network_at(&self, _width: usize, _height: usize) -> anyhow::Result<Network> {
-        todo!()
+    fn section_keys(&mut self, section: &str, keys: &mut Keys) {
+        match section {
+            "data" => self.data.keys(keys),
+            "train" => self.train.keys(keys),
+            "augment" => self.augment.keys(keys),
+            "kernels" => self.kernels.keys(keys),
+            _ => self.net.keys(keys),
+        }
+    }
+
+    fn layer_keys<'a>(&mut self, index: usize, source: Option<&'a Document>) -> Keys<'a> {
+        let for_head = self.head_fed_by(index).map(|head| match &self.layers[head].kind {
+            LayerKind::Yolo(yolo) if yolo.new_coords => Activation::Logistic,
+            _ => Activation::Linear,
+        });
+        let (before, rest) = self.layers.split_at_mut(index);
+        let anchors = before.iter().rev().find_map(|layer| match &layer.kind {
+            LayerKind::Yolo(yolo) => Some(yolo.anchors.as_slice()),
+            _ => None,
+        });
+        let mut keys = Keys::new(source, format!("layers.{index}"));
+        rest[0].keys(&mut keys, &Surroundings { for_head, anchors });
+        keys
+    }
+
+    /// Every key with its value: a list for each of `SECTIONS`, then one for each layer.
+    fn written(&self) -> Vec<Vec<Written>> {
+        let mut config = self.clone();
+        config.data.path = config.data.path.map(|path| std::path::absolute(&path).unwrap_or(path));
+        let sections = SECTIONS.map(|section| {
+            let mut keys = Keys::new(None, section);
+            config.section_keys(section, &mut keys);
+            keys.written
+        });
+        let layers = (0..self.layers.len()).map(|index| config.layer_keys(index, None).written);
+        sections.into_iter().chain(layers).collect()
+    }
+
+    /// TOML that parses to this config from any folder, and whatever the defaults later become.
+    pub fn to_toml(&self) -> String {
+        let common = |key: &str| Layer::COMMON_KEYS.iter().any(|name| key.starts_with(name));
+        self.write(0, |is_layer, written| !(is_layer && written.is_default && common(&written.key)))
+    }
+
+    /// The `[[layers]]` entries alone, without the keys that have their default values.
+    pub fn layers_to_toml(&self) -> String {
+        self.write(SECTIONS.len(), |_, written| !written.is_default)
+    }
+
+    fn write(&self, first: usize, keep: impl Fn(bool, &Written) -> bool) -> String {
+        let mut text = String::new();
+        for (place, keys) in self.written().iter().enumerate().skip(first) {
+            let layer = place.checked_sub(SECTIONS.len());
+            _ = match layer {
+                Some(index) => writeln!(text, "\n[[layers]] # {index}"),
+                None => writeln!(text, "\n[{}]", SECTIONS[place]),
+            };
+            for Written { key, value, .. } in keys.iter().filter(|key| keep(layer.is_some(), key)) {
+                _ = writeln!(text, "{key} = {value}");
+            }
+        }
+        text.trim_start().into()
+    }
+
+    /// Where a key such as `kernels.conv` or `layers.3.kernels.conv` was given, to start a message.
+    pub fn locate(&self, key: &str) -> String {
+        self.source.locate(key)
     }
 }

@@ -10,6 +10,19 @@ pub struct Shape {
     pub channels: usize,
 }
 
+impl Shape {
+    pub fn values(self) -> u64 {
+        let sides = [self.width, self.height, self.channels];
+        sides.into_iter().fold(1, |product, side| product.saturating_mul(side as u64))
+    }
+}
+
+impl std::fmt::Display for Shape {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter) -> std::fmt::Result {
+        formatter.pad(&format!("{}x{}x{}", self.width, self.height, self.channels))
+    }
+}
+
 /// Layers whose shapes are known to fit together.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Network {
@@ -66,6 +79,6 @@ impl Node {
     }
 
     pub fn is_head(&self) -> bool {
-        matches!(self.layer.kind, LayerKind::Softmax(_) | LayerKind::Region(_) | LayerKind::Yolo(_))
+        self.layer.kind.is_head()
     }
 }

@@ -103,6 +103,8 @@ pub struct Augment {
     /// The largest factor by which the input size varies; 1 keeps it fixed.
     pub multi_scale: f32,
     pub resize_step: usize,
+    /// Keeps at most this many boxes of an image, as Darknet's `max` does; `None` keeps all.
+    pub max_boxes: Option<usize>,
     pub angle: f32,
     pub aspect: f32,
     pub min_crop: Option<usize>,

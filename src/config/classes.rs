@@ -1,0 +1,126 @@
+//! The class count, which sets the width of each head and of the layer that feeds it.
+
+use anyhow::{Result, ensure};
+
+use super::{Config, LayerKind, limits};
+
+impl LayerKind {
+    pub fn is_head(&self) -> bool {
+        matches!(self, Self::Softmax(_) | Self::Region(_) | Self::Yolo(_))
+    }
+
+    /// The anchors that a detection head predicts in each cell.
+    pub fn anchors_per_cell(&self) -> Option<usize> {
+        match self {
+            Self::Region(region) => Some(region.anchors.len()),
+            Self::Yolo(yolo) => Some(yolo.mask.len()),
+            _ => None,
+        }
+    }
+
+    /// The channels that a head reads.
+    pub(super) fn head_channels(&self, classes: usize) -> usize {
+        self.anchors_per_cell().map_or(classes, |anchors| anchors * (5 + classes))
+    }
+
+    pub(super) fn classes(&self) -> Option<usize> {
+        match self {
+            Self::Region(region) => region.classes,
+            Self::Yolo(yolo) => yolo.classes,
+            _ => None,
+        }
+    }
+
+    fn classes_mut(&mut self) -> Option<&mut Option<usize>> {
+        match self {
+            Self::Region(region) => Some(&mut region.classes),
+            Self::Yolo(yolo) => Some(&mut yolo.classes),
+            _ => None,
+        }
+    }
+
+    fn filters_mut(&mut self) -> Option<&mut Option<usize>> {
+        match self {
+            Self::Conv(conv) => Some(&mut conv.filters),
+            Self::Connected(connected) => Some(&mut connected.outputs),
+            _ => None,
+        }
+    }
+}
+
+impl Config {
+    pub fn is_classifier(&self) -> bool {
+        self.layers.iter().any(|layer| matches!(layer.kind, LayerKind::Softmax(_)))
+    }
+
+    /// The head whose channels are this layer's filters.
+    pub fn head_fed_by(&self, index: usize) -> Option<usize> {
+        use LayerKind::*;
+        let passes = |kind: &LayerKind| matches!(kind, AvgPool | MaxPool(_) | Dropout { .. });
+        let next = (index + 1..self.layers.len()).find(|&next| !passes(&self.layers[next].kind))?;
+        let has_filters = matches!(self.layers[index].kind, Conv(_) | Connected(_));
+        (has_filters && self.layers[next].kind.is_head()).then_some(next)
+    }
+
+    /// Each layer that feeds a head, with that head.
+    pub(super) fn feeders(&self) -> Vec<(usize, usize)> {
+        (0..self.layers.len()).filter_map(|index| Some((index, self.head_fed_by(index)?))).collect()
+    }
+
+    /// The class count, unless it is left to the data.
+    pub fn classes(&self) -> Option<usize> {
+        let stated = self.layers.iter().find_map(|layer| layer.kind.classes());
+        stated.or_else(|| self.is_classifier().then(|| self.implied_classes())?)
+    }
+
+    /// The class count that the filters before the first head imply.
+    fn implied_classes(&self) -> Option<usize> {
+        let &(feeder, head) = self.feeders().first()?;
+        let filters = (*self.layers[feeder].kind.clone().filters_mut()?)?;
+        let anchors = self.layers[head].kind.anchors_per_cell();
+        Some(anchors.map_or(filters, |anchors| (filters / anchors).max(6) - 5))
+    }
+
+    /// A class count with which the shapes can be checked before the data is read.
+    pub(super) fn plausible_classes(&self) -> Option<usize> {
+        let is_needed = !self.is_classifier() || !self.feeders().is_empty();
+        self.implied_classes().or(is_needed.then_some(1))
+    }
+
+    /// Gives each head its class count, or checks the one that it states.
+    pub fn set_classes(&mut self, classes: usize) -> Result<()> {
+        let most = limits::CLASSES;
+        ensure!((1..=most).contains(&classes), "found {classes} classes; expected 1 to {most}");
+        if let Some(stated) = self.classes() {
+            let key = match self.feeders().first() {
+                Some((_, head)) if !self.is_classifier() => format!("layers.{head}.classes"),
+                Some((feeder, _)) => format!("layers.{feeder}.filters"),
+                None => String::new(),
+            };
+            ensure!(
+                stated == classes,
+                "{}: the network has {stated} classes and the data has {classes}; \
+                 `--set net.classes=auto` resizes the heads to fit the data",
+                self.locate(&key)
+            );
+        }
+        for stated in self.layers.iter_mut().filter_map(|layer| layer.kind.classes_mut()) {
+            stated.get_or_insert(classes);
+        }
+        for (feeder, head) in self.feeders() {
+            let channels = self.layers[head].kind.head_channels(classes);
+            if let Some(filters) = self.layers[feeder].kind.filters_mut() {
+                filters.get_or_insert(channels);
+            }
+        }
+        Ok(())
+    }
+
+    /// Leaves the class count to the next `set_classes`, whatever the file said.
+    pub fn forget_classes(&mut self) {
+        self.layers.iter_mut().filter_map(|layer| layer.kind.classes_mut()).for_each(|c| *c = None);
+        for (feeder, _) in self.feeders() {
+            self.layers[feeder].kind.filters_mut().map(Option::take);
+        }
+    }
+}

@@ -1,0 +1,234 @@
+//! Translates a Darknet `.cfg` into our keys, with Darknet's defaults.
+
+mod names;
+mod syntax;
+
+use std::path::Path;
+
+use anyhow::{Context, Result, bail, ensure};
+use names::{Key, Type};
+use syntax::Section;
+use toml::Value;
+
+use super::{
+    Document,
+    document::{Entry, Origin},
+    expected_one_of, limits,
+};
+
+/// Our name for a key that someone spelt Darknet's way in `section`.
+pub(super) fn our_name(section: &str, darknet: &str) -> Option<&'static str> {
+    let layers = names::LAYERS.iter().flat_map(|layer| layer.2).chain(names::ANY_LAYER);
+    let mut keys: Vec<&Key> = match section.starts_with("layers") {
+        true => layers.collect(),
+        false => names::NET.iter().collect(),
+    };
+    keys.retain(|key| key.0 == darknet && !key.1.is_empty());
+    keys.first().map(|key| key.1)
+}
+
+pub(super) fn read(text: &str, path: &Path) -> Result<Document> {
+    let mut document = Document::new(path);
+    let sections = syntax::sections(text, &mut document)?;
+    let net = sections.first().filter(|first| ["net", "network"].contains(&first.name.as_str()));
+    let line = sections.first().map_or(1, |first| first.line);
+    let net = net.with_context(|| format!("{}: expected [net] first", document.at(line)))?;
+    let is_head = |section: &&Section| ["region", "yolo"].contains(&section.name.as_str());
+    let last_head = sections.iter().rfind(is_head);
+    for section in &sections[1..] {
+        Reader { document: &mut document, section }.layer(last_head)?;
+    }
+    Reader { document: &mut document, section: net }.net(last_head.is_some())?;
+    Ok(document)
+}
+
+/// Moves one section's keys into the document.
+struct Reader<'a> {
+    document: &'a mut Document,
+    section: &'a Section,
+}
+
+impl Reader<'_> {
+    fn line(&self, key: &str) -> usize {
+        self.section.keys.get(key).map_or(self.section.line, |found| found.1)
+    }
+
+    fn at(&self, key: &str) -> String {
+        self.document.at(self.line(key))
+    }
+
+    fn warn(&mut self, key: &str, message: impl std::fmt::Display) {
+        self.document.warnings.push(format!("{}: `{key}` {message}", self.at(key)));
+    }
+
+    /// The value of a numeric key that `copy` has checked.
+    fn number(&self, key: &str) -> Option<f64> {
+        syntax::value(&self.section.keys.get(key)?.0, Type::Float)?.0.as_float()
+    }
+
+    /// Sets our key `ours`, blaming Darknet's `key` for it.
+    fn put(&mut self, ours: &str, key: &str, value: impl Into<Value>) {
+        let origin = match self.section.keys.get(key) {
+            Some(&(_, line)) => Origin::Line(line),
+            None => Origin::Implied(self.section.line),
+        };
+        let entry = Entry { value: value.into(), origin, spelling: key.into() };
+        self.document.entries.insert(ours.into(), entry);
+    }
+
+    /// Refuses keys that are not in `tables`, unless they change nothing.
+    fn vet(&mut self, kind: &str, tables: &[&[Key]]) -> Result<()> {
+        let known: Vec<&str> = tables.iter().copied().flatten().map(|key| key.0).collect();
+        for (key, (text, _)) in &self.section.keys {
+            let (key, at) = (key.as_str(), self.at(key));
+            let missing =
+                names::UNSUPPORTED.iter().find(|row| row.0 == kind && row.1.contains(&key));
+            if let Some(&(_, _, off)) = missing {
+                let is_off =
+                    text == off || off.parse().is_ok_and(|off| self.number(key) == Some(off));
+                ensure!(is_off, "{at}: `{key}={text}` is not supported; only {key}={off} is");
+            } else if names::NO_EFFECT.contains(&(kind, key)) {
+                self.warn(key, "has no effect, here or in Darknet");
+            } else if !known.contains(&key) {
+                let (name, advice) = (&self.section.name, expected_one_of(key, &known));
+                bail!("{at}: unknown or unsupported key `{key:.60}` in [{name}]; {advice}");
+            }
+        }
+        Ok(())
+    }
+
+    fn copy(&mut self, prefix: &str, table: &[Key]) -> Result<()> {
+        for &(key, ours, kind, default) in table {
+            let text = match self.section.keys.get(key) {
+                Some((text, _)) => text,
+                None if default.is_empty() => continue,
+                None => default,
+            };
+            let Some((value, is_cut)) = syntax::value(text, kind) else {
+                let expected = match kind {
+                    Type::Int => "one whole number",
+                    Type::Float => "one number, with a point for decimals",
+                    _ => "numbers separated by commas",
+                };
+                bail!("{}: `{key}` is `{text:.80}`; expected {expected}", self.at(key));
+            };
+            if is_cut {
+                self.warn(key, format!("is `{text:.80}`, which Darknet reads as {value}"));
+            }
+            if !ours.is_empty() {
+                self.put(&format!("{prefix}{ours}"), key, value);
+            }
+        }
+        Ok(())
+    }
+
+    fn net(&mut self, is_detector: bool) -> Result<()> {
+        self.vet("net", &[names::NET])?;
+        self.copy("", names::NET)?;
+        let stepped = self.section.keys.get("policy").is_some_and(|policy| policy.0 == "steps");
+        let schedule: &[&str] = if stepped { &["steps", "scales"] } else { &[] };
+        for key in [&["width", "height", "channels"], schedule].concat() {
+            ensure!(self.section.keys.contains_key(key), "{}: [net] needs `{key}`", self.at(key));
+        }
+        let batch = self.number("batch").unwrap_or(1.0) as i64;
+        let parts = self.number("subdivisions").unwrap_or(1.0) as i64;
+        if batch > 0 && parts > 0 && batch % parts != 0 {
+            let parts = parts.min(batch);
+            let batch = batch / parts * parts;
+            self.warn(
+                "subdivisions",
+                format!("does not divide the batch: using {batch} in {parts}"),
+            );
+            self.put("train.batch", "batch", batch);
+            self.put("train.subdivisions", "subdivisions", parts);
+        }
+        self.put("train.power", "", self.number("power").unwrap_or(4.0));
+        self.put("train.ema_swap", "", true);
+        self.put("augment.mosaic_off", "", 0);
+        if self.number("adam").is_some_and(|adam| adam != 0.0) {
+            self.put("train.optimizer", "adam", "adam");
+        } else {
+            for key in
+                ["B1", "B2", "eps"].into_iter().filter(|key| self.section.keys.contains_key(*key))
+            {
+                self.warn(key, "has no effect without adam=1");
+            }
+        }
+        if self.number("mosaic").is_some_and(|mosaic| mosaic != 0.0) {
+            ensure!(
+                is_detector,
+                "{}: `mosaic` is not supported for classifiers",
+                self.at("mosaic")
+            );
+            self.put("augment.mosaic", "mosaic", 0.5);
+        }
+        if is_detector {
+            for (key, off) in names::CLASSIFIER_ONLY {
+                if self.number(key).is_some_and(|value| value != off) {
+                    self.warn(key, "has no effect in a detector's [net], here or in Darknet");
+                }
+                self.document.entries.remove(&format!("augment.{key}"));
+            }
+        } else if let Some(smoothing) = self.number("label_smooth_eps") {
+            let last = self.document.layers.len().saturating_sub(1);
+            self.put(&format!("layers.{last}.label_smoothing"), "label_smooth_eps", smoothing);
+        }
+        Ok(())
+    }
+
+    fn layer(&mut self, last_head: Option<&Section>) -> Result<()> {
+        let name = self.section.name.as_str();
+        let Some(&(kind, _, keys)) = names::LAYERS.iter().find(|row| row.1.contains(&name)) else {
+            let known: Vec<&str> = names::LAYERS.iter().map(|row| row.1[0]).collect();
+            let advice = expected_one_of(name, &known);
+            bail!("{}: unknown or unsupported section [{name:.60}]; {advice}", self.at(""));
+        };
+        let prefix = format!("layers.{}.", self.document.add_layer(self.section.line)?);
+        let head = last_head.filter(|_| ["region", "yolo"].contains(&kind));
+        self.vet(kind, &[keys, names::ANY_LAYER, head.map_or(&[], |_| names::LAST_HEAD)])?;
+        self.put(&format!("{prefix}type"), "", kind);
+        self.copy(&prefix, keys)?;
+        self.copy(&prefix, names::ANY_LAYER)?;
+        if self.number("pad").is_some_and(|pad| pad != 0.0) {
+            self.document.entries.remove(&format!("{prefix}padding"));
+            if self.section.keys.contains_key("padding") {
+                self.warn("padding", "has no effect with pad=1");
+            }
+        }
+        head.map_or(Ok(()), |last| self.head(&prefix, last))
+    }
+
+    fn head(&mut self, prefix: &str, last: &Section) -> Result<()> {
+        self.put(&format!("{prefix}initial_objectness"), "", 0.5);
+        let (num, most) = (self.number("num").unwrap_or(1.0) as usize, limits::ANCHORS);
+        ensure!(
+            (1..=most).contains(&num),
+            "{}: `num` is {num}; expected 1 to {most}",
+            self.at("num")
+        );
+        let key = format!("{prefix}anchors");
+        let listed = self.document.entries.get(&key).and_then(|entry| entry.value.as_array());
+        let mut sides = listed.cloned().unwrap_or_default();
+        if listed.is_some() && sides.len() != 2 * num {
+            let (count, fate) =
+                (sides.len(), if sides.len() > 2 * num { "ignored" } else { "0.5" });
+            self.warn("anchors", format!("has {count} numbers for num={num}; the rest are {fate}"));
+        }
+        sides.resize(2 * num, 0.5.into());
+        self.put(&key, "anchors", sides);
+        if self.section.line == last.line {
+            self.copy("", names::LAST_HEAD)?;
+            if let Some(random) = self.number("random").filter(|&random| random != 0.0) {
+                let factor = if random == 1.0 { 1.4 } else { random.max(1.0 / random) };
+                self.put("augment.multi_scale", "random", factor);
+            }
+        }
+        for key in names::LAST_HEAD.iter().map(|key| key.0).chain(["nms_kind", "beta_nms"]) {
+            let [own, counted] = [self.section, last].map(|head| Some(&head.keys.get(key)?.0));
+            if own.is_some() && own != counted {
+                self.warn(key, "has no effect: the last head's counts, as in Darknet");
+            }
+        }
+        Ok(())
+    }
+}

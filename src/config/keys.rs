@@ -1,0 +1,116 @@
+//! Reads and writes sections. Each struct lists its keys once, with their defaults and ranges, in a
+//! function that takes a [`Keys`]; that one list serves both directions.
+
+use anyhow::{Result, bail};
+use toml::Value;
+
+use super::{
+    Document, closest, darknet,
+    document::{Entry, last_part},
+    expected_one_of,
+    rule::Rule,
+};
+
+/// One pass over the keys of one section or layer.
+pub(super) struct Keys<'a> {
+    /// Fields are filled from this; without it, they are only written out.
+    source: Option<&'a Document>,
+    /// Such as `train` or `layers.3`.
+    section: String,
+    pub written: Vec<Written>,
+    invalid: Option<String>,
+    missing: Option<String>,
+}
+
+pub(super) struct Written {
+    pub key: String,
+    pub value: Value,
+    pub is_default: bool,
+}
+
+impl<'a> Keys<'a> {
+    pub fn new(source: Option<&'a Document>, section: impl Into<String>) -> Self {
+        Self { source, section: section.into(), written: Vec::new(), invalid: None, missing: None }
+    }
+
+    pub fn is_reading(&self) -> bool {
+        self.source.is_some()
+    }
+
+    fn entry(&self, key: &str) -> Option<&'a Entry> {
+        self.source?.entries.get(&format!("{}.{key}", self.section))
+    }
+
+    fn locate(&self, key: &str) -> String {
+        let key = format!("{}.{key}", self.section);
+        self.source.map(|source| source.locate(&key)).unwrap_or_default()
+    }
+
+    pub fn key<T: PartialEq>(&mut self, key: &str, field: &mut T, default: T, rule: impl Rule<T>) {
+        let is_default = *field == default;
+        if self.is_reading() {
+            *field = default;
+        }
+        self.visit(key, field, is_default, &rule);
+    }
+
+    /// A key with no default. Returns whether `field` now holds a value.
+    pub fn required<T>(&mut self, key: &str, field: &mut T, rule: impl Rule<T>) -> bool {
+        if self.is_reading() && self.entry(key).is_none() {
+            let (at, expected) = (self.locate(key), rule.describe());
+            self.missing.get_or_insert(format!("{at}: `{key}` is missing; expected {expected}"));
+        }
+        self.visit(key, field, false, &rule);
+        self.missing.is_none() && self.invalid.is_none()
+    }
+
+    fn visit<T>(&mut self, key: &str, field: &mut T, is_default: bool, rule: &impl Rule<T>) {
+        if let Some(Entry { value, spelling, .. }) = self.entry(key) {
+            match rule.read(value) {
+                Some(read) => *field = read,
+                None => {
+                    let (at, found, advice) =
+                        (self.locate(key), value.to_string(), rule.complain(value));
+                    let message = format!("{at}: `{spelling}` is {found:.80}; {advice}");
+                    self.invalid.get_or_insert(message);
+                }
+            }
+        }
+        self.written.push(Written { key: key.into(), value: rule.write(field), is_default });
+    }
+
+    /// Fails at `key` unless a condition between several keys holds.
+    pub fn ensure(&mut self, holds: bool, key: &str, message: impl FnOnce() -> String) {
+        if !holds && self.missing.is_none() && self.invalid.is_none() {
+            self.invalid = Some(format!("{}: {}", self.locate(key), message()));
+        }
+    }
+
+    /// Reports the first bad value, else the first unknown key, else the first missing one.
+    /// `also` lists keys that the caller deals with.
+    pub fn finish(&self, also: &[&str]) -> Result<()> {
+        let Some(source) = self.source else { return Ok(()) };
+        if let Some(message) = &self.invalid {
+            bail!("{message}");
+        }
+        let known = self.written.iter().map(|written| written.key.as_str());
+        let known: Vec<&str> = known.chain(also.iter().copied()).collect();
+        let prefix = format!("{}.", self.section);
+        let given = source.entries.range(prefix.clone()..);
+        for key in given.map_while(|(key, _)| key.strip_prefix(&prefix)) {
+            let lacks_type = known == ["type"] && closest(key, ["type"]).is_none();
+            if known.contains(&key) || lacks_type {
+                continue;
+            }
+            let nested = known.iter().copied().find(|name| last_part(name) == key);
+            let moved = darknet::our_name(&self.section, key)
+                .filter(|name| !self.section.starts_with("layers") || known.contains(name));
+            let advice = match nested.or(moved) {
+                Some(name) => format!("did you mean `{name}`?"),
+                None => expected_one_of(key, &known),
+            };
+            bail!("{}: unknown key `{key}`; {advice}", self.locate(key));
+        }
+        self.missing.as_ref().map_or(Ok(()), |message| bail!("{message}"))
+    }
+}
