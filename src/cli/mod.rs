@@ -1,1 +1,90 @@
 //! The command line: one file per command.
+//!
+//! Results go to stdout through [`print`]; logs and progress go to stderr.
+
+pub mod devices;
+
+use std::fmt::Display;
+use std::io::{self, Write};
+use std::process::ExitCode;
+
+use anyhow::Result;
+use clap::{CommandFactory, Parser, Subcommand};
+
+/// Trains Darknet-style networks on any OpenCL device.
+#[derive(Parser)]
+#[command(name = "trainer", version, after_help = FIRST_STEPS)]
+struct Root {
+    #[command(subcommand)]
+    command: Command,
+}
+
+const FIRST_STEPS: &str = "To try it on a generated data set:
+  trainer init
+  trainer train cfg/tiny.toml";
+
+#[derive(Subcommand)]
+enum Command {
+    /// List the OpenCL devices
+    Devices(devices::Args),
+    /// Print a completion script for a shell
+    Completions { shell: clap_complete::Shell },
+}
+
+impl Command {
+    fn run(self) -> Result<()> {
+        match self {
+            Self::Devices(args) => devices::run(args),
+            Self::Completions { shell } => {
+                let mut script = Vec::new();
+                clap_complete::generate(shell, &mut Root::command(), "trainer", &mut script);
+                print(String::from_utf8(script)?)
+            }
+        }
+    }
+}
+
+/// The options of every command that runs a network.
+#[derive(clap::Args, Clone, Debug)]
+pub struct Options {
+    /// auto, gpu, cpu, an index from `trainer devices`, or part of a name
+    #[arg(long, default_value = "auto")]
+    pub device: String,
+    #[command(flatten)]
+    pub overrides: Overrides,
+    /// Print the result as JSON
+    #[arg(long)]
+    pub json: bool,
+}
+
+#[derive(clap::Args, Clone, Debug, Default)]
+pub struct Overrides {
+    /// Change a config key, such as train.steps=2000; repeatable
+    #[arg(long, value_name = "SECTION.KEY=VALUE", value_parser = assignment)]
+    pub set: Vec<String>,
+}
+
+fn assignment(text: &str) -> Result<String, &'static str> {
+    text.contains('=').then(|| text.into()).ok_or("expected section.key=value")
+}
+
+/// Prints a line of results. Unlike `println!`, it does not panic when the reader has gone.
+pub fn print(line: impl Display) -> Result<()> {
+    Ok(writeln!(io::stdout().lock(), "{line}")?)
+}
+
+/// Exits with 0 on success, 1 on failure and 2 on a wrong command line.
+pub fn main() -> ExitCode {
+    let root = Root::parse();
+    crate::report::progress::init_logging();
+    let closed_pipe = |error: &io::Error| error.kind() == io::ErrorKind::BrokenPipe;
+    match root.command.run() {
+        Err(error) if !error.downcast_ref().is_some_and(closed_pipe) => {
+            // Not logged, so that `RUST_LOG` cannot hide why the command failed.
+            let label = console::style("error:").for_stderr().red().bold();
+            _ = writeln!(io::stderr(), "{label} {error:#}");
+            ExitCode::FAILURE
+        }
+        _ => ExitCode::SUCCESS,
+    }
+}

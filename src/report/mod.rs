@@ -1,1 +1,6 @@
 //! What a user sees: tables, progress, curves and pictures.
+
+pub mod progress;
+mod table;
+
+pub use table::table;

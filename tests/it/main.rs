@@ -1,0 +1,4 @@
+//! Tests of the `trainer` binary, as a user runs it. They are one program, since linking is slow.
+
+mod command_line;
+mod common;
