@@ -1,1 +1,13 @@
-//! Turns a network into launch lists.
+//! Turns a network into launch lists: where tensors lie, what is fused, and in which order.
+
+mod backward;
+mod forward;
+mod layout;
+mod learner;
+mod parameters;
+mod wiring;
+
+pub use forward::infer;
+pub use layout::{Layout, conv_shape};
+pub use learner::{Learner, Memory, RING_LEN, Setup};
+pub use parameters::{Arena, Parameters};

@@ -65,13 +65,22 @@ impl Tensor {
     /// Some of the channels. `first` is a multiple of 8, and so is `channels` unless they are the last.
     #[must_use]
     pub fn view(self, first: usize, channels: usize) -> Self {
-        assert!(self.can_view(first, channels));
+        assert!(Self::is_view(first, channels, self.channels));
         let padded = padded(channels).min(self.padded);
         Self { offset: self.offset + first, channels, padded, ..self }
     }
 
-    pub fn can_view(&self, first: usize, channels: usize) -> bool {
-        first.is_multiple_of(8) && (channels.is_multiple_of(8) || first + channels == self.channels)
+    /// Whether these channels, out of `total`, can be a view.
+    pub fn is_view(first: usize, channels: usize, total: usize) -> bool {
+        first.is_multiple_of(8) && (channels.is_multiple_of(8) || first + channels == total)
+    }
+
+    /// Each image of a dense tensor as one pixel, whose channels include the padding.
+    #[must_use]
+    pub fn flattened(self) -> Self {
+        assert_eq!(self.stride, self.padded);
+        let channels = self.height * self.width * self.padded;
+        Self { stride: channels, height: 1, width: 1, channels, padded: channels, ..self }
     }
 
     /// The values from the first to the last, given the size of one.

@@ -1,0 +1,239 @@
+//! The forward pass, for inference and for training.
+
+use anyhow::{Context, Result};
+
+use super::layout::{Layout, conv_shape, padded_channels};
+use super::parameters::{Parameters, Views};
+use super::wiring::{Home, Tensors, Wiring};
+use crate::config::{Activation, LayerKind, Network, Node};
+use crate::ops::batchnorm::{self, BatchNorm, Saved};
+use crate::ops::conv::{Conv, Pass};
+use crate::ops::resample::Resample;
+use crate::ops::{Plan, Slice, Tensor, activation, channels, dropout, head, pool, shortcut};
+
+/// Adds the forward pass to `plan`, and returns each head's layer and input.
+/// `parameters` are [`Parameters::for_inference`].
+pub fn infer(
+    plan: &mut Plan,
+    network: &Network,
+    parameters: &Parameters,
+    images: Tensor,
+) -> Result<Vec<(usize, Tensor)>> {
+    let views = parameters.views(plan)?;
+    Ok(Forward::plan(plan, network, &parameters.layout, views, images, None)?.heads)
+}
+
+/// What only training needs.
+#[derive(Clone, Copy)]
+pub(super) struct Training<'a> {
+    pub gradients: Slice,
+    pub fresh: &'a [bool],
+}
+
+/// What a layer leaves for the backward pass.
+pub(super) enum Trace {
+    Nothing,
+    /// The layer before did this one's work too.
+    Fused,
+    Conv {
+        conv: Conv,
+        after: After,
+    },
+    Pool {
+        winners: Slice,
+    },
+    /// The input of the layer's activation.
+    Activation(Activation, Tensor),
+}
+
+/// What follows a convolution.
+pub(super) enum After {
+    Bias(Activation),
+    BatchNorm(BatchNorm, Saved),
+}
+
+pub(super) struct Forward<'a> {
+    pub wiring: Wiring<'a>,
+    pub layout: &'a Layout,
+    pub heads: Vec<(usize, Tensor)>,
+    pub traces: Vec<Trace>,
+    views: Views,
+    training: Option<Training<'a>>,
+    outputs: Tensors,
+}
+
+/// Makes `plan` attribute launches to a layer, and use that layer's kernel settings.
+pub(super) fn enter(plan: &mut Plan, network: &Network, layer: usize) {
+    let settings = &network.nodes[layer].layer;
+    (plan.layer, plan.layer_kernels) = (Some(layer), settings.kernels.clone());
+    if matches!(settings.kind, LayerKind::Connected(_)) {
+        let named =
+            settings.kernels.connected.as_ref().or(plan.target.kernels.layers.connected.as_ref());
+        plan.layer_kernels.conv = named.or(settings.kernels.conv.as_ref()).cloned();
+    }
+}
+
+pub(super) fn resample(node: &Node) -> Option<Resample> {
+    match node.layer.kind {
+        LayerKind::AvgPool => Some(Resample::AvgPool),
+        LayerKind::Upsample { stride, scale } => Some(Resample::Upsample { stride, scale }),
+        LayerKind::Reorg { stride } => Some(Resample::Reorg { stride }),
+        _ => None,
+    }
+}
+
+fn dense_copy(plan: &mut Plan, x: Tensor) -> Tensor {
+    let copy = plan.tensor(x.batch, x.shape());
+    channels::copy(plan, (x, 0), (copy, 0), x.channels, false);
+    copy
+}
+
+impl<'a> Forward<'a> {
+    pub fn plan(
+        plan: &mut Plan,
+        network: &'a Network,
+        layout: &'a Layout,
+        views: Views,
+        images: Tensor,
+        training: Option<Training<'a>>,
+    ) -> Result<Self> {
+        let wiring = Wiring::new(network);
+        let outputs = Tensors::new(&wiring, images.batch);
+        let mut pass = Self {
+            wiring,
+            layout,
+            heads: Vec::new(),
+            traces: Vec::new(),
+            views,
+            training,
+            outputs,
+        };
+        for (layer, node) in network.nodes.iter().enumerate() {
+            enter(plan, network, layer);
+            let trace = match pass.traces.last() {
+                Some(Trace::Conv { after: After::BatchNorm(norm, _), .. }) if norm.pool => {
+                    Trace::Fused
+                }
+                _ => {
+                    let x = match node.sources.first() {
+                        Some(&source) => pass.output(plan, source),
+                        None if images.padded == padded_channels(node) => images,
+                        None => dense_copy(plan, images),
+                    };
+                    pass.layer(plan, layer, x).with_context(|| format!("layer {layer}"))?
+                }
+            };
+            pass.traces.push(trace);
+        }
+        (plan.layer, plan.layer_kernels) = Default::default();
+        Ok(pass)
+    }
+
+    fn output(&mut self, plan: &mut Plan, layer: usize) -> Tensor {
+        self.outputs.get(plan, &self.wiring, layer)
+    }
+
+    fn layer(&mut self, plan: &mut Plan, layer: usize, x: Tensor) -> Result<Trace> {
+        let (node, y) = (&self.wiring.network.nodes[layer], self.output(plan, layer));
+        match node.layer.kind {
+            LayerKind::Conv(ref conv) => return self.conv(plan, layer, x, conv.activation),
+            LayerKind::Connected(ref connected) => {
+                let dense = if x.stride == x.padded { x } else { dense_copy(plan, x) };
+                return self.conv(plan, layer, dense.flattened(), connected.activation);
+            }
+            LayerKind::MaxPool(window) => {
+                let winners = pool::forward(plan, window, x, y, self.training.is_some());
+                return Ok(winners.map_or(Trace::Nothing, |winners| Trace::Pool { winners }));
+            }
+            LayerKind::Shortcut { activation, .. } => {
+                let from = self.output(plan, node.sources[1]);
+                let sum = if activation == Activation::Linear {
+                    y
+                } else {
+                    plan.tensor(y.batch, y.shape())
+                };
+                shortcut::forward(plan, x, from, sum);
+                if sum != y {
+                    activation::forward(plan, activation, sum, y);
+                    return Ok(Trace::Activation(activation, sum));
+                }
+            }
+            LayerKind::Route { .. } => {
+                for part in self.wiring.copies[layer].clone() {
+                    let source = self.output(plan, part.source);
+                    channels::copy(plan, (source, part.from), (y, part.to), part.count, false);
+                }
+            }
+            LayerKind::Dropout { probability } => {
+                if x != y {
+                    channels::copy(plan, (x, 0), (y, 0), x.channels, false);
+                }
+                if self.training.is_some() {
+                    dropout::apply(plan, probability, y);
+                }
+            }
+            LayerKind::AvgPool | LayerKind::Upsample { .. } | LayerKind::Reorg { .. } => {
+                resample(node).into_iter().for_each(|op| op.forward(plan, x, y));
+            }
+            LayerKind::Softmax(_) | LayerKind::Region(_) | LayerKind::Yolo(_) => {
+                self.heads.push((layer, x));
+                if self.wiring.readers[layer] > 0 || self.wiring.homes[layer] != Home::Own {
+                    head::activate(plan, node, x, y);
+                }
+            }
+        }
+        Ok(Trace::Nothing)
+    }
+
+    fn conv(
+        &mut self,
+        plan: &mut Plan,
+        layer: usize,
+        x: Tensor,
+        activation: Activation,
+    ) -> Result<Trace> {
+        let shape = conv_shape(&self.wiring.network.nodes[layer], x.batch).context("no weights")?;
+        let ranges = self.layout.layers[layer].as_ref().context("no weights")?.ranges();
+        let cut = |arena: Slice| ranges.clone().map(|range| arena.part(range.start, range.len()));
+        let ([biases, scales, ..], [.., weights]) =
+            (cut(self.views.values), cut(self.views.stored));
+        let y = self.output(plan, layer);
+        let pass = Pass::Forward { bias: Some(biases), activation, moments: false };
+        let mut conv = Conv { shape, x, y, weights, pass };
+        let training = self.training.filter(|_| scales.len > 0 || activation != Activation::Linear);
+        let Some(Training { gradients, fresh }) = training else {
+            conv.plan(plan)?;
+            return Ok(Trace::Conv { conv, after: After::Bias(Activation::Linear) });
+        };
+
+        // The backward pass needs the values from before the activation.
+        let z = plan.tensor(x.batch, y.shape());
+        let (bias, moments) = (
+            (scales.len == 0).then_some(biases),
+            scales.len > 0 && batchnorm::wants_moments(plan, z),
+        );
+        (conv.y, conv.pass) = (z, Pass::Forward { bias, activation: Activation::Linear, moments });
+        let moments = conv.plan(plan)?;
+        if bias.is_some() {
+            activation::forward(plan, activation, z, y);
+            return Ok(Trace::Conv { conv, after: After::Bias(activation) });
+        }
+        let [bias_gradient, scale_gradient, mean_sum, variance_sum, _] = cut(gradients);
+        let (fresh, pool) = (fresh[layer], self.wiring.feeds_only_pool(layer));
+        let norm = BatchNorm {
+            z,
+            scales,
+            biases,
+            scale_gradient,
+            bias_gradient,
+            mean_sum,
+            variance_sum,
+            fresh,
+            activation,
+            pool,
+        };
+        let y = self.output(plan, layer + usize::from(pool));
+        let saved = norm.forward(plan, moments, y)?;
+        Ok(Trace::Conv { conv, after: After::BatchNorm(norm, saved) })
+    }
+}

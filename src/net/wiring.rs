@@ -1,0 +1,130 @@
+//! Decides which layers' outputs are views of others, so that routes cost no copies.
+
+use crate::config::{LayerKind, Network, Node};
+use crate::ops::{Plan, Tensor};
+
+/// Where a layer's output lies. Its δ lies in the same way.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Home {
+    Own,
+    /// Within the output of another layer, from this channel on.
+    Within {
+        layer: usize,
+        first: usize,
+    },
+}
+
+/// The channels that a route takes from one source.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Part {
+    pub source: usize,
+    /// The first channel in the source, and in the route.
+    pub from: usize,
+    pub to: usize,
+    pub count: usize,
+}
+
+pub(super) struct Wiring<'a> {
+    pub network: &'a Network,
+    pub homes: Vec<Home>,
+    /// For each layer, how many times others read it.
+    pub readers: Vec<usize>,
+    /// For each route, the parts that are not in place already.
+    pub copies: Vec<Vec<Part>>,
+}
+
+fn parts(network: &Network, node: &Node) -> Vec<Part> {
+    let LayerKind::Route { groups, group_id, .. } = node.layer.kind else { return Vec::new() };
+    let mut end = 0;
+    let part = |&source: &usize| {
+        let count = network.nodes[source].output.channels / groups;
+        end += count;
+        Part { source, from: group_id * count, to: end - count, count }
+    };
+    node.sources.iter().map(part).collect()
+}
+
+impl<'a> Wiring<'a> {
+    pub fn new(network: &'a Network) -> Self {
+        let count = network.nodes.len();
+        let (homes, readers, copies) =
+            (vec![Home::Own; count], vec![0; count], vec![Vec::new(); count]);
+        let mut wiring = Self { network, homes, readers, copies };
+        for (layer, node) in network.nodes.iter().enumerate() {
+            node.sources.iter().for_each(|&source| wiring.readers[source] += 1);
+            let parts = parts(network, node);
+            let fits = |first, count, whole: usize| {
+                Tensor::is_view(first, count, network.nodes[whole].output.channels)
+            };
+            match (&node.layer.kind, parts.as_slice(), node.sources.as_slice()) {
+                // Dropout works in place, but must not reach through a route to its sources.
+                (LayerKind::Dropout { .. }, _, &[source])
+                    if !matches!(network.nodes[source].layer.kind, LayerKind::Route { .. }) =>
+                {
+                    wiring.homes[layer] = Home::Within { layer: source, first: 0 };
+                }
+                (_, [part], _) if fits(part.from, part.count, part.source) => {
+                    wiring.homes[layer] = Home::Within { layer: part.source, first: part.from };
+                }
+                _ => {
+                    for part in parts {
+                        let whole = part.count == network.nodes[part.source].output.channels;
+                        match wiring.owner(part.source) {
+                            Some(owner)
+                                if whole && fits(part.to, part.count, layer) && owner != layer =>
+                            {
+                                wiring.homes[owner] = Home::Within { layer, first: part.to };
+                            }
+                            _ => wiring.copies[layer].push(part),
+                        }
+                    }
+                }
+            }
+        }
+        wiring
+    }
+
+    /// The layer whose own tensor is exactly this layer's output, if there is one.
+    pub fn owner(&self, layer: usize) -> Option<usize> {
+        let channels = |layer: usize| self.network.nodes[layer].output.channels;
+        match self.homes[layer] {
+            Home::Own => Some(layer),
+            Home::Within { layer: host, .. } if channels(host) == channels(layer) => {
+                self.owner(host)
+            }
+            Home::Within { .. } => None,
+        }
+    }
+
+    /// Whether `layer` feeds only a 2x2 max pool that tiles it exactly.
+    pub fn feeds_only_pool(&self, layer: usize) -> bool {
+        let output = self.network.nodes[layer].output;
+        let pools = |next: &Node| matches!(next.layer.kind, LayerKind::MaxPool(p) if p.size == 2 && p.stride == 2 && p.padding < 2);
+        self.readers[layer] == 1
+            && output.width.is_multiple_of(2)
+            && output.height.is_multiple_of(2)
+            && self.network.nodes.get(layer + 1).is_some_and(pools)
+    }
+}
+
+/// A tensor for each layer, made on first use.
+pub(super) struct Tensors {
+    batch: usize,
+    pub own: Vec<Option<Tensor>>,
+}
+
+impl Tensors {
+    pub fn new(wiring: &Wiring, batch: usize) -> Self {
+        Self { batch, own: vec![None; wiring.homes.len()] }
+    }
+
+    pub fn get(&mut self, plan: &mut Plan, wiring: &Wiring, layer: usize) -> Tensor {
+        let shape = wiring.network.nodes[layer].output;
+        match wiring.homes[layer] {
+            Home::Own => *self.own[layer].get_or_insert_with(|| plan.tensor(self.batch, shape)),
+            Home::Within { layer, first } => {
+                self.get(plan, wiring, layer).view(first, shape.channels)
+            }
+        }
+    }
+}
