@@ -141,6 +141,10 @@ impl Document {
         Ok(())
     }
 
+    pub fn file(&self) -> &Path {
+        &self.file
+    }
+
     pub(super) fn at(&self, line: usize) -> String {
         format!("{}:{line}", self.file.display())
     }

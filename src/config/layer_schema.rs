@@ -25,6 +25,9 @@ const ACTIVATIONS: [(&str, Activation); 6] = [
     ("mish", Activation::Mish),
 ];
 
+const NMS_KINDS: [(&str, NmsKind); 3] =
+    [("default", NmsKind::Default), ("greedynms", NmsKind::Greedy), ("diounms", NmsKind::Diou)];
+
 fn kinds() -> [(&'static str, LayerKind); 12] {
     [
         ("conv", LayerKind::Conv(Conv::default())),
@@ -52,6 +55,12 @@ impl LayerKind {
 impl Activation {
     pub fn name(self) -> &'static str {
         ACTIVATIONS[self as usize].0
+    }
+}
+
+impl NmsKind {
+    pub fn name(self) -> &'static str {
+        NMS_KINDS[self as usize].0
     }
 }
 
@@ -184,12 +193,8 @@ impl Yolo {
         k.key("label_smoothing", &mut self.label_smoothing, 0.0, SHARE);
         k.key("counters_per_class", &mut self.counters_per_class, vec![], List(0..=u32::MAX));
         self.counters_per_class.iter_mut().for_each(|count| *count = (*count).max(1));
-        let kinds = [
-            ("default", NmsKind::Default),
-            ("greedynms", NmsKind::Greedy),
-            ("diounms", NmsKind::Diou),
-        ];
-        k.key("nms_kind", &mut self.nms_kind, NmsKind::Default, kinds);
+
+        k.key("nms_kind", &mut self.nms_kind, NmsKind::Default, NMS_KINDS);
         k.key("beta_nms", &mut self.beta_nms, 0.6, FACTOR);
         k.key("initial_objectness", &mut self.initial_objectness, 0.01, PRIOR);
     }

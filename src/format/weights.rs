@@ -27,6 +27,16 @@ pub struct LayerWeights {
     pub weights: Vec<f32>,
 }
 
+/// Weights of which some came from a file.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Loaded {
+    pub weights: Weights,
+    /// The number of images that the file was trained on.
+    pub seen: u64,
+    /// Per layer: whether its weights are the file's.
+    pub loaded: Vec<bool>,
+}
+
 impl LayerWeights {
     /// The arrays' names, in the order of [`Self::arrays`].
     pub const NAMES: [&str; 5] =
@@ -47,6 +57,12 @@ impl LayerWeights {
             let norm = if shape.batch_norm { shape.filters } else { 0 };
             [shape.filters, norm, norm, norm, shape.filters * shape.fan_in()]
         })
+    }
+
+    pub fn is_finite(&self) -> bool {
+        self.arrays()
+            .iter()
+            .all(|array| array.iter().fold(true, |all, value| all & value.is_finite()))
     }
 
     fn folded(&self) -> Self {

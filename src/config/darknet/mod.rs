@@ -2,6 +2,7 @@
 
 mod names;
 mod syntax;
+mod write;
 
 use std::path::Path;
 
@@ -149,7 +150,7 @@ impl Reader<'_> {
             self.put("train.optimizer", "adam", "adam");
         } else {
             for key in
-                ["B1", "B2", "eps"].into_iter().filter(|key| self.section.keys.contains_key(*key))
+                names::ADAM_ONLY.into_iter().filter(|key| self.section.keys.contains_key(*key))
             {
                 self.warn(key, "has no effect without adam=1");
             }

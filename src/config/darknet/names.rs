@@ -64,6 +64,8 @@ pub const CLASSIFIER_ONLY: [(&str, f64); 5] = [
     ("label_smooth_eps", 0.0),
 ];
 
+pub const ADAM_ONLY: [&str; 3] = ["B1", "B2", "eps"];
+
 pub const ANY_LAYER: &[Key] = &[
     ("learning_rate", "learning_rate", Float, ""),
     ("stopbackward", "stop_backward", Int, ""),

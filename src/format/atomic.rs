@@ -1,0 +1,30 @@
+//! Files that appear whole or not at all.
+
+use std::{
+    fs::File,
+    io::{BufWriter, Write},
+    path::Path,
+};
+
+use anyhow::{Context, Result};
+
+/// Writes to a temporary file beside `path`, flushes it to the disk and renames it. After a failure
+/// or a crash, `path` is as it was.
+pub fn write_atomically(
+    path: &Path,
+    fill: impl FnOnce(&mut dyn Write) -> Result<()>,
+) -> Result<()> {
+    let write = || -> Result<()> {
+        let folder = path.parent().filter(|folder| *folder != Path::new(""));
+        // Opened as any other file is, so that it gets the usual permissions.
+        let temporary = tempfile::Builder::new()
+            .prefix(".partial-")
+            .make_in(folder.unwrap_or(Path::new(".")), |path| File::create_new(path))?;
+        let mut writer = BufWriter::new(temporary.as_file());
+        fill(&mut writer)?;
+        writer.into_inner().map_err(|error| error.into_error())?.sync_all()?;
+        temporary.persist(path).map_err(|error| error.error)?;
+        Ok(())
+    };
+    write().with_context(|| format!("cannot write {}", path.display()))
+}

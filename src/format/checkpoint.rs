@@ -1,0 +1,211 @@
+//! Checkpoints: safetensors files that describe themselves.
+//!
+//! Tensors are named `layers.3.weights`, `average.layers.3.weights` and `moment0.layers.3.weights`.
+//! The metadata holds `format_version`, `config` (TOML), `names`, `seen` and `state` (JSON), and a
+//! `checksum` of all the rest.
+
+use std::{collections::BTreeMap, fs::File, io::Read, path::Path};
+
+use anyhow::{Context, Result, bail, ensure};
+use safetensors::{
+    Dtype, SafeTensorError, SafeTensors,
+    tensor::{Metadata, TensorInfo},
+};
+use serde::{Deserialize, Serialize};
+use xxhash_rust::xxh3::Xxh3;
+
+use super::{LayerWeights, Model, Weights, write_atomically};
+use crate::config::{Config, Network, Node};
+
+/// The names of a run folder's checkpoints.
+pub const LAST: &str = "last.safetensors";
+pub const BEST: &str = "best.safetensors";
+
+const FORMAT_VERSION: u64 = 1;
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Checkpoint {
+    /// With the weights being trained, not their average.
+    pub model: Model,
+    pub state: TrainState,
+}
+
+/// What continuing a run needs besides the model. An exported model has the default.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct TrainState {
+    pub step: u64,
+    pub best_score: Option<f64>,
+    /// The images that batch norm sees at once.
+    pub mini_batch: usize,
+    /// Per layer: whether its rolling statistics began with this run.
+    pub fresh: Vec<bool>,
+    /// The optimiser's buffers. Any of their arrays may be empty.
+    #[serde(skip)]
+    pub moments: Vec<Weights>,
+    /// The weight average. An empty array stands for the model's own.
+    #[serde(skip)]
+    pub average: Option<Weights>,
+    /// Whatever else the training loop keeps.
+    pub extra: serde_json::Value,
+}
+
+/// Each tensor's shape and bytes, by name.
+type Tensors<'a> = BTreeMap<String, (Vec<usize>, &'a [u8])>;
+
+fn checksum(metadata: &BTreeMap<String, String>, tensors: &Tensors) -> String {
+    let mut hash = Xxh3::new();
+    for (key, value) in metadata.iter().filter(|(key, _)| *key != "checksum") {
+        hash.update(format!("{key}\0{value}\0").as_bytes());
+    }
+    for (name, (shape, bytes)) in tensors {
+        hash.update(name.as_bytes());
+        shape.iter().for_each(|&side| hash.update(&(side as u64).to_le_bytes()));
+        hash.update(bytes);
+    }
+    format!("{:032x}", hash.digest128())
+}
+
+/// The name and shape of each of a layer's arrays.
+fn describe(prefix: &str, index: usize, node: &Node) -> [(String, Vec<usize>); 5] {
+    let lengths = LayerWeights::lengths(node.filters());
+    std::array::from_fn(|array| {
+        let name = LayerWeights::NAMES[array];
+        let shape = match node.filters() {
+            Some(f) if name == "weights" => vec![f.filters, f.channels, f.height, f.width],
+            _ => vec![lengths[array]],
+        };
+        (format!("{prefix}layers.{index}.{name}"), shape)
+    })
+}
+
+impl Checkpoint {
+    /// Replaces `path` atomically. The same checkpoint always gives the same bytes.
+    pub fn save(&self, path: &Path) -> Result<()> {
+        let Self { model, state } = self;
+        let network = model.config.network()?;
+        let moments = state.moments.iter().zip(0..).map(|(set, n)| (set, format!("moment{n}.")));
+        let average = state.average.iter().map(|set| (set, "average.".into()));
+        let mut tensors = Tensors::new();
+        for (set, prefix) in moments.chain(average).chain([(&model.weights, String::new())]) {
+            for (index, (node, layer)) in network.nodes.iter().zip(&set.layers).enumerate() {
+                let arrays = describe(&prefix, index, node).into_iter().zip(layer.arrays());
+                for ((name, shape), values) in arrays.filter(|(_, values)| !values.is_empty()) {
+                    tensors.insert(name, (shape, bytemuck::cast_slice(values)));
+                }
+            }
+        }
+        let mut metadata = BTreeMap::from([
+            ("format_version".into(), FORMAT_VERSION.to_string()),
+            ("config".into(), model.config.to_toml()),
+            ("names".into(), serde_json::to_string(&model.names)?),
+            ("seen".into(), model.seen.to_string()),
+            ("state".into(), serde_json::to_string(state)?),
+        ]);
+        metadata.insert("checksum".into(), checksum(&metadata, &tensors));
+        write_atomically(path, |file| {
+            file.write_all(&header(metadata, &tensors)?)?;
+            Ok(tensors.values().try_for_each(|(_, bytes)| file.write_all(bytes))?)
+        })
+    }
+
+    /// Reads and verifies a checkpoint; `overrides` apply to its config.
+    pub fn load(path: &Path, overrides: &[String]) -> Result<Self> {
+        Self::read(path, overrides).with_context(|| format!("cannot load {}", path.display()))
+    }
+
+    fn read(path: &Path, overrides: &[String]) -> Result<Self> {
+        let (mut file, mut bytes) = (File::open(path)?, Vec::new());
+        file.by_ref().take(9).read_to_end(&mut bytes)?;
+        ensure!(bytes.get(8).is_none_or(|&first| first == b'{'), "it is not a checkpoint");
+        file.read_to_end(&mut bytes)?;
+        let (metadata, tensors) = verify(&bytes)?;
+        let text = |key: &str| metadata.get(key).with_context(|| format!("it has no `{key}`"));
+        let config = Config::parse(text("config")?, path.with_extension("safetensors"), overrides)?;
+        let network = config.network()?;
+        let names: Vec<String> = serde_json::from_str(text("names")?)?;
+        let mut state: TrainState = serde_json::from_str(text("state")?)?;
+        ensure!(names.len() == network.classes, "its class names do not match its network");
+        let optional = |prefix: &str| {
+            let is_held = tensors.keys().any(|name| name.starts_with(prefix));
+            is_held.then(|| extract(&tensors, prefix, &network))
+        };
+        state.average = optional("average.").transpose()?;
+        state.moments =
+            (0..).map_while(|n| optional(&format!("moment{n}."))).collect::<Result<_>>()?;
+        let weights = extract(&tensors, "", &network)?;
+        Ok(Self { model: Model { config, names, weights, seen: text("seen")?.parse()? }, state })
+    }
+
+    /// The model to run: the weight average where there is one.
+    pub fn into_model(self) -> Model {
+        let mut model = self.model;
+        let average = self.state.average.unwrap_or_default();
+        for (layer, mut averaged) in model.weights.layers.iter_mut().zip(average.layers) {
+            let pairs = layer.arrays_mut().into_iter().zip(averaged.arrays_mut());
+            pairs
+                .filter(|pair| !pair.1.is_empty())
+                .for_each(|(own, other)| std::mem::swap(own, other));
+        }
+        model
+    }
+}
+
+/// The length and JSON that open the file. Made here so that the tensors need no second copy.
+fn header(metadata: BTreeMap<String, String>, tensors: &Tensors) -> Result<Vec<u8>> {
+    let mut end = 0;
+    let infos = tensors.iter().map(|(name, (shape, bytes))| {
+        let data_offsets = (end, end + bytes.len());
+        end = data_offsets.1;
+        (name.clone(), TensorInfo { dtype: Dtype::F32, shape: shape.clone(), data_offsets })
+    });
+    let header = Metadata::new(Some(metadata.into_iter().collect()), infos.collect())?;
+    let mut header = serde_json::to_value(header)?;
+    header.sort_all_objects();
+    let mut json = serde_json::to_vec(&header)?;
+    json.resize(json.len().next_multiple_of(8), b' ');
+    Ok([&(json.len() as u64).to_le_bytes(), &json[..]].concat())
+}
+
+fn verify(bytes: &[u8]) -> Result<(BTreeMap<String, String>, Tensors<'_>)> {
+    use SafeTensorError::*;
+    let (length, header) = match SafeTensors::read_metadata(bytes) {
+        Ok(read) => read,
+        Err(HeaderTooSmall | InvalidHeaderLength | MetadataIncompleteBuffer) => {
+            bail!("it is truncated or damaged: its {} bytes are not what it declares", bytes.len())
+        }
+        Err(error) => bail!("it is damaged: {error}"),
+    };
+    let metadata: BTreeMap<_, _> = header.metadata().clone().into_iter().flatten().collect();
+    let version = metadata.get("format_version").and_then(|text| text.parse::<u64>().ok());
+    let version = version.context("it is a safetensors file, but not one of this program's")?;
+    ensure!(
+        version <= FORMAT_VERSION,
+        "its format version {version} is newer than this program's {FORMAT_VERSION}; upgrade trainer"
+    );
+    let mut tensors = Tensors::new();
+    for (name, TensorInfo { dtype, shape, data_offsets: (start, end) }) in header.tensors() {
+        ensure!(*dtype == Dtype::F32, "it has been altered or damaged: `{name}` is not f32");
+        tensors.insert(name, (shape.clone(), &bytes[8 + length..][*start..*end]));
+    }
+    let is_intact = metadata.get("checksum") == Some(&checksum(&metadata, &tensors));
+    ensure!(is_intact, "it has been altered or damaged: its checksum does not match");
+    Ok((metadata, tensors))
+}
+
+/// The arrays under `prefix`. Only the model's own, which have none, must all be there.
+fn extract(tensors: &Tensors, prefix: &str, network: &Network) -> Result<Weights> {
+    let mut weights = Weights { layers: vec![LayerWeights::default(); network.nodes.len()] };
+    for (index, (node, layer)) in network.nodes.iter().zip(&mut weights.layers).enumerate() {
+        for ((name, shape), values) in describe(prefix, index, node).iter().zip(layer.arrays_mut())
+        {
+            match tensors.get(name) {
+                Some((found, bytes)) if found == shape => {
+                    *values = bytemuck::pod_collect_to_vec(bytes)
+                }
+                Some((found, _)) => bail!("`{name}` is {found:?}, and the network takes {shape:?}"),
+                None => ensure!(!prefix.is_empty() || shape == &[0], "it has no `{name}`"),
+            }
+        }
+    }
+    Ok(weights)
+}

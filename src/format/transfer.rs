@@ -1,0 +1,100 @@
+//! Starts one network from another's weights, for fine-tuning.
+
+use std::path::PathBuf;
+
+use anyhow::{Result, anyhow};
+
+use super::{Loaded, Model, Weights, darknet::WeightsFile, model::is_ours};
+use crate::config::{Config, Network};
+
+/// Where the starting weights are.
+#[derive(Clone, Debug, Default)]
+pub struct Source {
+    /// A run folder, a checkpoint or a `.weights` file.
+    pub path: PathBuf,
+    /// The config of a `.weights` file, which has no shapes of its own.
+    pub config: Option<PathBuf>,
+    /// Takes only this many layers from the start.
+    pub layers: Option<usize>,
+}
+
+/// Weights for `config`, whose classes are `names`. A layer is kept if the source's layer of that
+/// index has the same shape, unless it feeds a head and the classes differ; the others are drawn
+/// from `seed`. Logs which are which. `seen` is the source's.
+pub fn transfer(source: &Source, config: &Config, names: &[String], seed: u64) -> Result<Loaded> {
+    let network = config.network()?;
+    let (theirs, mut found, their_names) = if is_ours(&source.path) {
+        let model = Model::from_checkpoint(&source.path, &[])?;
+        let names = model.is_named().then_some(model.names);
+        let loaded = vec![true; model.weights.layers.len()];
+        (
+            model.config.network()?,
+            Loaded { weights: model.weights, seen: model.seen, loaded },
+            names,
+        )
+    } else {
+        let (theirs, found) = read_darknet(source, config, seed)?;
+        (theirs, found, None)
+    };
+    let same_classes = theirs.classes == network.classes && their_names.is_none_or(|n| n == names);
+    let mut weights = Weights::random(&network, seed);
+    let mut loaded = vec![false; network.nodes.len()];
+    let (mut kept, mut fresh) = (Vec::new(), Vec::new());
+    for (index, node) in network.nodes.iter().enumerate().filter(|(_, n)| n.filters().is_some()) {
+        loaded[index] =
+            theirs.nodes.get(index).is_some_and(|other| other.filters() == node.filters())
+                && found.loaded[index]
+                && !node.layer.dont_load
+                && source.layers.is_none_or(|count| index < count)
+                && (same_classes || config.head_fed_by(index).is_none());
+        if loaded[index] {
+            weights.layers[index] = std::mem::take(&mut found.weights.layers[index]);
+        }
+        if loaded[index] { &mut kept } else { &mut fresh }.push(index);
+    }
+    let path = source.path.display();
+    anyhow::ensure!(!kept.is_empty(), "none of the layers in {path} fits this network");
+    let why = if same_classes { "" } else { " (the classes differ)" };
+    log::info!(
+        "from {path}: kept layers {}; fresh layers{why}: {}",
+        runs(&kept, &fresh),
+        runs(&fresh, &kept)
+    );
+    Ok(Loaded { weights, seen: found.seen, loaded })
+}
+
+/// Finds the network that a `.weights` file belongs to, and reads it.
+fn read_darknet(source: &Source, config: &Config, seed: u64) -> Result<(Network, Loaded)> {
+    let file = WeightsFile::open(&source.path)?;
+    let fitted = |config: Config| match config.network() {
+        Ok(network) if file.layers_in(&network).is_some() => Some(config),
+        _ => file.resized(&config),
+    };
+    let theirs = match (&source.config, source.layers) {
+        (Some(path), _) => {
+            let stated = Config::load(path, &[])?;
+            fitted(stated.clone()).unwrap_or(stated)
+        }
+        (None, Some(count)) => {
+            let network = config.network()?;
+            return Ok((network.clone(), file.read_first(count, &network, seed)?));
+        }
+        (None, None) => {
+            let beside = || fitted(Config::load(&source.path.with_extension("cfg"), &[]).ok()?);
+            fitted(config.clone()).or_else(beside).unwrap_or_else(|| config.clone())
+        }
+    };
+    let advice = "to fine-tune from another network, add --weights-cfg FILE or --weights-layers N";
+    let found = file.read(&theirs, seed).map_err(|error| anyhow!("{error:#}; {advice}"))?;
+    Ok((theirs.network()?, found))
+}
+
+/// `layers` as ranges, which only `others` interrupt.
+fn runs(layers: &[usize], others: &[usize]) -> String {
+    let runs = layers.chunk_by(|&a, &b| !others.iter().any(|other| (a..b).contains(other)));
+    let runs = runs.map(|run| match run {
+        [first, .., last] => format!("{first}-{last}"),
+        _ => run[0].to_string(),
+    });
+    if layers.is_empty() { "none".into() } else { runs.collect::<Vec<_>>().join(", ") }
+}
