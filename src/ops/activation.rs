@@ -1,15 +1,21 @@
 //! An activation on its own.
-#![allow(unused_variables)]
 
 use super::{Plan, Tensor};
 use crate::config::Activation;
+use crate::opencl::Source;
+use crate::{args, kernel};
+
+fn source(activation: Activation) -> Source {
+    kernel!("walk.cl", "activation.cl").activation(activation)
+}
 
 /// `y = activation(z)`
 pub fn forward(plan: &mut Plan, activation: Activation, z: Tensor, y: Tensor) {
-    todo!()
+    plan.walk(&source(activation), "activation_forward", z, args![z, y, z.channels]);
 }
 
 /// Overwrites `z` with its δ.
 pub fn backward(plan: &mut Plan, activation: Activation, z: Tensor, dy: Tensor) {
-    todo!()
+    let written = plan.bytes_of(z);
+    plan.walk(&source(activation), "activation_backward", z, args![z, dy]).bytes += written;
 }

@@ -54,4 +54,9 @@ impl Target {
     pub fn group_size(&self) -> usize {
         1 << self.info().max_work_group.clamp(1, 256).ilog2()
     }
+
+    /// The work-items that should share one piece of work. A CPU does best with one, and no barriers.
+    pub fn team_size(&self) -> usize {
+        if self.is_cpu() { 1 } else { self.group_size() }
+    }
 }

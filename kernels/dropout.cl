@@ -1,0 +1,22 @@
+// Scrambles a uint or a vector of them, so that every input bit reaches every output bit.
+#define SCRAMBLE(x) ((x) ^= (x) >> 16, (x) *= 0x85ebca6bu, (x) ^= (x) >> 13, (x) *= 0xc2b2ae35u, (x) ^= (x) >> 16)
+
+INLINE uint absorb(uint key, uint value) {
+    key += 0x9e3779b9u * (value + 1);
+    return SCRAMBLE(key);
+}
+
+// Zeroes each value whose 32-bit draw is under `threshold`, and multiplies the others by `scale`.
+// A draw is a hash of the seed, step, layer, image and place, so no mask is stored.
+//
+// Launch  a walk over x, which is changed in place
+__kernel void dropout(TENSOR(x), uint threshold, float scale, uint layer, Clock clock, Walk walk) {
+    uint key = absorb(absorb(absorb(0, clock.seed), clock.step), layer);
+    WALK(at, walk) {
+        uint place = (at.row * walk.width.value + at.column) * walk.vectors.value * 8 + at.channel;
+        uint8 draw = absorb(key, clock.first_sample + at.image) ^ (place + as_uint8(LANES)) * 0x9e3779b9u;
+        SCRAMBLE(draw);
+        __global stored *values = AT(x, at.pixel, at.channel);
+        store8(values, select(scale * load8(values), (float8)0.0f, draw < threshold));
+    }
+}
