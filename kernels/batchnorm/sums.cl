@@ -1,0 +1,129 @@
+// Sums over the pixels of each channel. walk.cl gives the launch and the order.
+//
+// Each group writes one part. The kernel that needs the total adds the parts up itself where they
+// are few, and otherwise a small launch goes between.
+
+// Sums of the deviations from `origin`, and of their squares.
+INLINE Pair deviations(CONST_TENSOR(z), floats origin, Walk w, Share share, uint pixel) {
+    floats values[UNROLL];
+    EACH(u, UNROLL) values[u] = LOAD(AT(z, nth(w, share, pixel, u), share.channel));
+    Pair sums = {(floats)0.0f, (floats)0.0f};
+    EACH(u, UNROLL) {
+        floats apart = inside(share, pixel, u) ? values[u] - origin : (floats)0.0f;
+        sums.a += apart, sums.b = fma(apart, apart, sums.b);
+    }
+    return sums;
+}
+#define DEVIATIONS(origin) deviations(z_base, z_offset, z_stride, origin, w, share, pixel)
+
+INLINE float round_size(Share share, uint pixel) {
+    float size = 0.0f;
+    EACH(u, UNROLL) size += inside(share, pixel, u);
+    return size;
+}
+
+// fast_mean: each item sums a strided share of a channel, and the group combines the shares.
+//
+// Writes   partials[parts][2][padded]: the sum of the differences from the first pixel, which
+//          stays small under a large mean, and zero
+KERNEL fast_mean(CONST_TENSOR(z), SLICE(float, partials), Walk w) {
+    SCRATCH;
+    EACH_SHARE(share, w) {
+        floats origin = LOAD(AT(z, 0, share.channel));
+        Pair sums = {(floats)0.0f, (floats)0.0f};
+        EACH_ROUND(pixel, share, UNROLL) sums.a += DEVIATIONS(origin).a;
+        put_part(START(partials), group_total(sums, w, scratch), w, share);
+    }
+}
+
+// fast_variance: the same for the squared deviations from the mean.
+//
+// Reads    partials[parts][2][padded] of fast_mean
+// Writes   moments[parts][3][padded], in which every part has the mean of the whole
+KERNEL fast_variance(CONST_TENSOR(z), SLICE(const float, partials), uint parts,
+                     SLICE(float, moments), Walk w) {
+    SCRATCH;
+    EACH_SHARE(share, w) {
+        floats total = merge_parts(START(partials), parts, w, share, scratch).a;
+        floats mean = LOAD(AT(z, 0, share.channel)) + total * (1.0f / w.pixels);
+        Pair sums = {(floats)0.0f, (floats)0.0f};
+        EACH_ROUND(pixel, share, UNROLL) sums.a += round_size(share, pixel), sums.b += DEVIATIONS(mean).b;
+        sums = group_total(sums, w, scratch);
+        __global float *to = START(moments) + PART * 3 * w.padded + share.channel;
+        if (share.writes) {
+            deposit(to, sums.a, share.resumes), put(to + w.padded, mean);
+            deposit(to + 2 * w.padded, sums.b, share.resumes);
+        }
+    }
+}
+
+// welford_moments: mean and variance in one pass.
+//
+// Writes   moments[parts][3][padded]
+//
+// Tracks deviations from a running mean, because subtracting the squared mean from the mean square
+// loses a small variance under a large offset. The mean moves once a round.
+KERNEL welford_moments(CONST_TENSOR(z), SLICE(float, moments), Walk w) {
+    SCRATCH;
+    EACH_SHARE(share, w) {
+        __global float *to = START(moments) + PART * 3 * w.padded + share.channel;
+        float count = 0.0f;
+        floats mean = 0.0f, squares = 0.0f;
+        if (share.resumes) count = *to, mean = get(to + w.padded), squares = get(to + 2 * w.padded);
+        else if (share.first < share.end) mean = LOAD(AT(z, place(w, share.first), share.channel));
+        EACH_ROUND(pixel, share, UNROLL) {
+            Pair sums = DEVIATIONS(mean);
+            count += round_size(share, pixel);
+            floats shift = sums.a * (1.0f / count);
+            mean += shift, squares += sums.b - shift * sums.a;
+        }
+#if ITEMS > 1
+        Pair rough = group_total((Pair){(floats)count, count * mean}, w, scratch);
+        float weight = 1.0f / fmax(rough.a.s0, 1.0f);
+        floats origin = rough.b * weight, apart = mean - origin;
+        Pair sums = group_total((Pair){count * apart, squares + count * apart * apart}, w, scratch);
+        count = rough.a.s0, mean = origin + sums.a * weight, squares = sums.b - sums.a * sums.a * weight;
+#endif
+        if (share.writes) put(to, (floats)count), put(to + w.padded, mean), put(to + 2 * w.padded, squares);
+    }
+}
+
+// bias_sums: the plain sum of each channel.
+//
+// Writes   sums[parts][padded]; a lone part is the gradient, and is added to if the clock says so
+KERNEL bias_sums(CONST_TENSOR(z), SLICE(float, sums), Walk w, Clock clock) {
+    SCRATCH;
+    EACH_SHARE(share, w) {
+        Pair total = {(floats)0.0f, (floats)0.0f};
+        EACH_ROUND(pixel, share, UNROLL) total.a += DEVIATIONS((floats)0.0f).a;
+        total = group_total(total, w, scratch);
+        bool add = share.resumes || (get_num_groups(1) == 1 && clock.accumulate);
+        if (share.writes) deposit(START(sums) + PART * w.padded + share.channel, total.a, add);
+    }
+}
+
+// The second stages. Each is launched as for one pixel.
+
+KERNEL fast_mean_merge(SLICE(const float, partials), uint parts, SLICE(float, total), Walk w) {
+    SCRATCH;
+    EACH_SHARE(share, w) {
+        put_part(START(total), merge_parts(START(partials), parts, w, share, scratch), w, share);
+    }
+}
+
+KERNEL batchnorm_statistics(SLICE(const float, moments), uint parts, FORWARD_ARRAYS, Walk w) {
+    SCRATCH;
+    EACH_SHARE(share, w) {
+        Pair merged = merge_moments(START(moments), parts, count, w, share, scratch);
+        FINISH_STATISTICS(merged.a, merged.b, share.channel, w.padded, LEADS(share));
+    }
+}
+
+KERNEL batchnorm_coefficients(SLICE(const float, partials), uint parts, BACKWARD_ARRAYS, Walk w) {
+    SCRATCH;
+    EACH_SHARE(share, w) {
+        Statistics s = get_statistics(START(statistics) + share.channel, w.padded);
+        Pair sums = merge_parts(START(partials), parts, w, share, scratch);
+        FINISH_SUMS(sums, s, share.channel, w.padded, LEADS(share));
+    }
+}

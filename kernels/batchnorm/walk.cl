@@ -1,0 +1,119 @@
+// How work-items divide a tensor between them, and how they add up what they found.
+//
+// Defines  ITEMS   the size of a work-group. 1 selects the layout for CPUs.
+//          UNROLL  pixels that an item loads before it uses the first
+// Launch   [blocks of `lanes` vectors, parts] work-groups
+// Order    fixed for one launch size, with no atomics
+//
+// On a GPU, a group is `rows` by `lanes` items. An item keeps one vector of channels, so that its
+// constants stay in registers, and all groups sweep the pixels together. On a CPU, an item takes
+// a contiguous block of pixels with all their channels, `rows` pixels at a time.
+
+// Mirrors `Walk` in src/ops/batchnorm/walk.rs.
+typedef struct { uint pixels, channels, padded, lanes, rows, reversed; } Walk;
+
+// The pixels first, first + step, … below end, of one vector of channels.
+typedef struct {
+    uint channel, first, step, end;
+    bool writes;  // this item writes its group's results for these channels
+    bool resumes; // it has done so before in this launch
+} Share;
+
+#define KERNEL __kernel GROUP(ITEMS, 1) void
+#define PART ((uint)get_group_id(1))
+// Whether this is the one item of the launch that speaks for its channels.
+#define LEADS(share) ((share).writes && !(share).resumes && PART == 0)
+#define EACH(u, count) _Pragma("unroll") for (uint u = 0; u < (count); u++)
+
+#if ITEMS == 1
+
+#define SCRATCH __local float4 *scratch = 0
+INLINE uint block_start(Walk w, uint part) { return (ulong)w.pixels * part / get_num_groups(1); }
+#define EACH_SHARE(share, w) \
+    for (uint start = block_start(w, PART), stop = block_start(w, PART + 1), at = start; at < stop; at += w.rows) \
+        for (Share share = {0, at, 1, min(at + w.rows, stop), true, at > start}; \
+             share.channel < w.padded; share.channel += WIDTH)
+#define EACH_PART(part, parts, w) for (uint part = 0; part < parts; part++)
+INLINE uint place(Walk w, uint pixel) { return pixel; }
+INLINE Pair group_total(Pair mine, Walk w, __local float4 *scratch) { return mine; }
+
+#else
+
+#define SCRATCH __local float4 scratch[WIDTH / 2 * ITEMS]
+#define ROW(w) ((uint)get_local_id(0) / w.lanes)
+INLINE Share item_share(Walk w) {
+    uint channel = (get_group_id(0) * w.lanes + (uint)get_local_id(0) % w.lanes) * WIDTH;
+    bool busy = ROW(w) < w.rows && channel < w.padded;
+    return (Share){busy ? channel : 0, PART * w.rows + ROW(w), get_num_groups(1) * w.rows,
+                   busy ? w.pixels : 0, busy && ROW(w) == 0, false};
+}
+#define EACH_SHARE(share, w) Share share = item_share(w);
+#define EACH_PART(part, parts, w) \
+    _Pragma("unroll 4") for (uint part = ROW(w); part < parts; part += w.rows)
+// A pass that starts where the last one ended finds its first pixels in the cache.
+INLINE uint place(Walk w, uint pixel) { return w.reversed ? w.pixels - 1 - pixel : pixel; }
+
+// Sums over the rows of the group by a tree, and gives every item its lane's total.
+INLINE Pair group_total(Pair mine, Walk w, __local float4 *scratch) {
+    // As float4 planes, neighbouring items use different banks.
+    union { Pair pair; float4 quads[WIDTH / 2]; } sum = {mine};
+    uint item = get_local_id(0), row = ROW(w);
+    EACH(q, WIDTH / 2) scratch[q * ITEMS + item] = sum.quads[q];
+    barrier(CLK_LOCAL_MEM_FENCE);
+    for (uint left = w.rows; left > 1; left = (left + 1) / 2) {
+        if (row < left / 2) {
+            EACH(q, WIDTH / 2) {
+                sum.quads[q] += scratch[q * ITEMS + item + (left + 1) / 2 * w.lanes];
+                scratch[q * ITEMS + item] = sum.quads[q];
+            }
+        }
+        barrier(CLK_LOCAL_MEM_FENCE);
+    }
+    EACH(q, WIDTH / 2) sum.quads[q] = scratch[q * ITEMS + item % w.lanes];
+    barrier(CLK_LOCAL_MEM_FENCE);
+    return sum.pair;
+}
+
+#endif
+
+// A share is walked in rounds of `count` pixels. Those past its end repeat the round's first, so
+// that no load waits behind a branch.
+#define EACH_ROUND(pixel, share, count) \
+    for (uint pixel = share.first; pixel < share.end; pixel += (count) * share.step)
+INLINE bool inside(Share share, uint pixel, uint u) { return pixel + u * share.step < share.end; }
+INLINE uint nth(Walk w, Share share, uint pixel, uint u) {
+    return place(w, inside(share, pixel, u) ? pixel + u * share.step : pixel);
+}
+
+// Stores a group's sums in partials[parts][2][padded].
+INLINE void put_part(__global float *partials, Pair sums, Walk w, Share share) {
+    __global float *to = partials + PART * 2 * w.padded + share.channel;
+    if (share.writes) deposit(to, sums.a, share.resumes), deposit(to + w.padded, sums.b, share.resumes);
+}
+
+// The total of partials[parts][2][padded]. The whole group calls this.
+INLINE Pair merge_parts(__global const float *partials, uint parts, Walk w, Share share,
+                        __local float4 *scratch) {
+    Pair sums = {(floats)0.0f, (floats)0.0f};
+    EACH_PART(part, parts, w) {
+        Pair next = get_pair(partials + part * 2 * w.padded + share.channel, w.padded);
+        sums.a += next.a, sums.b += next.b;
+    }
+    return group_total(sums, w, scratch);
+}
+
+// The mean and variance of moments[parts][3][padded], which hold `count` values in all. Deviations
+// are taken from the first part's mean, so that a large mean does not swamp a small variance.
+INLINE Pair merge_moments(__global const float *moments, uint parts, float count, Walk w,
+                          Share share, __local float4 *scratch) {
+    floats origin = get(moments + w.padded + share.channel);
+    Pair sums = {(floats)0.0f, (floats)0.0f};
+    EACH_PART(part, parts, w) {
+        __global const float *from = moments + part * 3 * w.padded + share.channel;
+        floats apart = get(from + w.padded) - origin, weighted = get(from) * apart;
+        sums.a += weighted, sums.b += fma(weighted, apart, get(from + 2 * w.padded));
+    }
+    sums = group_total(sums, w, scratch);
+    floats shift = sums.a * (1.0f / count), variance = sums.b * (1.0f / count) - shift * shift;
+    return (Pair){origin + shift, variance < 0.0f ? (floats)0.0f : variance};
+}

@@ -1,0 +1,197 @@
+//! The variants that spread a channel over many work-items. They differ in where the forward
+//! pass gets its [`Moments`], and share the rest.
+
+use super::walk::{self, Walk};
+use super::{BatchNorm, Moments, Planner, Problem, Saved};
+use crate::config::Activation;
+use crate::opencl::Source;
+use crate::ops::{Arg, Plan, Slice, Target, Tensor, Tiling, Variant, conv};
+use crate::{args, kernel};
+
+pub const FUSED: Variant<Problem, Planner> = Variant {
+    name: "fused",
+    summary: "partial sums come from the convolution's epilogue",
+    tilings: |target, problem| if problem.moments { tilings(target, problem) } else { vec![] },
+    plan: |plan, norm, moments, y, tiling| {
+        let moments = moments.expect("only problems with moments have tilings");
+        norm.apply(plan, moments, y, [tiling, tiling], true)
+    },
+    ..WELFORD
+};
+
+pub const WELFORD: Variant<Problem, Planner> = Variant {
+    name: "welford",
+    summary: "mean and variance in one pass",
+    runs_on: |_| Ok(()),
+    tilings,
+    preferred: |_, _| true,
+    plan: |plan, norm, _, y, tiling| {
+        let walk = Walk::new(&plan.target, norm.z, tiling).reversed(true);
+        let moments = norm.moments(plan, walk.parts);
+        walk.launch(plan, sums(), "welford_moments", args![norm.z, moments.values]);
+        norm.apply(plan, moments, y, [tiling, tiling], false)
+    },
+};
+
+pub const FAST: Variant<Problem, Planner> = Variant {
+    name: "fast",
+    summary: "fast_mean, then fast_variance, in local memory",
+    plan: fast,
+    ..WELFORD
+};
+
+fn tilings(target: &Target, problem: &Problem) -> Vec<Tiling> {
+    walk::tilings(target, problem.pixels, problem.channels)
+}
+
+fn default_tiling(plan: &Plan, tensor: Tensor) -> Tiling {
+    walk::tilings(&plan.target, tensor.pixels(), tensor.channels).swap_remove(0)
+}
+
+fn sums() -> Source {
+    kernel!("batchnorm/formulas.cl", "batchnorm/walk.cl", "batchnorm/sums.cl")
+}
+
+pub(super) fn bytes(plan: &Plan, tensor: Tensor) -> u64 {
+    (tensor.pixels() * tensor.padded * plan.target.precision.bytes()) as u64
+}
+
+fn fast(
+    plan: &mut Plan,
+    norm: &BatchNorm,
+    _: Option<Moments>,
+    y: Tensor,
+    tiling: &Tiling,
+) -> Saved {
+    let (z, summing) = (norm.z, walk::configured(plan, norm.z, tiling));
+    if let Some(record) = plan.chosen.last_mut() {
+        record.choice.tiling = summing.clone();
+    }
+    let walk = Walk::new(&plan.target, z, &summing);
+    let (mut partials, mut parts) = (plan.floats(walk.parts * 2 * z.padded), walk.parts);
+    walk.reversed(true).launch(plan, sums(), "fast_mean", args![z, partials]);
+    if parts > 1 && !walk.can_merge(parts) {
+        let total = plan.floats(2 * z.padded);
+        walk.merging(parts).launch(plan, sums(), "fast_mean_merge", args![partials, parts, total]);
+        (partials, parts) = (total, 1);
+    }
+    let moments = norm.moments(plan, walk.parts);
+    walk.launch(plan, sums(), "fast_variance", args![z, partials, parts, moments.values]);
+    norm.apply(plan, moments, y, [&summing, tiling], true)
+}
+
+/// Sums each channel of `dz` into `gradient`: overwritten, or added to if the clock says so.
+pub fn bias_gradient(plan: &mut Plan, dz: Tensor, gradient: Slice) {
+    let walk = Walk::new(&plan.target, dz, &default_tiling(plan, dz));
+    let walk = walk.whole(1).unwrap_or(walk);
+    let partials = if walk.parts == 1 { gradient } else { plan.floats(walk.parts * dz.padded) };
+    walk.launch(plan, sums(), "bias_sums", args![dz, partials, Arg::Clock]);
+    if walk.parts > 1 {
+        conv::sum_parts(plan, partials, walk.parts, gradient.part(0, dz.padded));
+    }
+}
+
+impl BatchNorm {
+    fn moments(&self, plan: &mut Plan, parts: usize) -> Moments {
+        Moments { values: plan.floats(parts * 3 * self.z.padded), parts }
+    }
+
+    fn passes(&self) -> Source {
+        kernel!("batchnorm/formulas.cl", "batchnorm/walk.cl", "batchnorm/passes.cl")
+            .activation(self.activation)
+            .flag("POOL", self.pool)
+            .flag("RISING", !matches!(self.activation, Activation::Swish | Activation::Mish))
+    }
+
+    /// Finishes `moments` in a launch of its own, into [`Saved::statistics`] and the rolling sums.
+    /// Like [`Self::coefficients`], it uses only the shape of `z`.
+    pub fn statistics(&self, plan: &mut Plan, Moments { values, parts }: Moments) -> Slice {
+        let statistics = plan.floats(4 * self.z.padded);
+        let walk = Walk::new(&plan.target, self.z, &default_tiling(plan, self.z));
+        let args = [args![values, parts], self.forward_arrays(statistics)].concat();
+        walk.merging(parts).launch(plan, sums(), "batchnorm_statistics", args);
+        statistics
+    }
+
+    /// The pass that writes `y`. `tilings` are for sums and for passes that write.
+    fn apply(
+        &self,
+        plan: &mut Plan,
+        moments: Moments,
+        y: Tensor,
+        tilings: [&Tiling; 2],
+        reversed: bool,
+    ) -> Saved {
+        let (z, walk) = (self.z, Walk::new(&plan.target, y, tilings[1]).reversed(reversed));
+        let (statistics, partials, parts) = if walk.can_merge(moments.parts) {
+            (plan.floats(4 * z.padded), moments.values, moments.parts)
+        } else {
+            let statistics = self.statistics(plan, moments);
+            (statistics, statistics, 0)
+        };
+        let winners = if self.pool { plan.tensor(y.batch, y.shape()) } else { z };
+        let args =
+            [args![z, z.width, y, winners, partials, parts], self.forward_arrays(statistics)];
+        let traffic = bytes(plan, z) + bytes(plan, y) * (1 + u64::from(self.pool));
+        walk.launch(plan, self.passes(), "batchnorm_forward", args.concat()).bytes = traffic;
+        Saved { statistics, winners: Some(winners), tilings: tilings.map(Tiling::clone) }
+    }
+
+    /// The backward sums as `f32` `[parts][2][padded channels]`, and the number of parts.
+    /// `winners` is the `z` behind each value of `y`.
+    pub fn backward_sums(
+        &self,
+        plan: &mut Plan,
+        statistics: Slice,
+        winners: Tensor,
+        dy: Tensor,
+        tiling: Option<&Tiling>,
+    ) -> (Slice, usize) {
+        let tiling = tiling.cloned().unwrap_or_else(|| default_tiling(plan, dy));
+        let walk = Walk::new(&plan.target, dy, &tiling).reversed(true);
+        let partials = plan.floats(walk.parts * 2 * dy.padded);
+        let args = args![winners, dy, statistics, partials];
+        walk.launch(plan, self.passes(), "fast_mean_variance_delta", args);
+        (partials, walk.parts)
+    }
+
+    /// Finishes the backward sums in a launch of its own, into the δ of the scales and biases and
+    /// the coefficients that it returns, `f32` as `[2][padded channels]`.
+    pub fn coefficients(
+        &self,
+        plan: &mut Plan,
+        statistics: Slice,
+        (partials, parts): (Slice, usize),
+    ) -> Slice {
+        let coefficients = plan.floats(2 * self.z.padded);
+        let walk = Walk::new(&plan.target, self.z, &default_tiling(plan, self.z));
+        let args = [args![partials, parts], self.backward_arrays(statistics, coefficients)];
+        walk.merging(parts).launch(plan, sums(), "batchnorm_coefficients", args.concat());
+        coefficients
+    }
+
+    pub(super) fn parallel_backward(
+        &self,
+        plan: &mut Plan,
+        Saved { statistics, tilings: [summing, writing], .. }: &Saved,
+        winners: Tensor,
+        dy: Tensor,
+    ) {
+        let (z, statistics, walk) = (self.z, *statistics, Walk::new(&plan.target, dy, writing));
+        let traffic = 2 * bytes(plan, z) + bytes(plan, dy);
+        let mut coefficients = plan.floats(2 * z.padded);
+        let whole = walk.whole(if self.pool { 11 } else { 5 }).filter(|_| summing == writing);
+        let (walk, kernel, args) = if let Some(whole) = whole {
+            (whole, "batchnorm_backward_whole", args![z, z.width, winners, dy])
+        } else {
+            let mut sums = self.backward_sums(plan, statistics, winners, dy, Some(summing));
+            if !walk.can_merge(sums.1) {
+                coefficients = self.coefficients(plan, statistics, sums);
+                sums = (coefficients, 0);
+            }
+            (walk, "batchnorm_backward", args![z, z.width, dy, sums.0, sums.1])
+        };
+        let args = [args, self.backward_arrays(statistics, coefficients)].concat();
+        walk.launch(plan, self.passes(), kernel, args).bytes = traffic;
+    }
+}
