@@ -1,12 +1,13 @@
 //! A minimal Darknet-style neural-network trainer on OpenCL.
 //!
-//! A module uses only those below it: `cli`; `train`; `eval`, `report`; `net`; `ops`, `format`;
+//! A module uses only those below it: `cli`; `train`; `eval`, `report`; `net`, `feed`; `ops`, `format`;
 //! `opencl`, `data`; `config`.
 
 pub mod cli;
 pub mod config;
 pub mod data;
 pub mod eval;
+pub mod feed;
 pub mod format;
 pub mod net;
 pub mod opencl;

@@ -105,6 +105,8 @@ pub struct Augment {
     pub resize_step: usize,
     /// Keeps at most this many boxes of an image, as Darknet's `max` does; `None` keeps all.
     pub max_boxes: Option<usize>,
+    /// Drops a box of which a crop leaves less than this share.
+    pub min_visible: f32,
     pub angle: f32,
     pub aspect: f32,
     pub min_crop: Option<usize>,

@@ -130,6 +130,7 @@ impl Augment {
         k.key("multi_scale", &mut self.multi_scale, 1.0, 1.0..=4.0);
         k.key("resize_step", &mut self.resize_step, 32, SIDE);
         k.key("max_boxes", &mut self.max_boxes, None, Auto(1..=1_000_000));
+        k.key("min_visible", &mut self.min_visible, 0.0, SHARE);
         k.key("angle", &mut self.angle, 0.0, 0.0..=360.0);
         k.key("aspect", &mut self.aspect, 1.0, RATIO);
         k.key("min_crop", &mut self.min_crop, None, Auto(SIDE));

@@ -103,8 +103,7 @@ pub fn load(data: &config::Data, request: Request) -> Result<Dataset> {
 pub fn check(data: &config::Data, request: Request) -> Result<Report> {
     let path = data.path.as_deref().context("no data set: give `--data DATA` or `[data] path`")?;
     toy::generate_if_missing(path)?;
-    let cache = directories::ProjectDirs::from("", "", "trainer").filter(|_| !cfg!(test));
-    let cache = cache.map(|folders| folders.cache_dir().join("checks"));
+    let cache = config::cache_folder().filter(|_| !cfg!(test)).map(|cache| cache.join("checks"));
     let mut verdicts = Verdicts::open(cache.as_deref(), path);
     let mut report = match splits(path, data, request) {
         Ok((source, held_out)) => {

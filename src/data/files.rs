@@ -1,7 +1,5 @@
 //! Text files, paths and folders as people really save them.
 
-use std::fs::File;
-use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, ensure};
@@ -10,34 +8,34 @@ use walkdir::WalkDir;
 
 use super::Problem;
 use super::problem::quote;
+use crate::config::{self, limits};
 
-/// The most classes that a data set may have.
-pub(super) const MAX_CLASSES: usize = 100_000;
-/// The limit for a label file, a list of names, a `.data` or a `data.yaml`.
-pub(super) const SMALL_FILE: u64 = 16 << 20;
-/// The limit for an image list or a COCO file.
-pub(super) const LARGE_FILE: u64 = 4 << 30;
+pub(super) const MAX_CLASSES: usize = limits::CLASSES;
+/// The limit in MiB for a label file, a list of names, a `.data` or a `data.yaml`.
+pub(super) const SMALL_FILE: u64 = 16;
+/// The limit in MiB for an image list or a COCO file.
+pub(super) const LARGE_FILE: u64 = 4096;
 
 const IMAGE_EXTENSIONS: [&str; 10] =
     ["jpg", "jpeg", "jfif", "png", "bmp", "tif", "tiff", "webp", "ppm", "pgm"];
 
-/// Reads UTF-8, or UTF-16 that has a byte-order mark.
-pub(super) fn read_text(path: &Path, limit: u64) -> Result<String, Problem> {
-    let read = || {
-        let file = File::open(path)?;
-        let length = file.metadata()?.len();
-        ensure!(length <= limit, "it has {length} bytes; the limit is {limit}");
-        let mut bytes = Vec::with_capacity(length as usize + 1);
-        file.take(limit).read_to_end(&mut bytes)?;
-        Ok(bytes)
-    };
-    let bytes = read().map_err(|e| Problem::error(path, None, format!("cannot read it: {e}")))?;
-    let (text, _, malformed) = encoding_rs::UTF_8.decode(&bytes);
-    if malformed || text.contains('\0') {
-        let line = lines(&text).find(|(_, line)| line.contains(['\u{fffd}', '\0']));
-        return Err(Problem::error(path, line.map(|l| l.0), "this is not UTF-8; save it as UTF-8"));
+/// Reads text, with a replacement character for whatever is not valid.
+pub(super) fn read_lossy(path: &Path, limit_mib: u64) -> Result<String, Problem> {
+    config::read_text(path, limit_mib).map_err(|error| {
+        Problem::error(path, None, format!("cannot read it: {}", error.root_cause()))
+    })
+}
+
+pub(super) const NOT_UTF8: &str = "this is not UTF-8; save the file as UTF-8";
+
+pub(super) fn read_text(path: &Path, limit_mib: u64) -> Result<String, Problem> {
+    let text = read_lossy(path, limit_mib)?;
+    let is_garbled = |text: &str| text.contains(char::REPLACEMENT_CHARACTER) || text.contains('\0');
+    if is_garbled(&text) {
+        let line = lines(&text).find(|(_, line)| is_garbled(line)).map(|(number, _)| number);
+        return Err(Problem::error(path, line, NOT_UTF8));
     }
-    Ok(text.into_owned())
+    Ok(text)
 }
 
 /// The lines that are not blank, trimmed, with their numbers from 1.
@@ -121,8 +119,7 @@ pub(super) fn name(path: &Path) -> String {
 }
 
 pub(super) fn has_extension(path: &Path, extensions: &[&str]) -> bool {
-    let found = path.extension().unwrap_or_default();
-    extensions.iter().any(|extension| found.eq_ignore_ascii_case(extension))
+    extensions.iter().any(|extension| config::has_extension(path, extension))
 }
 
 pub(super) fn is_image(path: &Path) -> bool {

@@ -3,24 +3,27 @@
 pub mod anchors;
 mod check;
 mod decode;
+pub mod draw;
 mod files;
 mod problem;
 mod read;
 mod toy;
 mod verdicts;
+mod view;
 
 use std::collections::HashMap;
 use std::path::PathBuf;
 
 use anyhow::{Result, bail};
 
-use crate::config::{Config, LayerKind};
+use crate::config::Config;
 
 pub use check::{MAX_BOXES, Report, check, load};
 pub use decode::{MAX_PIXELS, decode};
 pub use files::{find_images, read_list, read_names};
 pub use problem::{Level, Problem, Repair};
 pub use read::DataFile;
+pub use view::{Fit, View};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Task {
@@ -30,8 +33,7 @@ pub enum Task {
 
 impl Task {
     pub fn of(config: &Config) -> Self {
-        let softmax = config.layers.iter().any(|layer| matches!(layer.kind, LayerKind::Softmax(_)));
-        if softmax { Self::Classify } else { Self::Detect }
+        if config.is_classifier() { Self::Classify } else { Self::Detect }
     }
 }
 
@@ -60,6 +62,22 @@ impl Bounds {
     /// From the left, top, right and bottom edges.
     pub fn from_corners([left, top, right, bottom]: [f32; 4]) -> Self {
         Self { x: (left + right) / 2.0, y: (top + bottom) / 2.0, w: right - left, h: bottom - top }
+    }
+
+    /// Takes a box in fractions of `frame` to the units that `frame` is in.
+    #[must_use]
+    pub fn placed_in(self, frame: Self) -> Self {
+        let [left, top, ..] = frame.corners();
+        let Self { x, y, w, h } = self;
+        Self { x: left + x * frame.w, y: top + y * frame.h, w: w * frame.w, h: h * frame.h }
+    }
+
+    /// The inverse of [`Self::placed_in`].
+    #[must_use]
+    pub fn relative_to(self, frame: Self) -> Self {
+        let [left, top, ..] = frame.corners();
+        let Self { x, y, w, h } = self;
+        Self { x: (x - left) / frame.w, y: (y - top) / frame.h, w: w / frame.w, h: h / frame.h }
     }
 
     /// The left, top, right and bottom edges.

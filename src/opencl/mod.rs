@@ -14,5 +14,7 @@ pub use buffer::{Buffer, Pinned};
 pub use device::{Device, test_device};
 pub use discover::{DeviceInfo, DeviceKind, GPU_DRIVER_HINT, devices, select};
 pub use kernel::{Grid, Kernel};
-pub use program::{Program, Source, cache_folder};
+pub use program::{Program, Source};
+
+pub use crate::config::cache_folder;
 pub use queue::{Event, Queue};

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::fmt::Display;
 use std::io::Write;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, anyhow};
@@ -11,6 +11,7 @@ use opencl3::program;
 use xxhash_rust::xxh3::xxh3_128;
 
 use super::Device;
+use crate::config::cache_folder;
 
 /// A [`Source`] made of `kernels/common.cl` and then the given files under `kernels/`.
 #[macro_export]
@@ -71,13 +72,6 @@ impl Display for Source {
         write!(f, "{}", self.files.last().map_or("", |(name, _)| name))?;
         self.defines.iter().try_for_each(|(name, value)| write!(f, " -D{name}={value}"))
     }
-}
-
-/// Where binaries and other things that can be made again are kept.
-pub fn cache_folder() -> Option<PathBuf> {
-    let standard =
-        || directories::ProjectDirs::from("", "", "trainer").map(|d| d.cache_dir().into());
-    std::env::var_os("TRAINER_CACHE").map(PathBuf::from).or_else(standard)
 }
 
 /// A built program. Clones share it.

@@ -17,6 +17,7 @@ pub mod pool;
 pub mod reduce;
 mod replay;
 pub mod resample;
+pub mod sample;
 pub mod shortcut;
 mod target;
 mod tensor;

@@ -165,7 +165,7 @@ fn text<'a>(node: Node<'a, '_>, tag: &str) -> Option<&'a str> {
 fn parse(entry: &mut Entry) -> Result<Vec<String>, Problem> {
     /// The parser recurses, and real files are under ten levels deep.
     const MOST_LEVELS: isize = 100;
-    let (file, whole) = (&entry.file, files::read_text(&entry.file, SMALL_FILE)?);
+    let (file, whole) = (&entry.file, files::read_lossy(&entry.file, SMALL_FILE)?);
     let xml = whole.trim_start();
     if xml.is_empty() {
         return Ok(Vec::new());
@@ -217,6 +217,10 @@ fn parse(entry: &mut Entry) -> Result<Vec<String>, Problem> {
 
 fn parse_object<'a>(object: Node<'a, '_>) -> Result<(Label, &'a str), String> {
     let name = text(object, "name").ok_or("the <object> has no <name>")?;
+    // Elsewhere, as in the <path> from another machine, other encodings do no harm.
+    if name.contains(char::REPLACEMENT_CHARACTER) {
+        return Err(files::NOT_UTF8.into());
+    }
     let bndbox = elements(object, "bndbox").next().ok_or("the <object> has no <bndbox>")?;
     let edge = |tag: &str| {
         let text = text(bndbox, tag).ok_or_else(|| format!("the <bndbox> has no <{tag}>"))?;

@@ -1,0 +1,259 @@
+//! Brings images into a network's input, without a step ever waiting for an upload.
+//!
+//! Training images are decoded once and stay on the device if they all fit its budget. Otherwise
+//! they travel with their mini-batches, from host memory as far as its budget goes and from their
+//! files beyond that. The batches are the same either way.
+
+mod packer;
+mod pipe;
+mod store;
+#[cfg(test)]
+mod tests;
+
+use std::path::PathBuf;
+
+use anyhow::{Result, ensure};
+use half::bf16;
+use image::RgbImage;
+
+use crate::config::{Config, Shape};
+use crate::data::draw::{self, Draw, Scene};
+use crate::data::{Bounds, Fit, Sample, Task, View};
+use crate::ops::sample::{Picture, Tile};
+use crate::ops::{Batch, Target, Truth};
+use packer::PACKET_BYTES;
+use pipe::{Pipe, SLOTS, Supply};
+use store::{Shrink, Store};
+
+pub use draw::{max_boxes, sizes};
+
+/// The default budget for decoded images in host memory.
+const HOST_MIB: usize = 2048;
+/// The default budget on a device is its memory divided by this.
+const DEVICE_PARTS: u64 = 4;
+/// Validation images get the host's budget divided by this, on top of it.
+const VALIDATION_PARTS: usize = 4;
+
+fn host_budget(config: &Config) -> usize {
+    config.data.cache_mib.unwrap_or(HOST_MIB).saturating_mul(1 << 20)
+}
+
+fn shrink(config: &Config, augmented: bool) -> Shrink {
+    let net = &config.net;
+    let nominal = Shape { width: net.width, height: net.height, channels: net.channels };
+    let input = sizes(config).pop().filter(|_| augmented).unwrap_or(nominal);
+    Shrink { input, fit: Fit::new(Task::of(config), net.letterbox), augmented }
+}
+
+/// The bytes that each training image takes once decoded.
+fn rooms(config: &Config, samples: &[Sample]) -> Vec<usize> {
+    let shrink = shrink(config, config.augment.enabled);
+    samples.iter().map(|sample| Tile::room(shrink.size([sample.width, sample.height]))).collect()
+}
+
+/// The most that a packet can take, with images that take `rooms` travelling in it.
+fn slot_bytes(
+    config: &Config,
+    samples: &[Sample],
+    mini_batch: usize,
+    mut rooms: Vec<usize>,
+) -> usize {
+    rooms.sort_unstable();
+    let images: usize = rooms.iter().rev().take(mini_batch * draw::max_pieces(config)).sum();
+    let scene = size_of::<Picture>() + max_boxes(config, samples) * size_of::<Truth>();
+    PACKET_BYTES + images + (mini_batch + 1) * scene
+}
+
+/// The device memory that a [`Feeder`] needs at least.
+pub fn staging_bytes(config: &Config, samples: &[Sample], mini_batch: usize) -> usize {
+    SLOTS * slot_bytes(config, samples, mini_batch, rooms(config, samples))
+}
+
+/// One device's part of the training.
+#[derive(Clone, Debug)]
+pub struct Share {
+    /// The first step to feed, counted from 1.
+    pub first_step: u64,
+    /// Where each of the device's mini-batches starts in a step's whole batch.
+    pub firsts: Vec<usize>,
+    /// The device memory that is free for images.
+    pub spare_bytes: u64,
+}
+
+/// Feeds training batches without end.
+pub struct Feeder {
+    pipe: Pipe,
+    bytes: usize,
+    description: String,
+}
+
+impl Feeder {
+    /// Returns at once, and decodes in the background.
+    pub fn new(
+        target: &Target,
+        batch: &Batch,
+        config: &Config,
+        samples: &[Sample],
+        share: Share,
+    ) -> Result<Self> {
+        ensure!(!samples.is_empty() && !share.firsts.is_empty(), "there are no images to train on");
+        ensure!(
+            max_boxes(config, samples) <= batch.max_boxes,
+            "the batch has no room for the boxes"
+        );
+        let (info, rooms) = (target.info(), rooms(config, samples));
+        let total: usize = rooms.iter().sum();
+        let stated = config.data.cache_mib.map(|mib| (mib as u64) << 20);
+        let budget = stated.unwrap_or(info.global_bytes / DEVICE_PARTS);
+        let limits = [budget, share.spare_bytes, info.max_buffer_bytes, Tile::REACH];
+        let is_resident = limits.iter().all(|limit| total as u64 <= *limit);
+        let (kept, travelling) =
+            if is_resident { (0, Vec::new()) } else { (host_budget(config), rooms) };
+        let slot_bytes =
+            slot_bytes(config, samples, batch.size, travelling).min(info.max_buffer_bytes as usize);
+        let description = match (total.div_ceil(1 << 20), kept >> 20) {
+            (mib, _) if is_resident => format!("{mib} MiB, decoded once and kept on the device"),
+            (mib, _) if total <= kept => format!("{mib} MiB, decoded once and kept in host memory"),
+            (mib, kept) => {
+                format!("{mib} MiB, of which {kept} are kept and the rest decoded as needed")
+            }
+        };
+
+        let shrink = shrink(config, config.augment.enabled);
+        let store =
+            Store::new(samples.iter().map(|sample| sample.image.clone()).collect(), shrink, kept)?;
+        let resident = is_resident.then_some((samples.len(), total));
+        let (mut draw, config, size) = (Draw::new(config, samples), config.clone(), batch.size);
+        let places = (share.first_step..).flat_map(move |step| {
+            let shape = draw::size_at(&config, step);
+            share.firsts.clone().into_iter().map(move |first| (step, shape, first))
+        });
+        let orders = places.map(move |(step, shape, first)| {
+            (shape, (first..first + size).map(|index| draw.scene(step, index, shape)).collect())
+        });
+        let pipe =
+            Pipe::new(target, batch, Supply { store, shrink, resident, slot_bytes }, orders)?;
+        let bytes = SLOTS * slot_bytes + resident.map_or(0, |_| total);
+        Ok(Self { pipe, bytes, description })
+    }
+
+    /// Enqueues the launch that fills the batch with the next mini-batch, and gives its size.
+    pub fn advance(&mut self) -> Result<Shape> {
+        let packed = self.pipe.advance()?;
+        packed.images.into_iter().try_for_each(|image| image.map(drop))?;
+        Ok(packed.shape)
+    }
+
+    /// The device memory that it takes.
+    pub fn bytes(&self) -> usize {
+        self.bytes
+    }
+
+    /// The size of the images, and where they are kept.
+    pub fn describe(&self) -> String {
+        self.description.clone()
+    }
+}
+
+/// An image in the input.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Placed {
+    /// In pixels, after EXIF rotation.
+    pub width: u32,
+    pub height: u32,
+    frame: Bounds,
+}
+
+impl Placed {
+    /// Takes a box in fractions of the input to fractions of the image.
+    pub fn to_image(&self, bounds: Bounds) -> Bounds {
+        bounds.relative_to(self.frame)
+    }
+}
+
+/// Feeds files in order, unaugmented and at the nominal size.
+pub struct Images {
+    pipe: Pipe,
+    fit: Fit,
+    repeat: bool,
+    batches: usize,
+    done: usize,
+}
+
+impl Images {
+    /// With `repeat`, the images stay decoded, and a new pass follows each.
+    pub fn new(
+        target: &Target,
+        batch: &Batch,
+        config: &Config,
+        paths: Vec<PathBuf>,
+        repeat: bool,
+    ) -> Result<Self> {
+        let (shrink, count, size) = (shrink(config, false), paths.len(), batch.size);
+        let store = Store::new(
+            paths,
+            shrink,
+            usize::from(repeat) * (host_budget(config) / VALIDATION_PARTS),
+        )?;
+        let batches = count.div_ceil(size);
+        let firsts =
+            (0..count).step_by(size).cycle().take(if repeat { usize::MAX } else { batches });
+        let orders = firsts.map(move |first| {
+            (shrink.input, (first..count).take(size).map(Scene::plain).collect())
+        });
+        let pipe = Pipe::new(
+            target,
+            batch,
+            Supply { store, shrink, resident: None, slot_bytes: 0 },
+            orders,
+        )?;
+        Ok(Self { pipe, fit: shrink.fit, repeat, batches, done: 0 })
+    }
+
+    /// Enqueues the launch that fills the batch with the next files, or ends a pass with `None`.
+    /// The places of files that fail, and those past the last file, are grey.
+    pub fn advance(&mut self) -> Result<Option<Vec<Result<Placed>>>> {
+        if self.done == self.batches {
+            self.done = if self.repeat { 0 } else { self.done };
+            return Ok(None);
+        }
+        self.done += 1;
+        let packed = self.pipe.advance()?;
+        let place = |size @ [width, height]: [u32; 2]| Placed {
+            width,
+            height,
+            frame: View::plain(self.fit, size, packed.shape).frame_in(packed.shape),
+        };
+        Ok(Some(packed.images.into_iter().map(|size| size.map(place)).collect()))
+    }
+}
+
+/// The first `count` images of the input, with four values a pixel.
+fn read_input(target: &Target, batch: &Batch, shape: Shape, count: usize) -> Result<Vec<f32>> {
+    let (queue, values) = (target.device.queue(), count * shape.width * shape.height * 4);
+    match target.is_bf16() {
+        true => Ok(queue.read(&batch.images, 0, values)?.into_iter().map(bf16::to_f32).collect()),
+        false => queue.read(&batch.images, 0, values),
+    }
+}
+
+/// Waits for the device, and gives up to `count` images of the batch with their boxes.
+pub fn read_back(
+    target: &Target,
+    batch: &Batch,
+    shape: Shape,
+    count: usize,
+) -> Result<Vec<(RgbImage, Vec<Truth>)>> {
+    let (queue, count) = (target.device.queue(), count.min(batch.size));
+    let values = read_input(target, batch, shape, count)?;
+    let boxes: Vec<Truth> = queue.read(&batch.boxes, 0, count * batch.max_boxes)?;
+    let counts: Vec<u32> = queue.read(&batch.counts, 0, count)?;
+    let picture = |(index, values): (usize, &[f32])| {
+        let image = RgbImage::from_fn(shape.width as u32, shape.height as u32, |x, y| {
+            let pixel = &values[4 * (y as usize * shape.width + x as usize)..];
+            [0, 1, 2].map(|channel| (255.0 * pixel[channel % shape.channels] + 0.5) as u8).into()
+        });
+        (image, boxes[index * batch.max_boxes..][..counts[index] as usize].to_vec())
+    };
+    Ok(values.chunks(4 * shape.width * shape.height).enumerate().map(picture).collect())
+}
