@@ -3,6 +3,7 @@
 //! Results go to stdout through [`print`]; logs and progress go to stderr.
 
 pub mod devices;
+pub mod export;
 
 use std::fmt::Display;
 use std::io::{self, Write};
@@ -25,6 +26,8 @@ const FIRST_STEPS: &str = "To try it on a generated data set:
 
 #[derive(Subcommand)]
 enum Command {
+    /// Write a model as Darknet weights, ONNX or safetensors
+    Export(export::Args),
     /// List the OpenCL devices
     Devices(devices::Args),
     /// Print a completion script for a shell
@@ -34,6 +37,7 @@ enum Command {
 impl Command {
     fn run(self) -> Result<()> {
         match self {
+            Self::Export(args) => export::run(args),
             Self::Devices(args) => devices::run(args),
             Self::Completions { shell } => {
                 let mut script = Vec::new();

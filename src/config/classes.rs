@@ -2,7 +2,7 @@
 
 use anyhow::{Result, ensure};
 
-use super::{Config, LayerKind, limits};
+use super::{Config, LayerKind, Network, limits};
 
 impl LayerKind {
     pub fn is_head(&self) -> bool {
@@ -81,16 +81,21 @@ impl Config {
         Some(anchors.map_or(filters, |anchors| (filters / anchors).max(6) - 5))
     }
 
-    /// A class count with which the shapes can be checked before the data is read.
-    pub(super) fn plausible_classes(&self) -> Option<usize> {
-        let is_needed = !self.is_classifier() || !self.feeders().is_empty();
-        self.implied_classes().or(is_needed.then_some(1))
+    /// The shapes under a stand-in class count, to check them before the data is read.
+    pub(super) fn trial_network(&self) -> Result<Network> {
+        let mut trial = self.clone();
+        trial.set_classes(self.classes().or_else(|| self.implied_classes()).unwrap_or(1))?;
+        trial.network()
     }
 
     /// Gives each head its class count, or checks the one that it states.
     pub fn set_classes(&mut self, classes: usize) -> Result<()> {
         let most = limits::CLASSES;
-        ensure!((1..=most).contains(&classes), "found {classes} classes; expected 1 to {most}");
+        let file = self.locate("");
+        ensure!(
+            (1..=most).contains(&classes),
+            "{file}: found {classes} classes; expected 1 to {most}"
+        );
         if let Some(stated) = self.classes() {
             let key = match self.feeders().first() {
                 Some((_, head)) if !self.is_classifier() => format!("layers.{head}.classes"),

@@ -12,6 +12,7 @@ mod layer;
 mod layer_schema;
 pub mod limits;
 mod network;
+mod presets;
 mod recipe;
 mod rule;
 mod schema;
@@ -30,6 +31,7 @@ use keys::{Keys, Written};
 pub use layer::*;
 use layer_schema::Surroundings;
 pub use network::*;
+pub use presets::PRESETS;
 pub use recipe::*;
 pub use text::*;
 
@@ -64,7 +66,11 @@ impl Config {
             true => darknet::read(text, path)?,
             false => Document::from_toml(text, path)?,
         };
-        overrides.iter().try_for_each(|argument| document.set(argument))?;
+        let (of_layers, others): (Vec<_>, _) =
+            overrides.iter().partition(|argument| argument.starts_with("layers."));
+        others.into_iter().try_for_each(|argument| document.set(argument))?;
+        document.expand_preset()?;
+        of_layers.into_iter().try_for_each(|argument| document.set(argument))?;
         let mut config = Self::from_document(document)?;
         if let Some(data) = &mut config.data.path
             && matches!(config.source.entries["data.path"].origin, Origin::Line(_))
@@ -73,11 +79,7 @@ impl Config {
             let portable = data.to_string_lossy().replace('\\', "/");
             *data = path.parent().unwrap_or(path).join(portable);
         }
-        let mut trial = config.clone();
-        if let Some(classes) = trial.classes().or_else(|| trial.plausible_classes()) {
-            trial.set_classes(classes)?;
-        }
-        trial.network()?;
+        config.trial_network()?;
         if let Some(classes) = config.classes() {
             config.set_classes(classes)?;
         }
@@ -97,12 +99,15 @@ impl Config {
                 bail!("{at}: unknown section `{section}`; {}", expected_one_of(section, &sections));
             }
         }
-        let (mut config, mut classes, mut idle) = (Self::default(), None, Vec::new());
+        let (mut config, mut classes, mut anchors, mut idle) =
+            (Self::default(), None, vec![], vec![]);
         for section in SECTIONS {
             let mut keys = Keys::new(Some(&document), section);
             config.section_keys(section, &mut keys);
             if section == "net" {
                 keys.key("classes", &mut classes, None, layer_schema::CLASSES);
+                keys.key("anchors", &mut anchors, vec![], rule::Anchors);
+                keys.key("preset", &mut String::new(), String::new(), rule::Text);
             }
             let optional: &[&str] = if section == "train" { &schema::POLICY_KEYS } else { &[] };
             keys.finish(optional)?;
@@ -126,8 +131,11 @@ impl Config {
         config.source = Arc::new(document);
         if config.source.states("net.classes") {
             config.forget_classes();
-            classes.map_or(Ok(()), |classes| config.set_classes(classes))?;
         }
+        if !anchors.is_empty() {
+            config.set_anchors(&anchors)?;
+        }
+        classes.map_or(Ok(()), |classes| config.set_classes(classes))?;
         Ok(config)
     }
 

@@ -5,6 +5,8 @@ mod checkpoint;
 pub mod darknet;
 mod model;
 pub mod onnx;
+#[cfg(test)]
+mod tests;
 mod transfer;
 mod weights;
 

@@ -1,0 +1,113 @@
+//! `trainer export`
+
+use std::{
+    fs,
+    path::{Path, PathBuf},
+};
+
+use anyhow::{Result, bail, ensure};
+
+use crate::{
+    config::{Config, LayerKind, has_extension, limits, read_text},
+    data,
+    format::{self, Checkpoint, Model, ModelOptions, TrainState, write_atomically},
+};
+
+/// The first line of an exported `.cfg`, by which a later export knows that it may replace it.
+const EXPORTED: &str = "# Exported by trainer. The next export replaces this file.\n";
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// A run folder, a checkpoint, or a config with --weights
+    model: PathBuf,
+    /// The file to write: .weights (with its .cfg and .names), .onnx or .safetensors
+    #[arg(long, value_name = "FILE", value_parser = target)]
+    to: PathBuf,
+    /// The weights of a config
+    #[arg(long, value_name = "FILE")]
+    weights: Option<PathBuf>,
+    /// Class names, one a line
+    #[arg(long, value_name = "FILE")]
+    names: Option<PathBuf>,
+    #[command(flatten)]
+    overrides: super::Overrides,
+    /// Print the files written as JSON
+    #[arg(long)]
+    json: bool,
+}
+
+fn target(text: &str) -> Result<PathBuf, &'static str> {
+    let known = ["weights", "onnx", "safetensors"].iter().any(|e| has_extension(text.as_ref(), e));
+    known.then(|| text.into()).ok_or("expected a name that ends in .weights, .onnx or .safetensors")
+}
+
+pub fn run(args: Args) -> Result<()> {
+    let options =
+        ModelOptions { weights: args.weights, names: args.names, overrides: args.overrides.set };
+    let model = Model::load(&args.model, &options)?;
+    let to = args.to;
+    let inputs = [Some(&args.model), options.weights.as_ref(), options.names.as_ref()];
+    let inputs: Vec<_> = inputs.iter().flatten().flat_map(dunce::canonicalize).collect();
+    let is_input = |path: &Path| dunce::canonicalize(path).is_ok_and(|path| inputs.contains(&path));
+    let is_of_run = [format::LAST, format::BEST].iter().any(|name| to.ends_with(name))
+        && to.with_file_name("config.toml").exists();
+    ensure!(!is_input(&to), "{} is an input; export to another name", to.display());
+    ensure!(!is_of_run, "{} belongs to a run; export to another name", to.display());
+    if !model.is_named() {
+        log::warn!("the classes are only numbered; --names FILE names them");
+    }
+    let beside =
+        if has_extension(&to, "weights") { companions(&to, &model, &is_input)? } else { vec![] };
+    to.parent().map_or(Ok(()), fs::create_dir_all)?;
+    if has_extension(&to, "weights") {
+        format::darknet::write(&to, &model.config.network()?, &model.weights, model.seen)?;
+    } else if has_extension(&to, "onnx") {
+        format::onnx::write(&to, &model)?;
+    } else {
+        Checkpoint { model, state: TrainState::default() }.save(&to)?;
+    }
+    let mut files = vec![to.display().to_string()];
+    for (path, text) in beside {
+        write_atomically(&path, |file| Ok(file.write_all(text.as_bytes())?))?;
+        files.push(path.display().to_string());
+    }
+    match args.json {
+        true => super::print(serde_json::json!({ "files": files })),
+        false => super::print(files.join("\n")),
+    }
+}
+
+/// The `.cfg` and `.names` to write beside `weights`. One that is the user's own is left alone if
+/// it says the same, and stops the export if it does not.
+fn companions(
+    weights: &Path,
+    model: &Model,
+    is_input: &dyn Fn(&Path) -> bool,
+) -> Result<Vec<(PathBuf, String)>> {
+    let (cfg, names) = (weights.with_extension("cfg"), weights.with_extension("names"));
+    let text = model.config.to_cfg();
+    let lines: Vec<_> = model.names.iter().map(|name| name.replace(['\n', '\r'], " ")).collect();
+    let old = read_text(&cfg, limits::CONFIG_MIB).unwrap_or_default();
+    let layers = |text: &str| Config::parse(text, &cfg, &[]).ok().map(|c| c.network().ok());
+    let same_names = !model.is_named() || data::read_names(&names).is_ok_and(|old| old == lines);
+    let files = [
+        (cfg.clone(), format!("{EXPORTED}{text}"), layers(&old) == layers(&text)),
+        (names, lines.join("\n") + "\n", same_names),
+    ];
+    let mut wanted = Vec::new();
+    for (path, text, agrees) in files {
+        if !path.exists() || (old.starts_with(EXPORTED) && !is_input(&path)) {
+            wanted.push((path, text));
+        } else if !agrees {
+            bail!(
+                "{} is not from an export and would be replaced; use another name",
+                path.display()
+            );
+        }
+    }
+    let dilates = |kind: &LayerKind| matches!(kind, LayerKind::Conv(conv) if conv.dilation > 1);
+    if model.config.layers.iter().any(|layer| dilates(&layer.kind)) {
+        log::warn!("OpenCV ignores `dilation` in a .cfg; give it an .onnx file instead");
+    }
+    Ok(wanted)
+}
