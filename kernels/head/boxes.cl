@@ -63,3 +63,13 @@ INLINE float squares(float4 v) { return v.x * v.x + v.y * v.y + v.z * v.z + v.w 
 
 // Zero, or NaN if a prediction is not finite: the comparisons in a loss would hide that.
 INLINE float taint(float4 box, float object) { return 0.0f * (box.x + box.y + box.z + box.w + object); }
+
+INLINE uint slot_number(Slot slot, Cells cells, uint first, uint slots) {
+    return slot.image * slots + first + (slot.cell.y * cells.width + slot.cell.x) * cells.anchors + slot.anchor;
+}
+
+INLINE float largest_score(__global const stored *scores, int classes) {
+    float largest = -INFINITY;
+    for (int c = 0; c < classes; c++) largest = fmax(largest, load1(scores + c));
+    return largest;
+}

@@ -11,8 +11,7 @@ typedef struct {
 
 // A slot's largest class score, and the reciprocal of the sum of exponentials relative to it.
 INLINE float2 softmax_terms(__global const stored *scores, int classes) {
-    float largest = -INFINITY, sum = 0.0f;
-    for (int c = 0; c < classes; c++) largest = fmax(largest, load1(scores + c));
+    float largest = largest_score(scores, classes), sum = 0.0f;
     for (int c = 0; c < classes; c++) sum += exp(load1(scores + c) - largest);
     return (float2)(largest, 1.0f / sum);
 }
@@ -102,5 +101,25 @@ __kernel GROUP(GROUP_SIZE, 1) void region_activate(CONST_TENSOR(x), TENSOR(y), R
         store_slot(output, (float4)(logistic(raw.x), logistic(raw.y), raw.zw), logistic(load1(input + 4)));
         float2 terms = softmax_terms(input + 5, cells.classes);
         for (int c = 5; c < 5 + cells.classes; c++) store1(output + c, probability(head, load1(input + c), terms));
+    }
+}
+
+// Reads   anchors, in cells
+// Writes  records, count; see candidates.cl
+__kernel GROUP(GROUP_SIZE, 1) void region_decode(DECODE_ARGUMENTS, SLICE(const float2, anchors), Region head,
+                                                 Cells cells) {
+    EACH_OF_GROUP(index, run_pixels(cells) * cells.anchors) {
+        Slot slot = slot_of_run(cells, index);
+        __global const stored *input = AT(x, slot.pixel, slot.channel);
+        float object = logistic(load1(input + 4));
+        if (head.softmax && !(object > threshold)) continue;
+        float4 raw = load_box(input);
+        float2 grid = (float2)(cells.width, cells.height), terms = softmax_terms(input + 5, cells.classes);
+        float2 centre = convert_float2(slot.cell) + (float2)(logistic(raw.x), logistic(raw.y));
+        float4 box = (float4)(centre / grid, exp(raw.zw) * START(anchors)[slot.anchor] / grid);
+        if (!(object * probability(head, terms.x, terms) + taint(box, object) > threshold)) continue;
+        uint number = slot_number(slot, cells, first, slots);
+        __global float *scores = claim(START(records), START(count), number, box, cells.classes);
+        for (int c = 0; c < cells.classes; c++) scores[c] = object * probability(head, load1(input + 5 + c), terms);
     }
 }

@@ -53,3 +53,21 @@ __kernel GROUP(GROUP_SIZE, 1) void softmax_activate(CONST_TENSOR(x), TENSOR(y), 
     }
     clear_padding(head, AT(y, image, 0));
 }
+
+// Writes  a record for each image, whose box is the whole of it; see candidates.cl
+__kernel GROUP(GROUP_SIZE, 1) void softmax_decode(CONST_TENSOR(x), SLICE(float, records), SLICE(uint, count),
+                                                  Softmax head) {
+    __local float4 shared[GROUP_SIZE];
+    int image = get_group_id(0);
+    __global float *record = START(records) + image * (5 + head.classes);
+    for (int first = 0; first < head.classes; first += head.span) {
+        float2 terms = softmax_terms(head, AT(x, image, first), shared);
+        EACH_OF_GROUP(c, head.span)
+            record[5 + first + c] = exp(log_probability(head, load1(AT(x, image, first + c)), terms));
+    }
+    if (get_local_id(0) == 0) {
+        *(__global uint *)record = image;
+        vstore4((float4)(0.5f, 0.5f, 1.0f, 1.0f), 0, record + 1);
+        atomic_inc(START(count));
+    }
+}

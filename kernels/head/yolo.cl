@@ -170,3 +170,21 @@ __kernel GROUP(GROUP_SIZE, 1) void yolo_activate(CONST_TENSOR(x), TENSOR(y), Yol
         store1(AT(y, pixel, channel), channel < cells.anchors * (5 + cells.classes) ? value : 0.0f);
     }
 }
+
+// Reads   anchors, as for the loss, and the mask
+// Writes  records, count; see candidates.cl
+__kernel GROUP(GROUP_SIZE, 1) void yolo_decode(DECODE_ARGUMENTS, SLICE(const float2, anchors),
+                                               SLICE(const uint, mask), Yolo head, Cells cells) {
+    EACH_OF_GROUP(index, run_pixels(cells) * cells.anchors) {
+        Slot slot = slot_of_run(cells, index);
+        __global const stored *input = AT(x, slot.pixel, slot.channel);
+        float object = activated(head, load1(input + 4));
+        if (!(object > threshold)) continue;
+        float4 box = predict(head, cells, slot, load_box(input), START(anchors)[START(mask)[slot.anchor]]).box;
+        float best = object * activated(head, largest_score(input + 5, cells.classes));
+        if (!(best + taint(box, object) > threshold)) continue;
+        uint number = slot_number(slot, cells, first, slots);
+        __global float *scores = claim(START(records), START(count), number, box, cells.classes);
+        for (int c = 0; c < cells.classes; c++) scores[c] = object * activated(head, load1(input + 5 + c));
+    }
+}

@@ -2,8 +2,12 @@
 //!
 //! Results go to stdout through [`print`]; logs and progress go to stderr.
 
+pub mod classify;
+pub mod detect;
 pub mod devices;
+pub mod eval;
 pub mod export;
+pub mod predict;
 
 use std::fmt::Display;
 use std::io::{self, Write};
@@ -28,6 +32,12 @@ const FIRST_STEPS: &str = "To try it on a generated data set:
 enum Command {
     /// Write a model as Darknet weights, ONNX or safetensors
     Export(export::Args),
+    /// Score a model on labelled images
+    Eval(eval::Args),
+    /// Find objects in images
+    Detect(detect::Args),
+    /// Name what images show
+    Classify(classify::Args),
     /// List the OpenCL devices
     Devices(devices::Args),
     /// Print a completion script for a shell
@@ -38,6 +48,9 @@ impl Command {
     fn run(self) -> Result<()> {
         match self {
             Self::Export(args) => export::run(args),
+            Self::Eval(args) => eval::run(args),
+            Self::Detect(args) => detect::run(args),
+            Self::Classify(args) => classify::run(args),
             Self::Devices(args) => devices::run(args),
             Self::Completions { shell } => {
                 let mut script = Vec::new();

@@ -10,21 +10,21 @@ use anyhow::{Context, Result};
 
 /// Writes to a temporary file beside `path`, flushes it to the disk and renames it. After a failure
 /// or a crash, `path` is as it was.
-pub fn write_atomically(
+pub fn write_atomically<T>(
     path: &Path,
-    fill: impl FnOnce(&mut dyn Write) -> Result<()>,
-) -> Result<()> {
-    let write = || -> Result<()> {
+    fill: impl FnOnce(&mut (dyn Write + Send)) -> Result<T>,
+) -> Result<T> {
+    let write = || -> Result<T> {
         let folder = path.parent().filter(|folder| *folder != Path::new(""));
         // Opened as any other file is, so that it gets the usual permissions.
         let temporary = tempfile::Builder::new()
             .prefix(".partial-")
             .make_in(folder.unwrap_or(Path::new(".")), |path| File::create_new(path))?;
         let mut writer = BufWriter::new(temporary.as_file());
-        fill(&mut writer)?;
+        let filled = fill(&mut writer)?;
         writer.into_inner().map_err(|error| error.into_error())?.sync_all()?;
         temporary.persist(path).map_err(|error| error.error)?;
-        Ok(())
+        Ok(filled)
     };
     write().with_context(|| format!("cannot write {}", path.display()))
 }

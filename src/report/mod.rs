@@ -1,5 +1,6 @@
 //! What a user sees: tables, progress, curves and pictures.
 
+pub mod pictures;
 pub mod progress;
 mod table;
 

@@ -1,11 +1,13 @@
-//! The heads' losses.
+//! The heads: their losses, and their boxes in inference.
 
+mod decode;
 mod region;
 mod softmax;
 mod yolo;
 
 use anyhow::Result;
 use bytemuck::{Pod, Zeroable};
+pub use decode::{Boxes, Candidates, decode};
 
 use super::{Arg, Launch, Plan, Slice, Tensor, Truths, reduce};
 use crate::args;

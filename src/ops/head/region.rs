@@ -25,7 +25,7 @@ fn options(head: &Region) -> Arg {
 }
 
 fn source() -> Source {
-    kernel!("head/head.cl", "head/boxes.cl", "head/region.cl")
+    kernel!("head/head.cl", "head/boxes.cl", "head/candidates.cl", "head/region.cl")
 }
 
 pub fn loss(plan: &mut Plan, head: &Region, loss: &Loss) {
@@ -37,4 +37,10 @@ pub fn loss(plan: &mut Plan, head: &Region, loss: &Loss) {
 pub fn activate(plan: &mut Plan, head: &Region, cells: Cells, x: Tensor, y: Tensor) {
     let args = args![x, y, options(head), Arg::value(cells)];
     launch(plan, source(), "region_activate", cells.groups(), args);
+}
+
+/// `args` are the `DECODE_ARGUMENTS`.
+pub fn decode(plan: &mut Plan, head: &Region, cells: Cells, mut args: Vec<Arg>) {
+    args.extend(args![plan.constant(&head.anchors), options(head), Arg::value(cells)]);
+    launch(plan, source(), "region_decode", cells.groups(), args);
 }

@@ -5,7 +5,7 @@ use bytemuck::{Pod, Zeroable};
 use super::{Loss, launch};
 use crate::config::Softmax;
 use crate::opencl::Source;
-use crate::ops::{Arg, Plan, Tensor};
+use crate::ops::{Arg, Plan, Slice, Tensor};
 use crate::{args, kernel};
 
 #[repr(C)]
@@ -34,4 +34,8 @@ pub fn loss(plan: &mut Plan, head: &Softmax, loss: &Loss) {
 
 pub fn activate(plan: &mut Plan, head: &Softmax, x: Tensor, y: Tensor) {
     launch(plan, source(), "softmax_activate", x.batch, args![x, y, options(head, x)]);
+}
+
+pub fn decode(plan: &mut Plan, head: &Softmax, x: Tensor, records: Slice, count: Slice) {
+    launch(plan, source(), "softmax_decode", x.batch, args![x, records, count, options(head, x)]);
 }

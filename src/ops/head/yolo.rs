@@ -5,7 +5,7 @@ use bytemuck::{Pod, Zeroable};
 use super::{Cells, Loss, launch};
 use crate::config::{IouLoss, Shape, Yolo};
 use crate::opencl::Source;
-use crate::ops::{Arg, Plan, Tensor};
+use crate::ops::{Arg, Plan, Slice, Tensor};
 use crate::{args, kernel};
 
 #[repr(C)]
@@ -46,13 +46,19 @@ fn class_weights(head: &Yolo, classes: usize) -> Vec<f32> {
 }
 
 fn source() -> Source {
-    kernel!("head/head.cl", "head/boxes.cl", "head/iou.cl", "head/yolo.cl")
+    kernel!("head/head.cl", "head/boxes.cl", "head/candidates.cl", "head/iou.cl", "head/yolo.cl")
 }
 
-pub fn loss(plan: &mut Plan, head: &Yolo, input: Shape, loss: &Loss) {
+/// All anchors in fractions of the input, and the mask.
+fn anchors(plan: &mut Plan, head: &Yolo, input: Shape) -> (Slice, Slice) {
     let relative = |[w, h]: &[f32; 2]| [w / input.width as f32, h / input.height as f32];
     let anchors = plan.constant(&head.anchors.iter().map(relative).collect::<Vec<_>>());
     let mask = plan.constant(&head.mask.iter().map(|&anchor| anchor as u32).collect::<Vec<_>>());
+    (anchors, mask)
+}
+
+pub fn loss(plan: &mut Plan, head: &Yolo, input: Shape, loss: &Loss) {
+    let (anchors, mask) = anchors(plan, head, input);
     let weights = plan.constant(&class_weights(head, loss.cells.classes as usize));
     let positives = plan.floats(loss.cells.groups());
     let args = args![anchors, mask, weights, positives, options(head), Arg::value(loss.cells)];
@@ -66,4 +72,11 @@ pub fn loss(plan: &mut Plan, head: &Yolo, input: Shape, loss: &Loss) {
 pub fn activate(plan: &mut Plan, head: &Yolo, cells: Cells, x: Tensor, y: Tensor) {
     let args = args![x, y, options(head), Arg::value(cells)];
     launch(plan, source(), "yolo_activate", cells.groups(), args);
+}
+
+/// `args` are the `DECODE_ARGUMENTS`.
+pub fn decode(plan: &mut Plan, head: &Yolo, input: Shape, cells: Cells, mut args: Vec<Arg>) {
+    let (anchors, mask) = anchors(plan, head, input);
+    args.extend(args![anchors, mask, options(head), Arg::value(cells)]);
+    launch(plan, source(), "yolo_decode", cells.groups(), args);
 }

@@ -1,0 +1,195 @@
+//! Judges one image's detections under each protocol.
+
+use super::Detection;
+use crate::data::{Bounds, Object};
+
+/// The protocols, as bits of a [`Verdict`]: COCO at each of its IoU thresholds, then the others.
+pub const COCO_THRESHOLDS: usize = 10;
+pub const VOC: usize = COCO_THRESHOLDS;
+pub const DARKNET: usize = VOC + 1;
+
+/// COCO counts this many detections of each class in an image.
+pub const COCO_DETECTIONS: usize = 100;
+/// The IoU of VOC, of COCO's first threshold and of a [`Review`].
+const MATCH: f64 = 0.5;
+/// The most detections that a [`Review`] keeps to draw.
+const SHOWN: usize = 300;
+
+/// The settings of an evaluation. The defaults are Darknet's.
+#[derive(Clone, Copy, Debug)]
+pub struct Rules {
+    /// The score over which a detection is scored.
+    pub threshold: f32,
+    /// The overlap over which a box suppresses a worse one.
+    pub nms: f32,
+    /// The score over which a detection counts for precision, recall, F1 and the pictures.
+    pub confidence: f32,
+    /// In Darknet's protocol, the IoU over which a detection hits.
+    pub iou: f32,
+    /// In Darknet's protocol, the recalls at which precision is averaged; 0 takes the area.
+    pub points: usize,
+}
+
+impl Default for Rules {
+    fn default() -> Self {
+        Self { threshold: 0.005, nms: 0.45, confidence: 0.25, iou: 0.5, points: 0 }
+    }
+}
+
+/// How one detection counts, with a bit for each protocol.
+#[derive(Clone, Copy, Debug)]
+pub struct Verdict {
+    pub score: f32,
+    hit: u16,
+    ignored: u16,
+}
+
+impl Verdict {
+    /// Whether it is right, unless the protocol leaves it out.
+    pub fn under(self, protocol: usize) -> Option<bool> {
+        (self.ignored >> protocol & 1 == 0).then_some(self.hit >> protocol & 1 == 1)
+    }
+
+    fn set(&mut self, protocol: usize, right: Option<bool>) {
+        self.hit |= u16::from(right == Some(true)) << protocol;
+        self.ignored |= u16::from(right.is_none()) << protocol;
+    }
+}
+
+/// One class's verdicts, in one image or in many.
+#[derive(Clone, Debug, Default)]
+pub struct Tally {
+    pub verdicts: Vec<Verdict>,
+    /// The truths that COCO counts, and those that the other protocols do.
+    pub coco_truths: usize,
+    pub truths: usize,
+    /// Over the confident hits under Darknet's protocol.
+    pub iou_sum: f64,
+}
+
+/// A true and a predicted class; `None` is the background.
+pub type Pair = (Option<usize>, Option<usize>);
+
+/// An image's confident detections, paired with its truths whatever their class.
+#[derive(Clone, Debug, Default)]
+pub struct Review {
+    pub shown: Vec<Detection>,
+    pub pairs: Vec<Pair>,
+}
+
+/// Whether VOC and Darknet neither require an object nor punish finding it.
+fn is_optional(object: &Object) -> bool {
+    object.difficult || object.crowd
+}
+
+/// The IoU; with a crowd, the share of the detection that lies inside it.
+fn overlap(found: Bounds, truth: &Object) -> f64 {
+    let [a, b] = [found, truth.bounds].map(|b| [b.x, b.y, b.w, b.h].map(f64::from));
+    let common = |axis: usize| {
+        let (one, other) = (a[axis + 2], b[axis + 2]);
+        ((one + other) / 2.0 - (a[axis] - b[axis]).abs()).min(one).min(other).max(0.0)
+    };
+    let (common, area) = (common(0) * common(1), a[2] * a[3]);
+    let whole = if truth.crowd { area } else { area + b[2] * b[3] - common };
+    if common > 0.0 { common / whole } else { 0.0 }
+}
+
+/// The first of the highest overlaps.
+fn best(overlaps: impl Iterator<Item = (usize, f64)>) -> Option<(usize, f64)> {
+    overlaps.reduce(|best, next| if next.1 > best.1 { next } else { best })
+}
+
+/// A tally for each class that is labelled or detected. `detections` come best first.
+pub fn judge(objects: &[Object], detections: &[Detection], rules: &Rules) -> Vec<(usize, Tally)> {
+    let mut classes = std::collections::BTreeMap::<usize, (Vec<_>, Vec<_>)>::new();
+    objects.iter().for_each(|object| classes.entry(object.class).or_default().0.push(object));
+    detections.iter().for_each(|found| classes.entry(found.class).or_default().1.push(found));
+    let tally = |(class, (truths, found)): (usize, (Vec<_>, Vec<_>))| {
+        (class, judge_class(&truths, &found, rules))
+    };
+    classes.into_iter().map(tally).collect()
+}
+
+fn judge_class(truths: &[&Object], detections: &[&Detection], rules: &Rules) -> Tally {
+    let mut tally = Tally {
+        coco_truths: truths.iter().filter(|truth| !truth.crowd).count(),
+        truths: truths.iter().filter(|truth| !is_optional(truth)).count(),
+        ..Tally::default()
+    };
+    let mut taken = vec![[false; DARKNET + 1]; truths.len()];
+    let mut near = Vec::new();
+    for (rank, found) in detections.iter().enumerate() {
+        let overlaps = truths.iter().map(|truth| overlap(found.bounds, truth)).enumerate();
+        near.clear();
+        near.extend(overlaps.filter(|(_, iou)| *iou >= MATCH.min(rules.iou.into())));
+        let over = |least: f64| near.iter().copied().filter(move |(_, iou)| *iou >= least);
+        let mut verdict = Verdict { score: found.score, hit: 0, ignored: 0 };
+
+        // COCO takes the best truth that is still free, the last of equals, or else a crowd.
+        for step in 0..COCO_THRESHOLDS {
+            let least = MATCH + step as f64 * 0.05;
+            let free = over(least).rev().filter(|&(at, _)| !truths[at].crowd && !taken[at][step]);
+            let right = match best(free) {
+                _ if rank >= COCO_DETECTIONS => None,
+                Some((at, _)) => Some(!std::mem::replace(&mut taken[at][step], true)),
+                None if over(least).any(|(at, _)| truths[at].crowd) => None,
+                None => Some(false),
+            };
+            verdict.set(step, right);
+        }
+
+        // The others take the best truth even if it is taken, which makes a false positive.
+        let right = match best(over(MATCH)) {
+            Some((at, _)) if is_optional(truths[at]) => None,
+            Some((at, _)) => Some(!std::mem::replace(&mut taken[at][VOC], true)),
+            None => Some(false),
+        };
+        verdict.set(VOC, right);
+
+        // Darknet looks at the difficult truths only if no other is hit.
+        let least = f64::from(rules.iou).next_up();
+        let right = match best(over(least).filter(|&(at, _)| !is_optional(truths[at]))) {
+            Some((at, iou)) if !std::mem::replace(&mut taken[at][DARKNET], true) => {
+                tally.iou_sum += if found.score > rules.confidence { iou } else { 0.0 };
+                Some(true)
+            }
+            None if over(least).next().is_some() => None,
+            _ => Some(false),
+        };
+        verdict.set(DARKNET, right);
+        tally.verdicts.push(verdict);
+    }
+    tally
+}
+
+impl Review {
+    /// Pairs detections, which come best first, with truths of their own class and then with any.
+    pub fn of_boxes(objects: &[Object], detections: &[Detection], confidence: f32) -> Self {
+        let confident = &detections[..detections.partition_point(|d| d.score > confidence)];
+        let (mut left, mut taken) = (confident.to_vec(), vec![false; objects.len()]);
+        let mut pairs = Vec::new();
+        for any_class in [false, true] {
+            left.retain(|found| {
+                let free = (objects.iter().enumerate())
+                    .filter(|&(at, truth)| !taken[at] && (any_class || truth.class == found.class))
+                    .map(|(at, truth)| (at, overlap(found.bounds, truth)));
+                let Some((at, _)) = best(free).filter(|best| best.1 >= MATCH) else { return true };
+                taken[at] = !objects[at].crowd;
+                if !is_optional(&objects[at]) {
+                    pairs.push((Some(objects[at].class), Some(found.class)));
+                }
+                false
+            });
+        }
+        let missed = objects.iter().zip(taken).filter(|(o, taken)| !taken && !is_optional(o));
+        pairs.extend(missed.map(|(object, _)| (Some(object.class), None)));
+        pairs.extend(left.iter().map(|found| (None, Some(found.class))));
+        Self { shown: confident[..confident.len().min(SHOWN)].to_vec(), pairs }
+    }
+
+    /// Pairs a classifier's best guess with the image's class.
+    pub fn of_guesses(objects: &[Object], guesses: &[Detection]) -> Self {
+        let pair = (objects.first().map(|o| o.class), guesses.first().map(|guess| guess.class));
+        Self { shown: guesses.first().into_iter().copied().collect(), pairs: vec![pair] }
+    }
+}

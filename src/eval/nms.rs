@@ -1,0 +1,98 @@
+//! Non-maximum suppression.
+//!
+//! Suppression is per class, but whether one box covers another does not depend on the class. So
+//! the boxes that a survivor covers are found once, by a sweep along x, and serve every class.
+
+use super::Detection;
+use crate::config::{LayerKind, Network, NmsKind};
+use crate::data::Bounds;
+
+/// The exponent of the distance term in Darknet's `greedynms`.
+const GREEDY_EXPONENT: f32 = 0.6;
+
+/// A decoded box with a score for every class.
+pub struct Candidate<'a> {
+    pub bounds: Bounds,
+    pub scores: &'a [f32],
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Nms {
+    /// A survivor suppresses a box whose overlap with it exceeds this.
+    pub overlap: f32,
+    /// With one, overlap is IoU less the relative squared distance of the centres to this power.
+    pub exponent: Option<f32>,
+}
+
+impl Nms {
+    /// The kind that the network's last head names.
+    pub fn new(network: &Network, overlap: f32) -> Self {
+        let last = network.nodes.iter().rfind(|node| node.is_head());
+        let exponent = match last.map(|node| &node.layer.kind) {
+            Some(LayerKind::Yolo(yolo)) => match yolo.nms_kind {
+                NmsKind::Default => None,
+                NmsKind::Greedy => Some(GREEDY_EXPONENT),
+                NmsKind::Diou => Some(yolo.beta_nms),
+            },
+            _ => None,
+        };
+        Self { overlap, exponent }
+    }
+
+    pub fn covers(&self, a: Bounds, b: Bounds) -> bool {
+        let (dx, dy) = (a.x - b.x, a.y - b.y);
+        let common_h = ((a.h + b.h) / 2.0 - dy.abs()).min(a.h).min(b.h);
+        if common_h <= 0.0 {
+            return false;
+        }
+        let common_w = ((a.w + b.w) / 2.0 - dx.abs()).min(a.w).min(b.w);
+        let common = common_w.max(0.0) * common_h;
+        let iou = common / (a.w * a.h + b.w * b.h - common);
+        let distance = |exponent| {
+            let (outer_w, outer_h) = (a.w + b.w - common_w, a.h + b.h - common_h);
+            ((dx * dx + dy * dy) / (outer_w * outer_w + outer_h * outer_h)).powf(exponent)
+        };
+        iou > self.overlap && self.exponent.is_none_or(|e| iou - distance(e) > self.overlap)
+    }
+
+    /// The survivors among the scores over `threshold`, best first. Ties go to the earlier box.
+    pub fn apply(&self, candidates: &[Candidate], threshold: f32) -> Vec<Detection> {
+        let mut by_x: Vec<_> = candidates.iter().map(|c| c.bounds).zip(0u32..).collect();
+        by_x.sort_unstable_by(|a, b| a.0.x.total_cmp(&b.0.x));
+        // An IoU over t needs a common width over t times the wider box's, so the centres are
+        // within this many of either box's widths.
+        let reach = (1.0 - self.overlap) * (0.5 / self.overlap).max(1.0) + 1e-3;
+        let covered_by = |bounds: Bounds| -> Vec<u32> {
+            let start = by_x.partition_point(|other| other.0.x < bounds.x - reach * bounds.w);
+            let near = by_x[start..].iter().take_while(|o| o.0.x <= bounds.x + reach * bounds.w);
+            near.filter(|other| self.covers(bounds, other.0)).map(|other| other.1).collect()
+        };
+
+        let mut ranked = vec![Vec::new(); candidates.first().map_or(0, |c| c.scores.len())];
+        for (index, candidate) in candidates.iter().enumerate() {
+            for (rank, &score) in ranked.iter_mut().zip(candidate.scores) {
+                if score > threshold {
+                    // The bits of positive floats are in the floats' order.
+                    rank.push(u64::from(!score.to_bits()) << 32 | index as u64);
+                }
+            }
+        }
+        let mut covered = vec![None; candidates.len()];
+        let mut suppressed_in = vec![usize::MAX; candidates.len()];
+        let mut survivors = Vec::new();
+        for (class, mut rank) in ranked.into_iter().enumerate() {
+            rank.sort_unstable();
+            for index in rank.into_iter().map(|key| key as u32 as usize) {
+                if suppressed_in[index] != class {
+                    let Candidate { bounds, scores } = candidates[index];
+                    survivors.push(Detection { class, score: scores[class], bounds });
+                    for &other in &*covered[index].get_or_insert_with(|| covered_by(bounds)) {
+                        suppressed_in[other as usize] = class;
+                    }
+                }
+            }
+        }
+        survivors.sort_by(|a, b| b.score.total_cmp(&a.score));
+        survivors
+    }
+}

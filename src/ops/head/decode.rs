@@ -1,0 +1,85 @@
+//! Inference: the heads' inputs become boxes with scores; see `candidates.cl`.
+
+use anyhow::Result;
+
+use super::{Cells, region, softmax, yolo};
+use crate::args;
+use crate::config::{LayerKind, Network};
+use crate::ops::{Plan, Replay, Slice, Tensor};
+
+/// The values of a record before its scores.
+const HEADER: usize = 5;
+
+/// Where a plan leaves its boxes.
+#[derive(Clone, Copy, Debug)]
+pub struct Candidates {
+    records: Slice,
+    count: Slice,
+    /// The boxes that the heads predict for one image.
+    slots: usize,
+    record_len: usize,
+}
+
+/// Adds the launches that keep each box with a score over `threshold`, and all of a classifier's
+/// scores. `heads` are each head's layer and input.
+pub fn decode(
+    plan: &mut Plan,
+    network: &Network,
+    heads: &[(usize, Tensor)],
+    threshold: f32,
+) -> Candidates {
+    let kind = |layer: usize| &network.nodes[layer].layer.kind;
+    let slots_of = |&(layer, x): &(usize, Tensor)| {
+        x.height * x.width * kind(layer).anchors_per_cell().unwrap_or(1)
+    };
+    let (slots, record_len) = (heads.iter().map(slots_of).sum(), HEADER + network.classes);
+    let batch = heads.first().map_or(0, |(_, x)| x.batch);
+    let (records, count) = (plan.floats(batch * slots * record_len), plan.constant(&[0u32]));
+    plan.keep(records.buffer);
+    let mut first = 0usize;
+    for head @ &(layer, x) in heads {
+        let cells = Cells::new(plan, kind(layer), x);
+        let args = args![x, records, count, first, slots, threshold];
+        match kind(layer) {
+            LayerKind::Region(head) => region::decode(plan, head, cells, args),
+            LayerKind::Yolo(head) => yolo::decode(plan, head, network.input, cells, args),
+            LayerKind::Softmax(head) => softmax::decode(plan, head, x, records, count),
+            other => unreachable!("{} is no head", other.name()),
+        }
+        first += slots_of(head);
+    }
+    Candidates { records, count, slots, record_len }
+}
+
+impl Candidates {
+    /// Waits for the device, takes the boxes of the last run, and makes room for the next.
+    pub fn take(&self, replay: &Replay) -> Result<Boxes> {
+        let count = replay.read::<u32>(self.count)?[0] as usize;
+        let values = replay.read(self.records.part(0, count * self.record_len))?;
+        replay.plan.target.device.queue().zero(replay.buffer(self.count)?)?;
+        Ok(Boxes { layout: *self, values })
+    }
+}
+
+/// A mini-batch's boxes on the host.
+pub struct Boxes {
+    layout: Candidates,
+    values: Vec<f32>,
+}
+
+impl Boxes {
+    /// For each of the first `images`, its boxes (centre and size, in fractions of the input) and
+    /// their scores, in the order of the heads' slots.
+    pub fn by_image(&self, images: usize) -> Vec<Vec<([f32; 4], &[f32])>> {
+        let number = |record: &&[f32]| record[0].to_bits() as usize;
+        let mut records: Vec<_> = self.values.chunks(self.layout.record_len).collect();
+        records.sort_by_cached_key(number);
+        let mut boxes = vec![Vec::new(); images];
+        for record in records {
+            if let Some(boxes) = boxes.get_mut(number(&record) / self.layout.slots) {
+                boxes.push(([record[1], record[2], record[3], record[4]], &record[HEADER..]));
+            }
+        }
+        boxes
+    }
+}
