@@ -1,7 +1,9 @@
 //! Convolution in its three passes, and the table of its variants.
 
+mod gather;
 mod naive;
 mod shape;
+mod simd;
 
 use anyhow::Result;
 pub use shape::{ConvShape, Direction, Problem};
@@ -45,7 +47,7 @@ pub enum Pass {
 pub type Planner = fn(&mut Plan, &Conv, &Tiling) -> Option<Moments>;
 
 /// In the order that `auto` tries them.
-pub static VARIANTS: &[Variant<Problem, Planner>] = &[naive::VARIANT];
+pub static VARIANTS: &[Variant<Problem, Planner>] = &[simd::DIRECT, naive::VARIANT];
 
 /// Whether `precision = "auto"` may be bf16 with the convolution variant that `kernels` names.
 pub(super) fn suits_bf16(kernels: &Kernels) -> bool {

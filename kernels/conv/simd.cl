@@ -1,0 +1,209 @@
+// Convolution for CPUs: each work-group is one item, which keeps a block of ROWS x VECTORS
+// vectors in registers and multiplies broadcast values of one matrix by vectors of the other.
+//
+// Defines  LANES, ROWS (4 or 8), RUN (pixels that a weight gradient gathers at a time), ACTIVATION
+
+#define VECTORS 3
+#define PANEL (VECTORS * LANES)
+#define UNROLL _Pragma("unroll")
+#define ROLLED _Pragma("nounroll")
+
+// Calls `function` with the vectors that `columns` need as a constant, so that it can unroll.
+#define BY_VECTORS(columns, function, ...)                 \
+    if ((columns) > 2 * LANES) function(3, __VA_ARGS__);   \
+    else if ((columns) > LANES) function(2, __VA_ARGS__);  \
+    else function(1, __VA_ARGS__)
+
+#define EACH_SUM(vectors)                   \
+    UNROLL for (int i = 0; i < ROWS; i++)   \
+        UNROLL for (int v = 0; v < VECTORS; v++) if (v < (vectors))
+
+// The cells of one register block, by where their first taps read.
+typedef struct {
+    int row[ROWS], column[ROWS], pixel[ROWS];
+} Block;
+
+// A block's product with one panel. No tap of an `interior` block is in the padding.
+INLINE void multiply_block(int vectors, bool interior, Gather g, const Block *block,
+                           __global const float *from, int stride, __global const float *zeros,
+                           __global const float *panel, lanes result[VECTORS][ROWS]) {
+    lanes sums[VECTORS][ROWS];
+    EACH_SUM(vectors) sums[v][i] = 0.0f;
+    __global const float *left[ROWS];
+    UNROLL for (int i = 0; i < ROWS; i++) left[i] = from + block->pixel[i] * stride;
+    ROLLED for (int down = 0; down < g.taps_down; down++) {
+        ROLLED for (int across = 0; across < g.taps_across; across++) {
+            Tap tap = {down * g.tap_step, across * g.tap_step, 0};
+            ptrdiff_t k = tap_offset(g, tap, stride);
+            if (!interior) {
+                UNROLL for (int i = 0; i < ROWS; i++) {
+                    bool inside = is_inside(g, block->row[i] + tap.down, block->column[i] + tap.across);
+                    left[i] = inside ? from + block->pixel[i] * stride + k : zeros;
+                }
+                k = 0;
+            }
+            __global const float *right = panel;
+            ROLLED for (ptrdiff_t end = k + g.from_channels; k < end; k++, right += PANEL) {
+                EACH_SUM(vectors) sums[v][i] += left[i][k] * load_lanes(right + v * LANES);
+            }
+            panel += g.from_padded * PANEL;
+        }
+    }
+    EACH_SUM(vectors) result[v][i] = sums[v][i];
+}
+
+// conv_simd_product: `to` = the gathered `from` times `packed`, which is a forward pass or one
+// phase of an input gradient.
+//
+// Reads    packed[planes][panels][gathered][PANEL], zeros[from_channels]
+// Writes   to, overwritten or added to; moments[chunks][3][to_padded] if wanted
+// Launch   a group per panel, `chunk` cells and plane
+__kernel GROUP(1, 1) void conv_simd_product(
+    CONST_TENSOR(from), SLICE(const float, packed), TENSOR(to), Gather g, uint from_plane,
+    uint packed_plane, uint to_plane, SLICE(const float, bias), uint has_bias, uint accumulate,
+    SLICE(float, moments), uint has_moments, SLICE(const float, zeros), uint chunk) {
+    int first_channel = get_group_id(0) * PANEL, plane = get_group_id(2);
+    int columns = min(PANEL, g.to_padded - first_channel);
+    int first = get_group_id(1) * chunk, end = min(first + (int)chunk, cell_count(g));
+    __global const float *source = START(from) + plane * from_plane;
+    __global const float *panel = START(packed) + plane * packed_plane + first_channel * gathered_count(g);
+    int last_down = (g.taps_down - 1) * g.tap_step, last_across = (g.taps_across - 1) * g.tap_step;
+
+    Tally tallies[VECTORS];
+    Cell cell = cell_at(g, first), one = {0, 0, 1};
+    for (int at = first; at < end; at += ROWS) {
+        int count = min(ROWS, end - at), target[ROWS];
+        Block block;
+        bool interior = true;
+        if (count == ROWS && cell.column + ROWS <= g.columns) {
+            int row = source_row(g, cell), column = source_column(g, cell);
+            UNROLL for (int i = 0; i < ROWS; i++) {
+                block.row[i] = row;
+                block.column[i] = column + i * g.from_step;
+                block.pixel[i] = source_pixel(g, cell) + i * g.from_step;
+                target[i] = target_pixel(g, cell) + i * g.to_step;
+            }
+            int last = column + (ROWS - 1) * g.from_step;
+            interior = is_inside(g, row, column) & is_inside(g, row + last_down, last + last_across);
+            cell.column += ROWS - 1;
+            cell = add_cells(g, cell, one);
+        } else {
+            ROLLED for (int i = 0; i < ROWS; i++) { // rows past the end repeat the last cell
+                int row = block.row[i] = source_row(g, cell);
+                int column = block.column[i] = source_column(g, cell);
+                block.pixel[i] = source_pixel(g, cell);
+                target[i] = target_pixel(g, cell);
+                interior &= is_inside(g, row, column) & is_inside(g, row + last_down, column + last_across);
+                if (at + i + 1 < end) cell = add_cells(g, cell, one);
+            }
+        }
+
+        lanes sums[VECTORS][ROWS];
+        if (interior) {
+            BY_VECTORS(columns, multiply_block, true, g, &block, source, from_stride, 0, panel, sums);
+        } else {
+            BY_VECTORS(columns, multiply_block, false, g, &block, source, from_stride, START(zeros), panel, sums);
+        }
+
+        ROLLED for (int v = 0; v * LANES < columns; v++) {
+            int channel = first_channel + v * LANES, room = g.to_padded - channel;
+            __global float *out = START(to) + plane * to_plane + channel;
+            if (has_moments) {
+                Tally tally = {sums[v][0], (lanes)(0.0f), (lanes)(0.0f)};
+                if (at > first) tally = tallies[v];
+                ROLLED for (int i = 0; i < count; i++) {
+                    tally = add_sample(tally, sums[v][i]);
+                    store_within(out + target[i] * to_stride, sums[v][i], room);
+                }
+                tallies[v] = tally;
+                continue;
+            }
+            lanes offset = has_bias ? load_within(START(bias) + channel, room) : (lanes)(0.0f);
+            ROLLED for (int i = 0; i < count; i++) {
+                __global float *place = out + target[i] * to_stride;
+                lanes sum = sums[v][i] + (accumulate ? load_within(place, room) : offset);
+                store_within(place, keep_lanes(ACTIVATE(sum), g.to_channels - channel), room);
+            }
+        }
+    }
+    for (int v = 0; has_moments && v * LANES < columns; v++)
+        store_moments(START(moments), get_group_id(1), g.to_padded, first_channel + v * LANES,
+                      tallies[v], end - first);
+}
+
+// ROWS filters' sums over `count` pixels, against one gathered panel.
+INLINE void correlate_block(int vectors, __global const float *delta, int stride,
+                            const lanes *panel, int count, __global float *out, int out_stride,
+                            int room, bool add) {
+    lanes sums[VECTORS][ROWS];
+    EACH_SUM(vectors) sums[v][i] = 0.0f;
+    ROLLED for (int k = 0; k < count; k++, delta += stride, panel += VECTORS) {
+        EACH_SUM(vectors) sums[v][i] += delta[i] * panel[v];
+    }
+    if (room >= vectors * LANES) {
+        EACH_SUM(vectors) {
+            __global float *place = out + i * out_stride + v * LANES;
+            if (add) sums[v][i] += PASTE(vload, LANES)(0, place);
+            PASTE(vstore, LANES)(sums[v][i], 0, place);
+        }
+        return;
+    }
+    lanes rows[ROWS][VECTORS];
+    EACH_SUM(vectors) rows[i][v] = sums[v][i];
+    ROLLED for (int i = 0; i < ROWS; i++) {
+        ROLLED for (int column = 0; column < room; column += 4) {
+            __global float *place = out + i * out_stride + column;
+            float4 sum = ((const float4 *)rows[i])[column / 4];
+            store4(place, add ? load4(place) + sum : sum);
+        }
+    }
+}
+
+// conv_simd_correlation: the transpose of `to` times the gathered `from`, which is a weight gradient.
+//
+// Writes   out[parts][planes][to_padded][gathered], as `update` says
+// Launch   a group per `span` columns (whole panels), `chunk` cells (a part) and plane
+// Order    RUN cells are summed at a time, and the runs in order
+__kernel GROUP(1, 1) void conv_simd_correlation(CONST_TENSOR(from), CONST_TENSOR(to),
+                                                SLICE(float, out), Gather g, uint from_plane,
+                                                uint to_plane, uint update, Clock clock, uint chunk,
+                                                uint span) {
+    int part = get_group_id(1), plane = get_group_id(2), gathered = gathered_count(g);
+    int first = part * chunk, end = min(first + (int)chunk, cell_count(g));
+    int first_column = get_group_id(0) * span, end_column = min(first_column + (int)span, gathered);
+    __global const float *source = START(from) + plane * from_plane;
+    __global float *sums = START(out) + (part * get_num_groups(2) + plane) * g.to_padded * gathered;
+    int unit = g.from_padded % LANES == 0 ? LANES : g.from_padded % 8 == 0 ? 8 : 4;
+
+    lanes panel[RUN * VECTORS];
+    for (int i = 0; i < RUN * VECTORS; i++) panel[i] = 0.0f;
+    Cell cell = cell_at(g, first), one = {0, 0, 1};
+    for (int at = first; at == first || at < end; at += RUN) {
+        int count = min(RUN, end - at), rows[RUN], columns[RUN], offsets[RUN];
+        ROLLED for (int k = 0; k < count; k++, cell = add_cells(g, cell, one)) {
+            rows[k] = source_row(g, cell);
+            columns[k] = source_column(g, cell);
+            offsets[k] = source_pixel(g, cell) * from_stride;
+        }
+        for (int column = first_column; column < end_column; column += PANEL) {
+            int room = min(PANEL, gathered - column);
+            ROLLED for (int j = 0; j < room; j += unit) {
+                Tap tap = tap_at(g, column + j);
+                __global const float *tapped = source + tap_offset(g, tap, from_stride);
+#define GATHER(type, load)                                                          \
+    ROLLED for (int k = 0; k < count; k++)                                          \
+        *(type *)((float *)panel + k * PANEL + j) =                                 \
+            is_inside(g, rows[k] + tap.down, columns[k] + tap.across) ? load(tapped + offsets[k]) \
+                                                                      : (type)(0.0f)
+                if (unit == LANES) GATHER(lanes, load_lanes);
+                else if (unit == 8) GATHER(float8, load8);
+                else GATHER(float4, load4);
+            }
+            for (int filter = 0; filter < g.to_padded; filter += ROWS) {
+                BY_VECTORS(room, correlate_block, AT(to, at, plane * to_plane + filter), to_stride,
+                           panel, count, sums + filter * gathered + column, gathered, room,
+                           at > first || adds(update, clock));
+            }
+        }
+    }
+}

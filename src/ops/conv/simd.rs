@@ -1,0 +1,128 @@
+//! Dense convolution for CPUs: explicit vectors across channels, and no barriers.
+
+use super::gather::{self, Epilogue, Gather, Multiplier, Operands, Panels, Update};
+use super::{Planner, Problem};
+use crate::config::Activation;
+use crate::opencl::{Grid, Source};
+use crate::ops::batchnorm::Moments;
+use crate::ops::{Arg, Plan, Slice, Target, Tiling, Variant};
+use crate::{args, kernel};
+
+pub const DIRECT: Variant<Problem, Planner> = Variant {
+    name: "simd/direct",
+    summary: "implicit GEMM in a CPU's vector registers",
+    runs_on,
+    tilings: |target, problem| if gather::is_dense(problem) { tilings(target) } else { vec![] },
+    preferred: |_, _| true,
+    plan: gather::direct::<Simd>,
+};
+
+/// The vectors across a register block, as in the kernel.
+const VECTORS: usize = 3;
+/// The cells that a weight gradient gathers at a time: a panel of them fits a first-level cache.
+const RUN: usize = 128;
+/// The values that one group should revisit: a share of a second-level cache.
+const CACHED: usize = 64 << 10;
+/// Enough groups for each core that the last ones end close together.
+const GROUPS_PER_CORE: usize = 8;
+
+fn runs_on(target: &Target) -> Result<(), &'static str> {
+    if target.is_cpu() { gather::needs_f32(target) } else { Err("needs a CPU") }
+}
+
+/// A block takes 28 of AVX-512's 32 registers. The narrow one fills AVX2's 16, or NEON's 32 in pairs.
+fn tilings(target: &Target) -> Vec<Tiling> {
+    let blocks = [(16, 8), (8, 4)].into_iter();
+    let fitting = blocks.filter(|&(lanes, _)| lanes <= target.info().vector_width.max(8));
+    fitting.map(|(lanes, rows)| [("LANES", lanes), ("ROWS", rows)].into()).collect()
+}
+
+struct Simd {
+    source: Source,
+    rows: usize,
+    panel: usize,
+    wanted_groups: usize,
+}
+
+impl Simd {
+    /// The columns of a weight gradient that one group takes. Each group reads all of `to`, so a
+    /// small gradient is split by cells alone.
+    fn span(&self, gather: &Gather) -> usize {
+        let panels = gather.depth().div_ceil(self.panel);
+        let spans = panels.div_ceil((CACHED / gather.width() / self.panel).max(1));
+        panels.div_ceil(spans) * self.panel
+    }
+}
+
+impl Multiplier for Simd {
+    fn new(target: &Target, tiling: &Tiling) -> Self {
+        let source = kernel!("conv/gather.cl", "conv/lanes.cl", "conv/simd.cl");
+        Self {
+            source: source.tiling(tiling).define("RUN", RUN).activation(Activation::Linear),
+            rows: tiling["ROWS"],
+            panel: VECTORS * tiling["LANES"],
+            wanted_groups: GROUPS_PER_CORE * target.info().compute_units,
+        }
+    }
+
+    fn panels(&self, gather: &Gather) -> Panels {
+        Panels::new(gather, self.panel, 4)
+    }
+
+    fn multiply(
+        &self,
+        plan: &mut Plan,
+        operands: &Operands,
+        packed: Slice,
+        epilogue: Epilogue,
+    ) -> Option<Moments> {
+        let Operands { gather, from, to, planes, from_plane, to_plane } = *operands;
+        let panels = self.panels(&gather);
+        let chunks = (self.wanted_groups.div_ceil(panels.count * planes))
+            .max(gather.cells().div_ceil((CACHED / from.padded).clamp(128, 512)));
+        let chunk = gather.cells().div_ceil(chunks).next_multiple_of(self.rows);
+        let chunks = gather.cells().div_ceil(chunk);
+        let moments = epilogue.moments(plan, chunks, gather.width());
+        let zeros = plan.constant(&vec![0f32; from.padded]);
+        let args = [
+            args![from, packed, to, gather, from_plane, panels.len(), to_plane],
+            epilogue.args(moments, packed),
+            args![zeros, chunk],
+        ];
+        let grid = Grid { groups: [panels.count, chunks, planes], items: [1; 3] };
+        let source = self.source.clone().activation(epilogue.activation);
+        plan.launch(&source, "conv_simd_product", grid, args.concat()).flops = operands.flops();
+        moments
+    }
+
+    fn parts(&self, gather: &Gather, planes: usize) -> usize {
+        let groups = gather.depth().div_ceil(self.span(gather)) * planes;
+        (self.wanted_groups / 2).div_ceil(groups).min(gather.cells().div_ceil(RUN))
+    }
+
+    fn correlate(
+        &self,
+        plan: &mut Plan,
+        operands: &Operands,
+        out: Slice,
+        parts: usize,
+        update: Update,
+    ) {
+        let Operands { gather, from, to, planes, from_plane, to_plane } = *operands;
+        let (span, chunk) = (self.span(&gather), gather.cells().div_ceil(parts));
+        let grid = Grid { groups: [gather.depth().div_ceil(span), parts, planes], items: [1; 3] };
+        let args = args![
+            from,
+            to,
+            out,
+            gather,
+            from_plane,
+            to_plane,
+            update as u32,
+            Arg::Clock,
+            chunk,
+            span
+        ];
+        plan.launch(&self.source, "conv_simd_correlation", grid, args).flops = operands.flops();
+    }
+}
