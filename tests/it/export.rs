@@ -1,0 +1,90 @@
+//! `trainer export`, and Darknet's own files going in and out.
+
+use std::fs;
+
+use tempfile::tempdir;
+use trainer::config::Config;
+use trainer::format::{Weights, darknet};
+
+use crate::common::{Run, repository, shared, trainer};
+
+#[test]
+fn weights_survive_a_checkpoint_byte_for_byte() {
+    let golden = ["classifier", "depthwise"].map(|case| repository(&format!("tests/golden/{case}")));
+    let golden = golden.map(|case| (case.join("net.cfg"), case.join("before.weights")));
+    let pretrained = shared("pretrained/yolo-fastest-1.1.cfg");
+    let pretrained = pretrained.map(|cfg| (cfg.clone(), cfg.with_extension("weights")));
+    for (cfg, weights) in golden.into_iter().chain(pretrained) {
+        let folder = tempdir().unwrap();
+        trainer(&folder, "export --to a.safetensors").arg(&cfg).arg("--weights").arg(&weights).succeeds();
+        trainer(&folder, "export a.safetensors --to new/b.weights").succeeds();
+        let exported = folder.path().join("new/b.weights");
+        assert!(fs::read(&exported).unwrap()[12..] == fs::read(weights).unwrap()[12..]);
+        let [before, after] = [cfg, exported.with_extension("cfg")].map(|cfg| Config::load(&cfg, &[]));
+        assert_eq!(after.unwrap(), before.unwrap());
+    }
+}
+
+#[test]
+fn export_replaces_only_its_own_files() {
+    let folder = tempdir().unwrap();
+    let path = |name: &str| folder.path().join(name);
+    for name in ["net.cfg", "before.weights", "x.names"] {
+        fs::copy(repository("tests/golden/region").join(name), path(name)).unwrap();
+    }
+    let export = |to: &str| {
+        trainer(&folder, &format!("export net.cfg --weights before.weights --names x.names --to {to}"))
+    };
+    let original = fs::read(path("net.cfg")).unwrap();
+    export("./before.weights").fails_with("is an input");
+    export("net.weights").succeeds();
+    assert_eq!(fs::read(path("net.cfg")).unwrap(), original);
+    assert_eq!(fs::read(path("net.names")).unwrap(), fs::read(path("x.names")).unwrap());
+
+    fs::write(path("mine.cfg"), "# notes").unwrap();
+    export("mine.weights").fails_with("mine.cfg is not from an export");
+    assert!(!path("mine.weights").exists());
+    fs::write(path("config.toml"), "").unwrap();
+    export("last.safetensors").fails_with("belongs to a run");
+    export("out.pt").exits(2);
+
+    export("out.weights").succeeds();
+    export("out.weights --set net.width=64").succeeds();
+    assert_eq!(Config::load(&path("out.cfg"), &[]).unwrap().net.width, 64);
+    trainer(&folder, "export net.cfg --to a.onnx").fails_with("add --weights FILE");
+    trainer(&folder, "export out.weights --to a.onnx").fails_with("name its .cfg");
+}
+
+#[test]
+fn stock_networks_load_and_are_as_large_as_darknets_files() {
+    let Some(nets) = shared("nets") else { return };
+    let mut configs = std::collections::HashMap::new();
+    for file in fs::read_dir(nets).unwrap().map(|entry| entry.unwrap().path()) {
+        let config = Config::load(&file, &[]).unwrap();
+        assert!(config.source.warnings.iter().all(|warning| warning.contains("has no effect")));
+        assert_eq!(Config::parse(&config.to_toml(), "a.toml", &[]).unwrap(), config);
+        configs.insert(file.file_stem().unwrap().to_str().unwrap().to_owned(), config);
+    }
+    let folder = tempdir().unwrap();
+    let file = folder.path().join("zeros.weights");
+    for (name, preset, bytes) in [
+        ("darknet19", None, 83_427_124),
+        ("yolov2-tiny-voc", Some("yolov2-tiny"), 63_471_560),
+        ("yolov2-voc", Some("yolov2-voc"), 202_704_264),
+        ("yolov3-tiny", None, 35_434_956),
+        ("yolov4-tiny", Some("yolov4-tiny"), 24_251_276),
+        ("yolov4", None, 257_717_640),
+    ] {
+        let network = configs[name].network().unwrap();
+        darknet::write(&file, &network, &Weights::default(), 0).unwrap();
+        fs::File::options().write(true).open(&file).unwrap().set_len(bytes).unwrap();
+        let layers = darknet::WeightsFile::open(&file).unwrap().layers_in(&network);
+        assert_eq!(layers, Some(network.nodes.len()), "{name}");
+        let Some(preset) = preset else { continue };
+        let classes = [format!("net.classes={}", network.classes)];
+        let preset = Config::load(&repository(&format!("cfg/{preset}.toml")), &classes).unwrap();
+        for (ours, stock) in preset.network().unwrap().nodes.iter().zip(&network.nodes) {
+            assert!(ours == stock || (ours.is_head() && ours.input == stock.input), "{ours:?}");
+        }
+    }
+}
