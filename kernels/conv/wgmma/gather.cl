@@ -1,0 +1,215 @@
+// conv_wgmma: the forward pass or the input gradient, as a product of pixels by output channels.
+//
+// Reads    maps: the source, the weights, and the destination of each phase
+// Writes   the destination, overwritten or added to; moments[parts][3][padded filters]
+// Defines  BACKWARD; MOMENTS; BIAS, with ACTIVATION
+//          WARPGROUPS, each with BLOCKS blocks of 64 pixels by TILE_N output channels
+//          TILE_K source channels a step; STAGES steps in flight; STORES in flight for each warp
+//          HALO: 0, or the number of steps in a tile, when all weights stay in shared memory
+// Launch   a multiple of `columns` groups, each of the warpgroups and one loading warp. A group
+//          keeps its output channels, and walks over pixels.
+// Order    fixed: source channels, then taps
+//
+// With a stride, the input gradient has stride^2 phases. Each is a dense convolution with some of
+// the taps, and writes every stride-th row and column.
+
+#define WARPS (4 * WARPGROUPS)
+#define TILE_BLOCKS (WARPGROUPS * BLOCKS)
+#define ROW_BYTES (2 * TILE_K)
+#define CHUNK LEAST(TILE_N, 64) // output channels in one swizzled tile
+#define CHUNKS (TILE_N / CHUNK)
+#define BOX_BYTES ((HALO ? HALO_SIDE * HALO_SIDE : 64) * ROW_BYTES)
+#define BLOCK_BYTES ROUND_UP(BOX_BYTES, 1024)
+#define TAP_BYTES (TILE_N * ROW_BYTES)
+#define STAGE_BYTES (TILE_BLOCKS * BLOCK_BYTES + (HALO ? 0 : ROUND_UP(TAP_BYTES, 1024)))
+#define RESIDENT_BYTES ROUND_UP(HALO * 9 * TAP_BYTES, 1024)
+#define STORE_BYTES (16 * 2 * CHUNK)
+
+// The taps of one phase along one axis. Tap i is `tap + i * phases` of the window, and reads the
+// source at `offset + i * step` from the pixel's own place.
+typedef struct {
+    int count, tap, offset, step;
+} Taps;
+
+INLINE Taps taps_of(Geometry g, int phase) {
+    if (!BACKWARD) return (Taps){g.size, 0, -g.padding, g.dilation};
+    if (g.stride == 1) return (Taps){g.size, 0, g.padding, -g.dilation};
+    uint offset = (uint)(phase + g.padding) / g.stride, tap = phase + g.padding - offset * g.stride;
+    return (Taps){(g.size - tap + g.stride - 1) / (uint)g.stride, tap, offset, -1};
+}
+
+// Weights lie as [filter][tap][channel], so their rows run along k forward and along n backward.
+INLINE void load_weights(uint to, Map weights, int tap, int k, int n, uint full) {
+    if (!BACKWARD) box_load(to, weights, (int4)(k, tap, n, 0), full);
+#pragma unroll
+    for (int c = 0; BACKWARD && c < CHUNKS; c++)
+        box_load(to + c * TAP_BYTES / CHUNKS, weights, (int4)(n + c * CHUNK, tap, k, 0), full);
+}
+
+INLINE ulong weights_operand(uint address) {
+    return BACKWARD ? operand(address, 2 * CHUNK, 16 * CHUNK, TAP_BYTES / CHUNKS)
+                    : operand(address, ROW_BYTES, 8 * ROW_BYTES, 0);
+}
+#define WEIGHTS_K16_BYTES (BACKWARD ? 16 * 2 * CHUNK : 32)
+
+__kernel GROUP(32 * WARPS + 32, 1) void conv_wgmma(
+    SLICE(const uchar, maps), CONST_TENSOR(source), SLICE(const stored, w), TENSOR(destination),
+    SLICE(float, extra), Geometry g, Blocks blocks, uint columns, uint accumulate) {
+    SHARED(stages, STAGES * STAGE_BYTES + RESIDENT_BYTES + WARPS * STORES * STORE_BYTES + RING_BYTES);
+    const uint resident = stages + STAGES * STAGE_BYTES, outgoing = resident + RESIDENT_BYTES;
+    const Map source = START(maps), weights = source + MAP_BYTES, results = weights + MAP_BYTES;
+    const uint warp = warp_index(), lane = get_local_id(0) % 32;
+    if (get_local_id(0) < 3) map_prefetch(source + lane * MAP_BYTES);
+    Ring ring = ring_init(outgoing + WARPS * STORES * STORE_BYTES, STAGES, WARPS);
+
+    const uint part = get_group_id(0) / columns, parts = get_num_groups(0) / columns;
+    const int n = (get_group_id(0) - part * columns) * TILE_N;
+    const int depth = BACKWARD ? g.padded_filters : g.padded_channels;
+    const int phases = BACKWARD && !HALO ? g.stride : 1, stride = BACKWARD ? 1 : g.stride;
+
+    if (warp == WARPS) {
+        if (!elected()) return;
+        if (HALO) barrier_expect(ring_spare(ring), HALO * 9 * TAP_BYTES);
+        for (int i = 0; i < HALO * 9; i++)
+            load_weights(resident + i * TAP_BYTES, weights, BACKWARD ? 8 - i % 9 : i % 9, i / 9 * TILE_K, n, ring_spare(ring));
+        for (uint first = part * TILE_BLOCKS; first < blocks.count; first += parts * TILE_BLOCKS) {
+            int3 origins[TILE_BLOCKS];
+#pragma unroll
+            for (int b = 0; b < TILE_BLOCKS; b++) origins[b] = block_origin(blocks, first + b) * (int3)(stride, stride, 1);
+            for (int phase_y = 0; phase_y < phases; phase_y++)
+            for (int phase_x = 0; phase_x < phases; phase_x++) {
+                Taps ys = taps_of(g, phase_y), xs = taps_of(g, phase_x);
+                if (HALO) xs = ys = (Taps){1, 0, BACKWARD ? g.padding - 2 : -g.padding, 0};
+#pragma unroll 1
+                for (int k = 0; k < depth; k += TILE_K)
+#pragma unroll 1
+                for (int y = 0; y < ys.count; y++)
+#pragma unroll 1
+                for (int x = 0; x < xs.count; x++) {
+                    uint to = stages + ring.stage * STAGE_BYTES, full = ring_full(ring);
+                    int3 shift = (int3)(xs.offset + x * xs.step, ys.offset + y * ys.step, 0);
+                    int tap = (ys.tap + y * phases) * g.size + xs.tap + x * phases;
+                    ring_acquire(ring, TILE_BLOCKS * BOX_BYTES + (HALO ? 0 : TAP_BYTES));
+#pragma unroll
+                    for (int b = 0; b < TILE_BLOCKS; b++) box_load(to + b * BLOCK_BYTES, source, (int4)(k, origins[b] + shift), full);
+                    if (!HALO) load_weights(to + TILE_BLOCKS * BLOCK_BYTES, weights, tap, k, n, full);
+                    ring_advance(&ring);
+                }
+            }
+        }
+        return;
+    }
+
+    float d[BLOCKS][TILE_N / 2];
+    float4 sums[CHUNKS]; // of two channels and of their squares
+#pragma unroll
+    for (int c = 0; c < CHUNKS; c++) sums[c] = 0.0f;
+    uint rows = 0, stores = 0;
+    const uint own_block = warp / 4 * BLOCKS, own_row = warp % 4 * 16;
+    if (HALO) barrier_wait(ring_spare(ring), 0);
+
+    for (uint first = part * TILE_BLOCKS; first < blocks.count; first += parts * TILE_BLOCKS)
+    for (int phase_y = 0; phase_y < phases; phase_y++)
+    for (int phase_x = 0; phase_x < phases; phase_x++) {
+        const int taps = taps_of(g, phase_y).count * taps_of(g, phase_x).count;
+        const int steps = HALO ? HALO : (depth + TILE_K - 1) / TILE_K * taps;
+        uint previous = 0;
+#pragma unroll 1
+        for (int step = 0; step < steps; step++) {
+            uint stage = stages + ring.stage * STAGE_BYTES;
+            ulong a = operand(stage + own_block * BLOCK_BYTES, ROW_BYTES, (HALO ? HALO_SIDE : 8) * ROW_BYTES, 0);
+            ulong b = weights_operand(HALO ? resident + step * 9 * TAP_BYTES : stage + TILE_BLOCKS * BLOCK_BYTES);
+            barrier_wait(ring_full(ring), ring.parity);
+            multiplies_begin();
+#pragma unroll
+            for (int tap = 0; tap < (HALO ? 9 : 1); tap++)
+#pragma unroll
+            for (int k = 0; k < TILE_K / 16; k++)
+#pragma unroll
+            for (int i = 0; i < BLOCKS; i++) {
+                uint pixels = i * BLOCK_BYTES + (tap / 3 * HALO_SIDE + tap % 3) * ROW_BYTES + 32 * k;
+                multiply(d[i], a + pixels / 16, b + (tap * TAP_BYTES + k * WEIGHTS_K16_BYTES) / 16, step | tap | k);
+            }
+            multiplies_commit();
+            multiplies_wait(1);
+            if (step > 0) ring_release(previous);
+            previous = ring_empty(ring);
+            ring_advance(&ring);
+        }
+        multiplies_wait(0);
+        ring_release(previous);
+
+        // Each warp sends its 16 pixels out through buffers of its own, a chunk at a time.
+#pragma unroll
+        for (int i = 0; i < BLOCKS; i++) {
+            accumulators_ready(d[i]);
+            const int3 origin = block_origin(blocks, first + own_block + i);
+            const int3 whole = (int3)(blocks.width, blocks.height, blocks.batch);
+            const bool upper = !MOMENTS || all(origin + block_pixel(blocks, own_row + lane / 4) < whole);
+            const bool lower = !MOMENTS || all(origin + block_pixel(blocks, own_row + lane / 4 + 8) < whole);
+            rows += upper + lower;
+#pragma unroll
+            for (int c = 0; c < CHUNKS; c++) {
+                const uint buffer = outgoing + (warp * STORES + stores++ % STORES) * STORE_BYTES;
+                if (elected()) box_stores_wait(STORES - 1);
+                sync_warp();
+#pragma unroll
+                for (int j = 0; j < CHUNK; j += 16) {
+                    const float *from = d[i] + (c * CHUNK + j) / 2;
+                    float8 v = (float8)(from[0], from[1], from[2], from[3], from[4], from[5], from[6], from[7]);
+#if BIAS
+                    int4 filters = n + c * CHUNK + j + (int)lane % 4 * 2 + (int4)(0, 1, 8, 9);
+                    __global const float2 *bias = (__global const float2 *)START(extra);
+                    float4 add = (float4)(bias[min(filters.x, g.padded_filters - 2) / 2], bias[min(filters.z, g.padded_filters - 2) / 2]);
+                    v += (float8)(add.xyxy, add.zwzw);
+                    v = ACTIVATE(v);
+                    if (ACTIVATE(0.0f) != 0.0f) v = (int8)(filters.xyxy, filters.zwzw) < g.filters ? v : 0.0f;
+#endif
+                    uint4 packed = (uint4)(upper ? pack_bf16(v.s0, v.s1) : 0, lower ? pack_bf16(v.s2, v.s3) : 0,
+                                           upper ? pack_bf16(v.s4, v.s5) : 0, lower ? pack_bf16(v.s6, v.s7) : 0);
+                    store_matrices(buffer + swizzled(lane % 16 * 2 * CHUNK + 2 * j + lane / 16 * 16, 2 * CHUNK), packed);
+                }
+                fence_for_copies();
+                sync_warp();
+                Map result = results + (phase_y * phases + phase_x) * MAP_BYTES;
+                int4 at = (int4)(n + c * CHUNK, origin + block_pixel(blocks, own_row));
+                if (elected()) box_store(buffer, result, at, BACKWARD && accumulate);
+#pragma unroll
+                for (int word = 0; MOMENTS && word < STORE_BYTES / 4; word += 32) {
+                    float2 v = unpack_bf16(shared_load(buffer + swizzled(4 * (word + lane), 2 * CHUNK)));
+                    sums[c] += (float4)(v, v * v);
+                }
+            }
+        }
+    }
+    if (elected()) box_stores_wait(0);
+
+#if MOMENTS
+    // The stages are free now, and take each warp's count and each lane's sums.
+    const uint shares = stages + 4 * WARPS;
+    rows = warp_sum(rows) / 4;
+    sync_some(32 * WARPS);
+    if (lane == 0) shared_store(stages + 4 * warp, rows);
+#pragma unroll
+    for (int c = 0; c < CHUNKS; c++) {
+        uint at = shares + 16 * (c * 32 * WARPS + get_local_id(0));
+        shared_store(at, as_uint(sums[c].x)), shared_store(at + 4, as_uint(sums[c].y));
+        shared_store(at + 8, as_uint(sums[c].z)), shared_store(at + 12, as_uint(sums[c].w));
+    }
+    sync_some(32 * WARPS);
+    for (int column = get_local_id(0); column < TILE_N && n + column < g.padded_filters; column += 32 * WARPS) {
+        float count = 0.0f, sum = 0.0f, squares = 0.0f;
+#pragma unroll
+        for (int other = 0; other < WARPS; other++) count += shared_load(stages + 4 * other);
+#pragma unroll
+        for (int item = 0; item < 32 * WARPS; item += CHUNK / 2) {
+            uint at = shares + 16 * (column / CHUNK * 32 * WARPS + item + column % CHUNK / 2) + column % 2 * 4;
+            sum += as_float(shared_load(at)), squares += as_float(shared_load(at + 8));
+        }
+        __global float *to = START(extra) + part * 3 * g.padded_filters + n + column;
+        to[0] = count;
+        to[g.padded_filters] = sum / count;
+        to[2 * g.padded_filters] = fmax(squares - sum * sum / count, 0.0f);
+    }
+#endif
+}

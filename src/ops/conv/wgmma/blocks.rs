@@ -1,0 +1,54 @@
+//! Cuts a batch of images into boxes of 64 pixels, the rows of one `wgmma`.
+
+use crate::ops::Arg;
+
+/// Pixels along a side of an 8x8 block with its border.
+pub const HALO_SIDE: usize = 10;
+
+/// Each array is a width, a height and a number of images.
+#[derive(Clone, Copy, Debug)]
+pub struct Blocks {
+    whole: [usize; 3],
+    /// Powers of two.
+    pub size: [usize; 3],
+}
+
+impl Blocks {
+    /// 8x8 blocks for a `halo`. Otherwise the fewest blocks, and of those the widest.
+    pub fn new(whole: [usize; 3], halo: bool) -> Self {
+        let square = Self { whole, size: [8, 8, 1] };
+        let bits = (0..=6).rev().flat_map(|width| (0..=6 - width).rev().map(move |height| (width, height)));
+        let all = bits.map(|(width, height)| Self { whole, size: [1 << width, 1 << height, 64 >> (width + height)] });
+        all.filter(|_| !halo).min_by_key(Self::count).unwrap_or(square)
+    }
+
+    fn counts(&self) -> [usize; 3] {
+        std::array::from_fn(|axis| self.whole[axis].div_ceil(self.size[axis]))
+    }
+
+    pub fn count(&self) -> usize {
+        self.counts().iter().product()
+    }
+
+    /// The box that a block loads.
+    pub fn loaded(&self, halo: bool) -> [usize; 3] {
+        if halo { [HALO_SIDE, HALO_SIDE, 1] } else { self.size }
+    }
+
+    /// The box of the 16 consecutive pixels that one warp has.
+    pub fn quarter(&self) -> [usize; 3] {
+        let width = self.size[0].min(16);
+        let height = self.size[1].min(16 / width);
+        [width, height, 16 / width / height]
+    }
+}
+
+/// The `Blocks` of `blocks.cl`.
+impl From<Blocks> for Arg {
+    fn from(blocks: Blocks) -> Self {
+        let ([width, height, batch], [across, down, _]) = (blocks.whole, blocks.counts());
+        let [width_bits, height_bits, _] = blocks.size.map(|size| size.ilog2() as usize);
+        let fields = [width, height, batch, width_bits, height_bits, across, down, blocks.count()];
+        Self::value(fields.map(|field| field as i32))
+    }
+}

@@ -1,0 +1,127 @@
+//! The forward pass and the input gradient.
+
+use super::blocks::{Blocks, HALO_SIDE};
+use super::map::Map;
+use super::{BYTES_PER_CYCLE, SHARED_BYTES, chunk, has_halo, multiply_cycles, with_multiply};
+use crate::config::Activation;
+use crate::opencl::Grid;
+use crate::ops::batchnorm::Moments;
+use crate::ops::conv::{Conv, ConvShape, Pass};
+use crate::ops::{Plan, Tiling};
+use crate::{args, kernel};
+
+/// A convolution as a product: pixels by `width` output channels, summed over `depth` source channels.
+struct Product {
+    depth: usize,
+    width: usize,
+    /// Along each axis.
+    phases: usize,
+    pixels: [usize; 3],
+}
+
+impl Product {
+    fn new(shape: &ConvShape, backward: bool) -> Self {
+        let (channels, filters) = (shape.padded_channels, shape.padded_filters());
+        let (depth, width, phases, size) =
+            if backward { (filters, channels, shape.stride, shape.input) } else { (channels, filters, 1, shape.output()) };
+        Self { depth, width, phases, pixels: [size.width.div_ceil(phases), size.height.div_ceil(phases), shape.batch] }
+    }
+
+    /// The groups across output channels, the groups across pixels, and the most tiles for a group.
+    fn share(&self, units: usize, tiling: &Tiling) -> [usize; 3] {
+        let blocks = Blocks::new(self.pixels, tiling["HALO"] > 0).count();
+        let tiles = blocks.div_ceil(tiling["WARPGROUPS"] * tiling["BLOCKS"]);
+        let columns = self.width.div_ceil(tiling["TILE_N"]);
+        let parts = (units / columns).clamp(1, tiles);
+        [columns, parts, tiles.div_ceil(parts)]
+    }
+}
+
+/// Each tiling that fits, with its estimated cycles.
+pub fn tilings(units: usize, shape: &ConvShape, backward: bool) -> Vec<(usize, Tiling)> {
+    let product = Product::new(shape, backward);
+    let least = shape.size.min(shape.input.width).min(shape.input.height);
+    if product.phases > 1 && (shape.dilation > 1 || least < product.phases) {
+        return Vec::new();
+    }
+    let tile_k = chunk(product.depth);
+    let chunks = product.depth.div_ceil(tile_k);
+    let candidate = |halo: bool, warpgroups: usize, blocks: usize, tile_n: usize| {
+        let (tile_blocks, tap_bytes) = (warpgroups * blocks, 2 * tile_k * tile_n);
+        let box_bytes = 2 * tile_k * if halo { HALO_SIDE * HALO_SIDE } else { 64 };
+        let (resident, streamed) = if halo { (9 * chunks * tap_bytes, 0) } else { (0, tap_bytes) };
+        let stage = tile_blocks * box_bytes.next_multiple_of(1024) + streamed.next_multiple_of(1024);
+        let stages_with = |stores: usize| {
+            let outgoing = stores * warpgroups * 128 * chunk(tile_n);
+            (SHARED_BYTES.saturating_sub(resident.next_multiple_of(1024) + outgoing) / stage).min(12)
+        };
+        let stores = if stages_with(2) < 3 { 1 } else { 2 };
+        let tiling = Tiling::from([
+            ("HALO", if halo { chunks } else { 0 }),
+            ("WARPGROUPS", warpgroups),
+            ("BLOCKS", blocks),
+            ("TILE_N", tile_n),
+            ("TILE_K", tile_k),
+            ("STAGES", stages_with(stores)),
+            ("STORES", stores),
+        ]);
+
+        let (taps, steps) = if halo { (9, chunks) } else { (1, chunks * shape.taps()) };
+        let arithmetic = taps * tile_blocks * tile_k / 16 * multiply_cycles(tile_n);
+        let step = arithmetic.max((tile_blocks * box_bytes + streamed) / BYTES_PER_CYCLE).max(160);
+        // Warpgroups that share only the weights drift apart, and hide each other's stores.
+        let ending = (400 + 6 * blocks * tile_n) / if halo { warpgroups } else { 1 };
+        let [columns, parts, tiles] = product.share(units, &tiling);
+        let rounds = tiles * (columns * parts).div_ceil(units);
+        let cycles = resident / BYTES_PER_CYCLE + rounds * (steps * step + product.phases.pow(2) * ending);
+        (stages_with(stores) >= 2).then_some((cycles, tiling))
+    };
+    let plain = [(2, 1, 256), (2, 2, 128), (2, 1, 128), (4, 1, 64), (2, 1, 64), (1, 1, 64), (4, 1, 32), (1, 1, 32), (4, 1, 16), (1, 1, 16)];
+    let with_halo = [(2, 1, 128), (3, 1, 128), (2, 1, 64), (3, 1, 64), (4, 1, 64), (4, 1, 32), (4, 2, 32), (4, 1, 16), (4, 2, 16)];
+    let with_halo = with_halo.into_iter().filter(|_| has_halo(shape));
+    (plain.into_iter().map(|tile| (false, tile)).chain(with_halo.map(|tile| (true, tile))))
+        .filter(|&(_, (.., tile_n))| tile_n == 16 || tile_n < 2 * product.width)
+        .filter_map(|(halo, (warpgroups, blocks, tile_n))| candidate(halo, warpgroups, blocks, tile_n))
+        .collect()
+}
+
+pub fn plan(plan: &mut Plan, conv: &Conv, tiling: &Tiling) -> Option<Moments> {
+    let Conv { shape, x, y, weights, pass } = *conv;
+    let (backward, accumulate, bias, activation, moments) = match pass {
+        Pass::Forward { bias, activation, moments } => (false, false, bias, activation, moments),
+        _ => (true, matches!(pass, Pass::InputGradient { accumulate: true }), None, Activation::Linear, false),
+    };
+    let (product, halo) = (Product::new(&shape, backward), tiling["HALO"] > 0);
+    let (blocks, tile_n, tile_k) = (Blocks::new(product.pixels, halo), tiling["TILE_N"], tiling["TILE_K"]);
+    let (from, to, step) = if backward { (y, x, 1) } else { (x, y, shape.stride) };
+
+    let (channels, filter) = (shape.padded_channels, shape.taps() * shape.padded_channels);
+    let mut maps = vec![
+        Map::pixels(from, tile_k, blocks.loaded(halo), step),
+        Map {
+            values: weights,
+            sizes: [channels, shape.taps(), shape.padded_filters(), 1],
+            strides: [channels, filter, weights.len],
+            tile: if backward { [chunk(tile_n), 1, tile_k, 1] } else { [tile_k, 1, tile_n, 1] },
+            step: 1,
+        },
+    ];
+    let period = product.phases;
+    let phase = |index| Map::pixels(to, chunk(tile_n), blocks.quarter(), 1).phase([index % period, index / period], period);
+    maps.extend((0..period * period).map(phase));
+    let maps = Map::write(plan, &maps);
+
+    let [columns, parts, _] = product.share(plan.target.info().compute_units, tiling);
+    let moments = moments.then(|| Moments { values: plan.floats(parts * 3 * product.width), parts });
+    let extra = moments.map(|moments| moments.values).or(bias).unwrap_or(maps);
+    let source = kernel!("ptx/hopper.cl", "conv/geometry.cl", "conv/wgmma/blocks.cl", "conv/wgmma/gather.cl")
+        .tiling(tiling)
+        .flag("BACKWARD", backward)
+        .flag("MOMENTS", moments.is_some())
+        .flag("BIAS", bias.is_some())
+        .activation(activation);
+    let grid = Grid::linear(columns * parts, 128 * tiling["WARPGROUPS"] + 32);
+    let args = args![maps, from, weights, to, extra, shape, blocks, columns, accumulate];
+    plan.launch(&with_multiply(source, tile_n, [false, backward]), "conv_wgmma", grid, args).flops = shape.flops();
+    moments
+}

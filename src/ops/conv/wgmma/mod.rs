@@ -1,0 +1,101 @@
+//! Dense bf16 convolution on Hopper: the copy engine gathers tiles, and `wgmma` multiplies them.
+
+mod blocks;
+mod gather;
+mod map;
+mod weight_gradient;
+
+use super::{Conv, ConvShape, Direction, Pass, Planner, Problem};
+use crate::opencl::Source;
+use crate::ops::batchnorm::Moments;
+use crate::ops::{Plan, Target, Tiling, Variant};
+
+pub const VARIANT: Variant<Problem, Planner> = Variant {
+    name: "tensor/wgmma",
+    summary: "implicit GEMM on Hopper's warpgroup tensor cores, fed by its copy engine",
+    runs_on,
+    tilings,
+    preferred: |_, _| true,
+    plan,
+};
+
+/// The shared memory that a group can have, less its barriers and the slack for alignment.
+const SHARED_BYTES: usize = 224 << 10;
+
+/// What the cost models assume that one multiprocessor can read from the L2 cache in a cycle.
+const BYTES_PER_CYCLE: usize = 48;
+
+fn runs_on(target: &Target) -> Result<(), &'static str> {
+    // Older drivers count the strides of a tensor map in other units.
+    let driver = target.info().driver.split('.').next().and_then(|major| major.parse::<u32>().ok());
+    match (target.nvidia_sm, driver) {
+        (90, Some(560..)) if target.is_bf16() => Ok(()),
+        _ => Err("needs bf16, NVIDIA compute capability 9.0 and driver 560 or newer"),
+    }
+}
+
+/// Cheapest first, by estimated cycles.
+fn tilings(target: &Target, problem: &Problem) -> Vec<Tiling> {
+    let shape = flattened(problem.shape);
+    if shape.groups > 1 || shape.padded_channels < 8 || shape.stride > 4 {
+        return Vec::new();
+    }
+    let units = target.info().compute_units;
+    let mut costed = match problem.direction {
+        Direction::WeightGradient => weight_gradient::tilings(units, &shape),
+        direction => gather::tilings(units, &shape, direction == Direction::InputGradient),
+    };
+    costed.sort_by_key(|(cycles, _)| *cycles);
+    costed.into_iter().map(|(_, tiling)| tiling).take(8).collect()
+}
+
+fn plan(plan: &mut Plan, conv: &Conv, tiling: &Tiling) -> Option<Moments> {
+    let shape = flattened(conv.shape);
+    let mut conv = Conv { shape, ..*conv };
+    for (tensor, size) in [(&mut conv.x, shape.input), (&mut conv.y, shape.output())] {
+        (tensor.batch, tensor.height, tensor.width) = (shape.batch, size.height, size.width);
+    }
+    match conv.pass {
+        Pass::WeightGradient { gradient } => {
+            weight_gradient::plan(plan, &conv, gradient, tiling);
+            None
+        }
+        _ => gather::plan(plan, &conv, tiling),
+    }
+}
+
+/// A 1x1 convolution as one row of pixels, which blocks cover without waste.
+fn flattened(mut shape: ConvShape) -> ConvShape {
+    if (shape.size, shape.stride, shape.padding) == (1, 1, 0) {
+        (shape.input.width, shape.input.height, shape.batch) = (shape.output_pixels(), 1, 1);
+    }
+    shape
+}
+
+/// Whether one load of a block with its border can serve all taps.
+fn has_halo(shape: &ConvShape) -> bool {
+    (shape.size, shape.stride, shape.dilation) == (3, 1, 1)
+}
+
+/// The channels in a row of a swizzled tile.
+fn chunk(channels: usize) -> usize {
+    channels.next_power_of_two().clamp(16, 64)
+}
+
+/// The cycles of one `wgmma`, which is bound by its arithmetic or by reading its operands.
+fn multiply_cycles(columns: usize) -> usize {
+    (columns / 2).max(16 + columns / 4)
+}
+
+/// Defines the `multiply` of `hopper.cl`. An operand is `across` if its rows run along m or n.
+fn with_multiply(source: Source, columns: usize, across: [bool; 2]) -> Source {
+    let (count, [a_across, b_across]) = (columns / 2, across.map(u8::from));
+    let list = |item: fn(usize) -> String| (0..count).map(item).collect::<Vec<_>>().join(",");
+    let (registers, [a, b, add]) = (list(|i| format!("%{i}")), [count, count + 1, count + 2]);
+    let text = format!(
+        "\"{{ .reg .pred p; setp.ne.u32 p, %{add}, 0; \
+         wgmma.mma_async.sync.aligned.m64n{columns}k16.f32.bf16.bf16 \
+         {{{registers}}}, %{a}, %{b}, p, 1, 1, {a_across}, {b_across}; }}\""
+    );
+    source.define("MULTIPLY_TEXT", text).define("ACCUMULATORS(d)", list(|i| format!("\"+f\"(d[{i}])")))
+}
