@@ -17,8 +17,13 @@ impl Blocks {
     /// 8x8 blocks for a `halo`. Otherwise the fewest blocks, and of those the widest.
     pub fn new(whole: [usize; 3], halo: bool) -> Self {
         let square = Self { whole, size: [8, 8, 1] };
-        let bits = (0..=6).rev().flat_map(|width| (0..=6 - width).rev().map(move |height| (width, height)));
-        let all = bits.map(|(width, height)| Self { whole, size: [1 << width, 1 << height, 64 >> (width + height)] });
+        let bits = (0..=6)
+            .rev()
+            .flat_map(|width| (0..=6 - width).rev().map(move |height| (width, height)));
+        let all = bits.map(|(width, height)| Self {
+            whole,
+            size: [1 << width, 1 << height, 64 >> (width + height)],
+        });
         all.filter(|_| !halo).min_by_key(Self::count).unwrap_or(square)
     }
 

@@ -22,9 +22,17 @@ struct Product {
 impl Product {
     fn new(shape: &ConvShape, backward: bool) -> Self {
         let (channels, filters) = (shape.padded_channels, shape.padded_filters());
-        let (depth, width, phases, size) =
-            if backward { (filters, channels, shape.stride, shape.input) } else { (channels, filters, 1, shape.output()) };
-        Self { depth, width, phases, pixels: [size.width.div_ceil(phases), size.height.div_ceil(phases), shape.batch] }
+        let (depth, width, phases, size) = if backward {
+            (filters, channels, shape.stride, shape.input)
+        } else {
+            (channels, filters, 1, shape.output())
+        };
+        Self {
+            depth,
+            width,
+            phases,
+            pixels: [size.width.div_ceil(phases), size.height.div_ceil(phases), shape.batch],
+        }
     }
 
     /// The groups across output channels, the groups across pixels, and the most tiles for a group.
@@ -50,10 +58,12 @@ pub fn tilings(units: usize, shape: &ConvShape, backward: bool) -> Vec<(usize, T
         let (tile_blocks, tap_bytes) = (warpgroups * blocks, 2 * tile_k * tile_n);
         let box_bytes = 2 * tile_k * if halo { HALO_SIDE * HALO_SIDE } else { 64 };
         let (resident, streamed) = if halo { (9 * chunks * tap_bytes, 0) } else { (0, tap_bytes) };
-        let stage = tile_blocks * box_bytes.next_multiple_of(1024) + streamed.next_multiple_of(1024);
+        let stage =
+            tile_blocks * box_bytes.next_multiple_of(1024) + streamed.next_multiple_of(1024);
         let stages_with = |stores: usize| {
             let outgoing = stores * warpgroups * 128 * chunk(tile_n);
-            (SHARED_BYTES.saturating_sub(resident.next_multiple_of(1024) + outgoing) / stage).min(12)
+            (SHARED_BYTES.saturating_sub(resident.next_multiple_of(1024) + outgoing) / stage)
+                .min(12)
         };
         let stores = if stages_with(2) < 3 { 1 } else { 2 };
         let tiling = Tiling::from([
@@ -73,15 +83,39 @@ pub fn tilings(units: usize, shape: &ConvShape, backward: bool) -> Vec<(usize, T
         let ending = (400 + 6 * blocks * tile_n) / if halo { warpgroups } else { 1 };
         let [columns, parts, tiles] = product.share(units, &tiling);
         let rounds = tiles * (columns * parts).div_ceil(units);
-        let cycles = resident / BYTES_PER_CYCLE + rounds * (steps * step + product.phases.pow(2) * ending);
+        let cycles =
+            resident / BYTES_PER_CYCLE + rounds * (steps * step + product.phases.pow(2) * ending);
         (stages_with(stores) >= 2).then_some((cycles, tiling))
     };
-    let plain = [(2, 1, 256), (2, 2, 128), (2, 1, 128), (4, 1, 64), (2, 1, 64), (1, 1, 64), (4, 1, 32), (1, 1, 32), (4, 1, 16), (1, 1, 16)];
-    let with_halo = [(2, 1, 128), (3, 1, 128), (2, 1, 64), (3, 1, 64), (4, 1, 64), (4, 1, 32), (4, 2, 32), (4, 1, 16), (4, 2, 16)];
+    let plain = [
+        (2, 1, 256),
+        (2, 2, 128),
+        (2, 1, 128),
+        (4, 1, 64),
+        (2, 1, 64),
+        (1, 1, 64),
+        (4, 1, 32),
+        (1, 1, 32),
+        (4, 1, 16),
+        (1, 1, 16),
+    ];
+    let with_halo = [
+        (2, 1, 128),
+        (3, 1, 128),
+        (2, 1, 64),
+        (3, 1, 64),
+        (4, 1, 64),
+        (4, 1, 32),
+        (4, 2, 32),
+        (4, 1, 16),
+        (4, 2, 16),
+    ];
     let with_halo = with_halo.into_iter().filter(|_| has_halo(shape));
     (plain.into_iter().map(|tile| (false, tile)).chain(with_halo.map(|tile| (true, tile))))
         .filter(|&(_, (.., tile_n))| tile_n == 16 || tile_n < 2 * product.width)
-        .filter_map(|(halo, (warpgroups, blocks, tile_n))| candidate(halo, warpgroups, blocks, tile_n))
+        .filter_map(|(halo, (warpgroups, blocks, tile_n))| {
+            candidate(halo, warpgroups, blocks, tile_n)
+        })
         .collect()
 }
 
@@ -89,10 +123,17 @@ pub fn plan(plan: &mut Plan, conv: &Conv, tiling: &Tiling) -> Option<Moments> {
     let Conv { shape, x, y, weights, pass } = *conv;
     let (backward, accumulate, bias, activation, moments) = match pass {
         Pass::Forward { bias, activation, moments } => (false, false, bias, activation, moments),
-        _ => (true, matches!(pass, Pass::InputGradient { accumulate: true }), None, Activation::Linear, false),
+        _ => (
+            true,
+            matches!(pass, Pass::InputGradient { accumulate: true }),
+            None,
+            Activation::Linear,
+            false,
+        ),
     };
     let (product, halo) = (Product::new(&shape, backward), tiling["HALO"] > 0);
-    let (blocks, tile_n, tile_k) = (Blocks::new(product.pixels, halo), tiling["TILE_N"], tiling["TILE_K"]);
+    let (blocks, tile_n, tile_k) =
+        (Blocks::new(product.pixels, halo), tiling["TILE_N"], tiling["TILE_K"]);
     let (from, to, step) = if backward { (y, x, 1) } else { (x, y, shape.stride) };
 
     let (channels, filter) = (shape.padded_channels, shape.taps() * shape.padded_channels);
@@ -107,21 +148,31 @@ pub fn plan(plan: &mut Plan, conv: &Conv, tiling: &Tiling) -> Option<Moments> {
         },
     ];
     let period = product.phases;
-    let phase = |index| Map::pixels(to, chunk(tile_n), blocks.quarter(), 1).phase([index % period, index / period], period);
+    let phase = |index| {
+        Map::pixels(to, chunk(tile_n), blocks.quarter(), 1)
+            .phase([index % period, index / period], period)
+    };
     maps.extend((0..period * period).map(phase));
     let maps = Map::write(plan, &maps);
 
     let [columns, parts, _] = product.share(plan.target.info().compute_units, tiling);
-    let moments = moments.then(|| Moments { values: plan.floats(parts * 3 * product.width), parts });
+    let moments =
+        moments.then(|| Moments { values: plan.floats(parts * 3 * product.width), parts });
     let extra = moments.map(|moments| moments.values).or(bias).unwrap_or(maps);
-    let source = kernel!("ptx/hopper.cl", "conv/geometry.cl", "conv/wgmma/blocks.cl", "conv/wgmma/gather.cl")
-        .tiling(tiling)
-        .flag("BACKWARD", backward)
-        .flag("MOMENTS", moments.is_some())
-        .flag("BIAS", bias.is_some())
-        .activation(activation);
+    let source = kernel!(
+        "ptx/hopper.cl",
+        "conv/geometry.cl",
+        "conv/wgmma/blocks.cl",
+        "conv/wgmma/gather.cl"
+    )
+    .tiling(tiling)
+    .flag("BACKWARD", backward)
+    .flag("MOMENTS", moments.is_some())
+    .flag("BIAS", bias.is_some())
+    .activation(activation);
     let grid = Grid::linear(columns * parts, 128 * tiling["WARPGROUPS"] + 32);
     let args = args![maps, from, weights, to, extra, shape, blocks, columns, accumulate];
-    plan.launch(&with_multiply(source, tile_n, [false, backward]), "conv_wgmma", grid, args).flops = shape.flops();
+    plan.launch(&with_multiply(source, tile_n, [false, backward]), "conv_wgmma", grid, args)
+        .flops = shape.flops();
     moments
 }

@@ -18,7 +18,12 @@ pub struct Map {
 }
 
 impl Map {
-    pub fn pixels(tensor: Tensor, channels: usize, [width, height, images]: [usize; 3], step: usize) -> Self {
+    pub fn pixels(
+        tensor: Tensor,
+        channels: usize,
+        [width, height, images]: [usize; 3],
+        step: usize,
+    ) -> Self {
         let row = tensor.width * tensor.stride;
         Self {
             values: tensor.span(2),
@@ -47,7 +52,14 @@ impl Map {
         let vector = |sizes: [usize; 4]| Arg::value(sizes.map(|size| size as u32));
         for (index, map) in maps.iter().enumerate() {
             let (to, [a, b, c]) = (written.part(index * MAP_BYTES, MAP_BYTES), map.strides);
-            let args = args![to, map.values, vector(map.sizes), vector([a, b, c, 0]), vector(map.tile), map.step];
+            let args = args![
+                to,
+                map.values,
+                vector(map.sizes),
+                vector([a, b, c, 0]),
+                vector(map.tile),
+                map.step
+            ];
             let source = kernel!("ptx/hopper.cl", "conv/wgmma/map.cl");
             plan.launch(&source, "tensor_map", Grid::linear(1, 1), args).once = true;
         }

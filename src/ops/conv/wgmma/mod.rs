@@ -97,5 +97,7 @@ fn with_multiply(source: Source, columns: usize, across: [bool; 2]) -> Source {
          wgmma.mma_async.sync.aligned.m64n{columns}k16.f32.bf16.bf16 \
          {{{registers}}}, %{a}, %{b}, p, 1, 1, {a_across}, {b_across}; }}\""
     );
-    source.define("MULTIPLY_TEXT", text).define("ACCUMULATORS(d)", list(|i| format!("\"+f\"(d[{i}])")))
+    source
+        .define("MULTIPLY_TEXT", text)
+        .define("ACCUMULATORS(d)", list(|i| format!("\"+f\"(d[{i}])")))
 }

@@ -16,14 +16,22 @@ fn blocks(shape: &ConvShape, halo: bool) -> Blocks {
 fn tiles(shape: &ConvShape, halo: bool, warpgroups: usize, tile_n: usize) -> [usize; 2] {
     let (chunk, filters) = (chunk(shape.padded_channels), shape.padded_filters().div_ceil(64));
     let chunks = shape.padded_channels.div_ceil(chunk);
-    if halo { [chunks, filters] } else { [(chunks * shape.taps()).div_ceil(tile_n / chunk), filters.div_ceil(warpgroups)] }
+    if halo {
+        [chunks, filters]
+    } else {
+        [(chunks * shape.taps()).div_ceil(tile_n / chunk), filters.div_ceil(warpgroups)]
+    }
 }
 
 /// Each tiling that fits, with its estimated cycles.
 pub fn tilings(units: usize, shape: &ConvShape) -> Vec<(usize, Tiling)> {
     let chunk = chunk(shape.padded_channels);
     let candidate = |halo: bool, warpgroups: usize, tile_n: usize| {
-        let stage = if halo { 8192 + (2 * HALO_SIDE * HALO_SIDE * chunk).next_multiple_of(1024) } else { 8192 * warpgroups + 128 * tile_n };
+        let stage = if halo {
+            8192 + (2 * HALO_SIDE * HALO_SIDE * chunk).next_multiple_of(1024)
+        } else {
+            8192 * warpgroups + 128 * tile_n
+        };
         let step = (4 * warpgroups * multiply_cycles(tile_n)).max(stage / BYTES_PER_CYCLE);
         let tiles: usize = tiles(shape, halo, warpgroups, tile_n).iter().product();
         let (blocks, ending) = (blocks(shape, halo).count(), 2000 + 10 * warpgroups * tile_n);
@@ -45,21 +53,29 @@ pub fn tilings(units: usize, shape: &ConvShape) -> Vec<(usize, Tiling)> {
     let chunks = shape.padded_channels.div_ceil(chunk) * shape.taps();
     let warpgroups = 1..=shape.padded_filters().div_ceil(64).min(2);
     // Of the widths that need the same number of tiles, only the narrowest is worth having.
-    let counts = (1..=chunks.min(256 / chunk)).filter(|&count| count == chunks.div_ceil(chunks.div_ceil(count)));
-    let plain = warpgroups.flat_map(|warpgroups| counts.clone().map(move |count| (warpgroups, count)));
+    let counts = (1..=chunks.min(256 / chunk))
+        .filter(|&count| count == chunks.div_ceil(chunks.div_ceil(count)));
+    let plain =
+        warpgroups.flat_map(|warpgroups| counts.clone().map(move |count| (warpgroups, count)));
     let plain = plain.map(|(warpgroups, count)| candidate(false, warpgroups, count * chunk));
     plain.chain(has_halo(shape).then(|| candidate(true, 3, 3 * chunk))).collect()
 }
 
 pub fn plan(plan: &mut Plan, conv: &Conv, gradient: Slice, tiling: &Tiling) {
     let Conv { shape, x, y, .. } = *conv;
-    let (halo, warpgroups, tile_n, parts) = (tiling["HALO"] > 0, tiling["WARPGROUPS"], tiling["TILE_N"], tiling["parts"]);
+    let (halo, warpgroups, tile_n, parts) =
+        (tiling["HALO"] > 0, tiling["WARPGROUPS"], tiling["TILE_N"], tiling["parts"]);
     let blocks = blocks(&shape, halo);
     let input = Map::pixels(x, tiling["CHUNK"], blocks.loaded(halo), shape.stride);
     let maps = Map::write(plan, &[input, Map::pixels(y, 64, blocks.size, 1)]);
 
     let sums = if parts > 1 { plan.floats(parts * gradient.len) } else { gradient };
-    let source = kernel!("ptx/hopper.cl", "conv/geometry.cl", "conv/wgmma/blocks.cl", "conv/wgmma/weight_gradient.cl");
+    let source = kernel!(
+        "ptx/hopper.cl",
+        "conv/geometry.cl",
+        "conv/wgmma/blocks.cl",
+        "conv/wgmma/weight_gradient.cl"
+    );
     let source = with_multiply(source.tiling(tiling), tile_n, [true, true]);
     let [columns, rows] = tiles(&shape, halo, warpgroups, tile_n);
     let grid = Grid { groups: [columns, rows, parts], items: [128 * warpgroups + 32, 1, 1] };
