@@ -15,6 +15,7 @@ use crate::config;
 
 /// The most boxes that one image may have.
 pub const MAX_BOXES: usize = 10_000;
+pub const SKIP_HINT: &str = "to leave out the images at fault, add `--set data.skip_bad=true`";
 /// One image in this many is held out where there is no validation split.
 const HELD_OUT: usize = 10;
 
@@ -74,9 +75,7 @@ impl Report {
                 ));
             }
             if self.bad_images > 0 {
-                lines.push(
-                    "to leave out the images at fault, add `--set data.skip_bad=true`".into(),
-                );
+                lines.push(SKIP_HINT.into());
             }
             bail!("{}", lines.join("\n"));
         }

@@ -7,6 +7,8 @@ pub mod draw;
 mod files;
 mod problem;
 mod read;
+#[cfg(test)]
+mod tests;
 mod toy;
 mod verdicts;
 mod view;
@@ -18,7 +20,7 @@ use anyhow::{Result, bail};
 
 use crate::config::Config;
 
-pub use check::{MAX_BOXES, Report, check, load};
+pub use check::{MAX_BOXES, Report, SKIP_HINT, check, load};
 pub use decode::{MAX_PIXELS, decode};
 pub use files::{find_images, read_list, read_names};
 pub use problem::{Level, Problem, Repair};

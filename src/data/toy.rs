@@ -85,7 +85,7 @@ impl Canvas {
 }
 
 /// One image's RGB pixels and its `<object>` elements.
-fn picture(id: u64) -> (Vec<u8>, String) {
+pub(super) fn picture(id: u64) -> (Vec<u8>, String) {
     let (rng, side) = (&mut ChaCha8Rng::seed_from_u64(id), SIDE as f32);
     let colour =
         |rng: &mut ChaCha8Rng| -> Colour { [(); 3].map(|()| rng.random_range(0.0..255.0)) };

@@ -1,0 +1,164 @@
+//! What is repaired, and what stops training.
+
+use super::*;
+
+#[test]
+fn repairs_are_made_and_counted() {
+    let folder =
+        project(&[&format!("{DOG}0 0.5 0.5 0 0.2\n{DOG}{CAT}"), "1 0.875 0.5 0.5 0.5", ""]);
+    fs::remove_file(folder.path("2.txt")).unwrap();
+    let report = folder.check("x.data");
+    let expected = [
+        "1 box with no area dropped",
+        "1 box clipped to the image",
+        "1 box dropped as duplicate",
+        "1 image with no label file taken as background",
+    ];
+    assert_eq!(report.repairs(), expected);
+    let lines: Vec<_> = report.problems.iter().map(|problem| problem.line).collect();
+    assert_eq!(lines, [Some(2), Some(3), Some(1), None]);
+    assert!(
+        report.problems[3].message.contains(&format!("tried {}", folder.path("2.txt").display()))
+    );
+    let clipped = Bounds::from_corners([0.625, 0.25, 1.0, 0.75]);
+    assert_eq!(
+        objects(&report.accept().unwrap().train),
+        [vec![(1, BOX), (0, BOX)], vec![(1, clipped)], vec![]]
+    );
+}
+
+#[test]
+fn every_bad_line_is_listed_at_once_and_its_image_can_be_skipped() {
+    let faults = [
+        ("2 0.5 0.5 0.1 0.1", "class 2 is out of range; expected 0 to 1"),
+        ("-1 0.5 0.5 0.1 0.1", "expected a whole number"),
+        ("0.5 0.5 0.1 0.1 1", "expected a whole number"),
+        ("dog 0.5 0.5 0.1 0.1", "`dog` is not a number"),
+        ("0 20 10 8 4", "in pixels"),
+        ("0 0.5 0.5 0.1", "has 4 numbers"),
+        ("0 0,5 0,5 0,1", "has 4 numbers"),
+        ("0 0.5 0.5 0.1 0.1 0.9", "has 6 numbers"),
+        ("0,0,5,0,5,0,1,0,1", "reads two ways"),
+        ("0 nan 0.5 0.1 0.1", "`nan` is not a number"),
+        ("0 1.2 0.5 0.1 0.1", "centre is outside"),
+        ("0 0.5 0.5 -0.1 0.1", "negative"),
+        ("0 0.5 0.5 0.1 0.1\0", "not UTF-8"),
+    ];
+    let texts: Vec<_> =
+        faults.iter().map(|(line, _)| format!("{CAT}\n{line}")).chain([DOG.into()]).collect();
+    let folder = project(&texts);
+    let report = folder.check("x.data");
+    assert_eq!(report.errors(), faults.len());
+    for (index, (_, message)) in faults.iter().enumerate() {
+        let problem =
+            report.problems.iter().find(|p| p.file.ends_with(format!("{index}.txt"))).unwrap();
+        assert!(problem.line == Some(3) && problem.message.contains(message), "{problem}");
+        assert!(!problem.message.contains("count from 1"));
+    }
+    assert!(report.accept().unwrap_err().to_string().ends_with("`--set data.skip_bad=true`"));
+    let skipping = folder.check_with("x.data", Data { skip_bad: true, ..Data::default() }, BOTH);
+    assert_eq!((skipping.bad_images, skipping.problems.len()), (faults.len(), faults.len()));
+    assert_eq!(objects(&skipping.accept().unwrap().train), [[(1, BOX)]]);
+}
+
+#[track_caller]
+fn assert_stops(folder: &Folder, path: &str, message: &str) {
+    let error = folder.check(path).accept().unwrap_err().to_string();
+    assert!(error.contains(message), "{error}");
+}
+
+#[test]
+fn labels_that_count_from_one_get_a_hint() {
+    assert_stops(&project(&[DOG, "2 0.5 0.5 0.1 0.1"]), "x.data", "seem to count from 1");
+}
+
+#[test]
+fn a_set_without_labels_or_boxes_stops() {
+    assert_stops(&project(&["", ""]), "x.data", "no boxes at all");
+    let folder = project(&[DOG; 4]);
+    ["0.txt", "1.txt"]
+        .map(|file| fs::remove_file(folder.path(file)))
+        .into_iter()
+        .for_each(Result::unwrap);
+    assert_eq!(folder.check("x.data").errors(), 0);
+    fs::remove_file(folder.path("2.txt")).unwrap();
+    assert_stops(&folder, "x.data", "3 of the 4 training images have no label file");
+    assert_stops(Folder::new().image("a.png"), "", "found images but no labels");
+    assert_stops(&Folder::new(), "", "holds no images");
+    assert_stops(&Folder::new(), "gone", "no such file or folder");
+}
+
+#[test]
+fn missing_and_broken_files_are_named_with_their_lines() {
+    let folder = project(&[DOG, CAT]);
+    assert_stops(folder.file("1.png", "text"), "x.data", "1.png: cannot decode the image");
+    assert_stops(
+        folder.file("all.list", "0.png\n\ngone.png"),
+        "x.data",
+        "all.list:3: cannot find the image `gone.png`",
+    );
+    assert_stops(folder.file("x.names", b"cat\nb\xe4r"), "x.data", "x.names:2: this is not UTF-8");
+    assert_stops(
+        folder.file("x.data", "\ntrain = gone.txt"),
+        "x.data",
+        "x.data:2: cannot find `gone.txt`",
+    );
+    assert_stops(
+        folder.file("x.data", "train all.list"),
+        "x.data",
+        "x.data:1: expected `key = value`",
+    );
+    assert_stops(
+        folder.file("x.yaml", "train: .\nnc: 3\nnames: [a]"),
+        "x.yaml",
+        "x.yaml:2: `nc` is 3",
+    );
+    assert_stops(
+        folder.file("x.json", coco("0.png", 4)),
+        "x.json",
+        "annotation 7: no category has id 4",
+    );
+    assert_stops(
+        folder.file("x.json", coco("0.png", 3).replace("20, 5]", "20 5]")),
+        "x.json",
+        "x.json:2: ",
+    );
+    let folder = Folder::new();
+    folder.image("a.png");
+    assert_stops(
+        folder.file("a.xml", xml("dog").replace(">30<", ">?<")),
+        "",
+        "a.xml:5: <xmax> is `?`",
+    );
+    assert_stops(
+        folder.file("a.xml", xml("dog").replace("</bndbox>", "")),
+        "",
+        "a.xml:6: cannot read the XML",
+    );
+    assert_stops(folder.file("a.xml", "<a>".repeat(100_000)), "", "levels deep");
+}
+
+#[test]
+fn overlapping_splits_get_a_warning_even_under_other_names() {
+    let folder = project(&[DOG, CAT]);
+    fs::copy(folder.path("1.png"), folder.path("copy.png")).unwrap();
+    folder
+        .file("copy.txt", CAT)
+        .file("v.list", "copy.png")
+        .file("x.data", "train=all.list\nvalid=v.list");
+    let report = folder.check("x.data");
+    assert!(report.errors() == 0 && report.problems[0].message.contains("overlap"));
+}
+
+#[test]
+fn limits_refuse() {
+    assert_stops(
+        &project(&[DOG.repeat(MAX_BOXES + 1)]),
+        "x.data",
+        "0.txt:10001: an image has 10001 boxes",
+    );
+    let folder = project(&[DOG]);
+    fs::File::create(folder.path("0.txt")).unwrap().set_len(17 << 20).unwrap();
+    assert_stops(&folder, "x.data", "over the limit of 16 MiB");
+    assert_stops(folder.file("x.data", "classes = 4000000000"), "x.data", "expected 1 to 100000");
+}

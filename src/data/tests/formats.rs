@@ -1,0 +1,256 @@
+//! Each layout of one data set: a dog to train on and a cat to validate.
+
+use super::*;
+
+/// Files, and the paths that must all read them. An empty content stands for an image.
+type Layout = (Vec<(&'static str, String)>, &'static [&'static str]);
+
+pub(super) fn layouts() -> Vec<Layout> {
+    let (dog, cat, names, image) =
+        (|| DOG.to_owned(), || CAT.to_owned(), || "cat\ndog\n".to_owned(), String::new);
+    let yolo = |[a, a_labels, b, b_labels]: [&'static str; 4], rest: &[(&'static str, &str)]| {
+        let rest = rest.iter().map(|(name, text)| (*name, (*text).to_owned()));
+        [(a, image()), (a_labels, dog()), (b, image()), (b_labels, cat())]
+            .into_iter()
+            .chain(rest)
+            .collect()
+    };
+    let voc = |train, valid| {
+        let lists = [(train, "a\n".into()), (valid, "b\n".into())];
+        let images = [("JPEGImages/a.jpg", image()), ("JPEGImages/b.JPG", image())];
+        [lists, images, [("Annotations/a.xml", xml("dog")), ("Annotations/b.XML", xml("cat"))]]
+            .concat()
+    };
+    let json = |[a, train, b, valid]: [&'static str; 4]| {
+        vec![(a, image()), (train, coco("a.png", 17)), (b, image()), (valid, coco("b.png", 3))]
+    };
+    let split_inside =
+        ["images/train/a.png", "labels/train/a.txt", "images/val/b.png", "labels/val/b.txt"];
+    let split_outside =
+        ["train/images/a.png", "train/labels/a.txt", "valid/images/b.png", "valid/labels/b.txt"];
+    let flat = ["images/a.png", "labels/a.txt", "images/b.png", "labels/b.txt"];
+    let lists = [("train.txt", "./images/a.png\n"), ("val.txt", "images\\b.png\n")];
+    vec![
+        (voc("ImageSets/Main/train.txt", "ImageSets/Main/val.txt"), &[""]),
+        (voc("ImageSets/Main/trainval.txt", "ImageSets/Main/test.txt"), &[""]),
+        (
+            vec![
+                ("train/a.png", image()),
+                ("train/a.xml", xml("dog")),
+                ("val/b.png", image()),
+                ("val/b.xml", xml("cat")),
+            ],
+            &[""],
+        ),
+        (yolo(split_inside, &[("labels/train/classes.txt", &names())]), &[""]),
+        (
+            yolo(
+                ["train/a.png", "train/a.txt", "test/b.png", "test/b.TXT"],
+                &[("obj.names", &names())],
+            ),
+            &[""],
+        ),
+        (yolo(flat, &[lists[0], lists[1], ("classes.txt", &names())]), &[""]),
+        (
+            yolo(
+                split_inside,
+                &[(
+                    "data.yaml",
+                    "path: /gone\ntrain: images/train\nval: [images/val]\ntest:\nnames:\n  1: dog\n  0: cat\n",
+                )],
+            ),
+            &["", "data.yaml"],
+        ),
+        (
+            yolo(
+                split_outside,
+                &[(
+                    "pets.yml",
+                    "train: ../train/images\nval: ../valid/images\nnc: 2\nnames: ['cat', 'dog']\n",
+                )],
+            ),
+            &["", "pets.yml"],
+        ),
+        (
+            yolo(
+                flat,
+                &[
+                    lists[0],
+                    lists[1],
+                    ("cfg/x.yaml", "path: ..\ntrain: train.txt\nval: val.txt\nnames: [cat, dog]\n"),
+                ],
+            ),
+            &["cfg/x.yaml"],
+        ),
+        (
+            yolo(
+                [
+                    "data/my café/a b.PNG",
+                    "data/my café/a b.txt",
+                    "data/JPEGImages/b.c.jpg",
+                    "data/labels/b.c.txt",
+                ],
+                &[
+                    ("data/t.txt", "data\\my café\\a b.PNG\n"),
+                    ("data/v.txt", "JPEGImages/b.c.jpg\n"),
+                    ("data/x.names", &names()),
+                    (
+                        "data/x.data",
+                        "# pets\nclasses= 2\ntrain  = data\\t.txt\nvalid=v.txt\nnames = data/x.names\n",
+                    ),
+                ],
+            ),
+            &["data/x.data", "data"],
+        ),
+        (
+            json([
+                "train2017/a.png",
+                "annotations/instances_train2017.json",
+                "val2017/b.png",
+                "annotations/instances_val2017.json",
+            ]),
+            &["", "annotations/instances_train2017.json", "annotations/instances_val2017.json"],
+        ),
+        (
+            json([
+                "train/a.png",
+                "train/_annotations.coco.json",
+                "valid/b.png",
+                "valid/_annotations.coco.json",
+            ]),
+            &["", "train/_annotations.coco.json"],
+        ),
+        (json(["images/a.png", "train.json", "images/b.png", "test.json"]), &["", "train.json"]),
+    ]
+}
+
+/// Writes the files, each text through `save`.
+pub(super) fn build(files: &[(&str, String)], save: impl Fn(&str, &str) -> Vec<u8>) -> Folder {
+    let folder = Folder::new();
+    for (name, text) in files {
+        _ = if text.is_empty() { folder.image(name) } else { folder.file(name, save(name, text)) };
+    }
+    folder
+}
+
+#[track_caller]
+pub(super) fn assert_pets(folder: &Folder, path: &str) {
+    let dataset = folder.clean(path);
+    assert_eq!(dataset.classes, ["cat", "dog"], "{path}");
+    assert_eq!(
+        [objects(&dataset.train), objects(&dataset.valid)],
+        [[[(1, BOX)]], [[(0, BOX)]]],
+        "{path}"
+    );
+    let alone = folder.check_with(path, Data::default(), VALID).accept().unwrap();
+    assert_eq!(alone, Dataset { train: Vec::new(), ..dataset });
+}
+
+#[test]
+fn every_layout_gives_the_same_data_whatever_junk_lies_about() {
+    for (files, paths) in layouts() {
+        let folder = build(&files, |_, text| text.into());
+        for (name, _) in &files {
+            let (parent, name) = name.rsplit_once('/').unwrap_or((".", name));
+            for junk in
+                [".DS_Store", "Thumbs.db", &format!("._{name}"), &format!("__MACOSX/{name}")]
+            {
+                folder.file(&format!("{parent}/{junk}"), [0, 5, 22, 7, 0xff]);
+            }
+        }
+        let before = walkdir::WalkDir::new(folder.path("")).into_iter().count();
+        paths.iter().for_each(|path| assert_pets(&folder, path));
+        assert_eq!(walkdir::WalkDir::new(folder.path("")).into_iter().count(), before);
+    }
+}
+
+#[test]
+fn coco_keeps_its_ids_and_crowds() {
+    let folder = Folder::new();
+    folder
+        .image("a.png")
+        .file("val.json", coco("a.png", 17).replace("\"bbox\"", "\"iscrowd\": 1, \"bbox\""));
+    let dataset = folder.check_with("val.json", Data::default(), VALID).accept().unwrap();
+    assert_eq!((dataset.category_ids, dataset.valid[0].id), (Some(vec![3, 17]), Some(42)));
+    assert!(dataset.valid[0].objects[0].crowd);
+}
+
+#[test]
+fn voc_years_merge_and_an_unlabelled_test_list_is_passed_over() {
+    let folder = Folder::new();
+    for (year, lists) in [("VOC2007", "a b a\nb c"), ("VOC2012", "d e d\ne f")] {
+        for (split, ids) in ["train", "val", "trainval", "test"].into_iter().zip(lists.split(' ')) {
+            folder.file(&format!("VOCdevkit/{year}/ImageSets/Main/{split}.txt"), ids);
+            for id in ids.lines() {
+                folder.image(&format!("VOCdevkit/{year}/JPEGImages/{id}.jpg"));
+                if id != "f" {
+                    folder.file(&format!("VOCdevkit/{year}/Annotations/{id}.xml"), xml("cat"));
+                }
+            }
+        }
+    }
+    let stems = |path: &str, data: Data| {
+        let dataset = folder.check_with(path, data, BOTH).accept().unwrap();
+        [dataset.train, dataset.valid].map(|split| {
+            String::from_iter(split.iter().map(|s| s.image.file_stem().unwrap().to_str().unwrap()))
+        })
+    };
+    assert_eq!(stems("", Data::default()), ["abde", "c"]);
+    assert_eq!(stems("VOCdevkit/VOC2012", Data::default()), ["d", "e"]);
+    let named = |train: Option<&str>, valid: &str| Data {
+        train_split: train.map(Into::into),
+        valid_split: Some(valid.into()),
+        ..Data::default()
+    };
+    assert_eq!(stems("VOCdevkit/VOC2007", named(None, "val")), ["a", "b"]);
+    assert_eq!(stems("VOCdevkit/VOC2007", named(Some("val"), "test")), ["b", "c"]);
+    let error = folder.check_with("", named(None, "tset"), BOTH).accept().unwrap_err();
+    assert!(
+        error.to_string().ends_with("no split `tset`; its splits: test, train, trainval, val"),
+        "{error}"
+    );
+}
+
+#[test]
+fn class_folders_classify() {
+    let folder = Folder::new();
+    folder.image("a/train/dog/1.jpg").image("a/train/cat/x/1.jpg").image("a/val/dog/1.jpg");
+    let dataset = folder.clean("a");
+    assert_eq!(dataset.classes, ["cat", "dog"]);
+    assert_eq!(objects(&dataset.train), [[(0, Bounds::WHOLE)], [(1, Bounds::WHOLE)]]);
+    assert_eq!(objects(&dataset.valid), [[(1, Bounds::WHOLE)]]);
+    folder.image("b/train/1.jpg").image("b/truck/2.jpg");
+    assert_eq!(folder.clean("b").classes, ["train", "truck"]);
+}
+
+#[test]
+fn a_darknet_classifier_takes_the_class_from_the_path() {
+    let folder = Folder::new();
+    let images = ["cat-dog/dog/1.png", "dog/2_cat.png", "dog/cat10.png", "cat-dog.png", "x.png"];
+    images.iter().for_each(|image| _ = folder.image(image));
+    folder.file("x.names", "cat\ndog\ncat10").file("x.data", "train=all.list\nlabels=x.names");
+    folder.file("all.list", images[..3].join("\n"));
+    assert_eq!(
+        objects(&folder.clean("x.data").train),
+        [1, 0, 2].map(|class| [(class, Bounds::WHOLE)])
+    );
+    folder.file("all.list", images[..4].join("\n"));
+    assert!(folder.check("x.data").problems[0].to_string().contains("all.list:4: "));
+}
+
+#[test]
+fn a_tenth_is_held_out_but_never_from_a_darknet_project() {
+    let folder = project(&[CAT; 30]);
+    let whole = folder.check("x.data");
+    assert_eq!(
+        (whole.dataset.train.len(), whole.dataset.valid.len(), whole.held_out),
+        (30, 0, false)
+    );
+    fs::remove_file(folder.path("x.data")).unwrap();
+    let Report { dataset, held_out, .. } = folder.check("");
+    assert_eq!((dataset.train.len(), dataset.valid.len(), held_out), (27, 3, true));
+    assert!(dataset.valid.iter().all(|sample| !dataset.train.contains(sample)));
+    assert_eq!(folder.check_with("", Data::default(), VALID).dataset.valid, dataset.valid);
+    let all = Data { valid_split: Some("all".into()), ..Data::default() };
+    assert_eq!(folder.check_with("", all, VALID).dataset.valid.len(), 30);
+}

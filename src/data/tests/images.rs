@@ -1,0 +1,91 @@
+//! Decoding, and remembering that an image decodes.
+
+use image::DynamicImage;
+
+use super::super::verdicts::Verdicts;
+use super::*;
+
+const SAVED: [&[u8]; 4] = [
+    include_bytes!("../../../tests/images/progressive.jpg"),
+    include_bytes!("../../../tests/images/cmyk.jpg"),
+    include_bytes!("../../../tests/images/palette.png"),
+    include_bytes!("../../../tests/images/turned.jpg"),
+];
+
+fn encode(image: impl Into<DynamicImage>, format: ImageFormat) -> Vec<u8> {
+    let mut bytes = std::io::Cursor::new(Vec::new());
+    image.into().write_to(&mut bytes, format).unwrap();
+    bytes.into_inner()
+}
+
+#[test]
+fn every_encoding_gives_the_same_pixels() {
+    let halves =
+        |colours: [[u8; 3]; 2]| RgbImage::from_fn(32, 16, |x, _| Rgb(colours[x as usize / 16]));
+    let (colour, grey) = (halves([[200, 40, 40], [40, 80, 220]]), halves([[30; 3], [170; 3]]));
+    let [from_colour, from_grey] = [&colour, &grey].map(|image| DynamicImage::from(image.clone()));
+    let written = [
+        (encode(from_colour.to_rgba8(), ImageFormat::Png), &colour),
+        (encode(from_colour.to_rgb16(), ImageFormat::Png), &colour),
+        (encode(from_colour.to_rgb16(), ImageFormat::Tiff), &colour),
+        (encode(colour.clone(), ImageFormat::WebP), &colour),
+        (encode(from_grey.to_luma_alpha16(), ImageFormat::Png), &grey),
+        (encode(from_grey.to_luma8(), ImageFormat::Jpeg), &grey),
+        ([SAVED[0], b"\xff\xda a video follows"].concat(), &colour),
+    ];
+    let folder = Folder::new();
+    for (index, (bytes, expected)) in
+        SAVED.map(|bytes| (bytes.to_vec(), &colour)).into_iter().chain(written).enumerate()
+    {
+        let image = decode(&folder.file("a.jpg", bytes).path("a.jpg")).unwrap();
+        assert_eq!(image.dimensions(), (32, 16));
+        assert!(image.iter().zip(expected.iter()).all(|(a, b)| a.abs_diff(*b) <= 2), "{index}");
+    }
+}
+
+#[test]
+fn pixel_boxes_refer_to_the_turned_image() {
+    let folder = Folder::new();
+    folder.file("a.jpg", SAVED[3]).file("a.xml", xml("dog").replace(">40<", ">0<"));
+    let sample = &folder.clean("").train[0];
+    assert_eq!((sample.width, sample.height, sample.objects[0].bounds.w), (32, 16, 20.0 / 32.0));
+}
+
+#[test]
+fn cut_and_huge_images_are_refused() {
+    let message = |bytes: &[u8]| format!("{:#}", decode::from_bytes(bytes).unwrap_err());
+    for bytes in SAVED {
+        (0..bytes.len() - 20).step_by(7).for_each(|length| _ = message(&bytes[..length]));
+    }
+    assert!(message(&SAVED[0][..SAVED[0].len() - 4]).ends_with("it is cut short"));
+    assert!(message(b"P6 20000 20000 255 ").contains("20000×20000 pixels; the limit is"));
+}
+
+#[test]
+fn verdicts_last_until_size_or_time_changes() {
+    let folder = Folder::new();
+    let image = folder.image("set/a.png").path("set/a.png");
+    let open = || Verdicts::open(Some(&folder.path("cache")), &folder.path("set"));
+    let mut verdicts = open();
+    verdicts.remember(verdicts.examine(&image).unwrap());
+    verdicts.save().unwrap();
+
+    // Only a remembered verdict can pass a file of zeros.
+    let before = fs::metadata(&image).unwrap();
+    let wipe = |length: u64, seconds_later| {
+        let file = fs::File::create(&image).unwrap();
+        file.set_len(length).unwrap();
+        file.set_modified(
+            before.modified().unwrap() + std::time::Duration::from_secs(seconds_later),
+        )
+        .unwrap();
+        open().examine(&image).map(|verdict| verdict.width).ok()
+    };
+    assert_eq!(
+        [wipe(before.len(), 2), wipe(before.len() + 1, 0), wipe(before.len(), 0)],
+        [None, None, Some(40)]
+    );
+    let cache = fs::read_dir(folder.path("cache")).unwrap().next().unwrap().unwrap().path();
+    fs::write(&cache, &fs::read(&cache).unwrap()[1..]).unwrap();
+    assert!(open().examine(&image).is_err());
+}

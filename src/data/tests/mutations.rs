@@ -1,0 +1,62 @@
+//! Damaged files give problems or a sound data set, never a panic.
+
+use proptest::prelude::*;
+use proptest::sample::{Index, select};
+use proptest::test_runner::RngSeed;
+
+use super::formats::{build, layouts};
+use super::*;
+
+const SCRAPS: [&str; 20] = [
+    "",
+    " ",
+    "\n",
+    "\r",
+    ",",
+    ";",
+    "=",
+    "-",
+    ".",
+    "e99",
+    "0",
+    "9999999999999999999999",
+    "nan",
+    "\"",
+    "<",
+    ">",
+    "]",
+    ":",
+    "é",
+    "\0",
+];
+
+proptest! {
+    #![proptest_config(ProptestConfig {
+        cases: 400,
+        rng_seed: RngSeed::Fixed(1),
+        failure_persistence: None,
+        ..ProptestConfig::default()
+    })]
+
+    #[test]
+    fn text_files(
+        (files, paths) in select(layouts()),
+        victim: Index,
+        edits in prop::collection::vec((any::<Index>(), 0..4usize, select(&SCRAPS[..])), 1..4),
+    ) {
+        let texts: Vec<_> = files.iter().filter(|file| !file.1.is_empty()).collect();
+        let folder = build(&files, |name, text| {
+            let mut bytes = text.as_bytes().to_vec();
+            for (at, length, scrap) in edits.iter().filter(|_| name == victim.get(&texts).0) {
+                let start = at.index(bytes.len() + 1);
+                bytes.splice(start..bytes.len().min(start + length), scrap.bytes());
+            }
+            bytes
+        });
+        let Dataset { classes, train, valid, .. } = folder.check(paths[0]).dataset;
+        for Object { class, bounds, .. } in train.iter().chain(&valid).flat_map(|s| &s.objects) {
+            prop_assert!(*class < classes.len() && bounds.w > 0.0 && bounds.h > 0.0);
+            prop_assert!(bounds.corners().iter().all(|edge| (-0.001..1.001).contains(edge)));
+        }
+    }
+}

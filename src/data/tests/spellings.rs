@@ -1,0 +1,104 @@
+//! Files as people really save them give the same result as clean ones.
+
+use super::formats::{assert_pets, build, layouts};
+use super::*;
+
+#[test]
+fn text_files_of_every_format() {
+    let ways: [fn(&str) -> Vec<u8>; 8] = [
+        |text| text.replace('\n', "\r\n").into(),
+        |text| text.replace('\n', "\r").into(),
+        |text| format!("\u{feff}{text}").into(),
+        |text| format!("\u{feff}{text}").encode_utf16().flat_map(u16::to_le_bytes).collect(),
+        |text| format!("\n \n{}\n", text.replace('\n', "\n\n")).into(),
+        |text| text.replace('\n', " \t \n").into(),
+        |text| {
+            text.replace(" 0.", "\t0.")
+                .replace(": ", ":\t")
+                .replace(" = ", "\t=\t")
+                .replace("\n  ", "\n\t")
+                .into()
+        },
+        |text| text.trim_end().into(),
+    ];
+    for (files, paths) in layouts() {
+        ways.iter().for_each(|way| assert_pets(&build(&files, |_, text| way(text)), paths[0]));
+    }
+}
+
+#[test]
+fn yolo_lines() {
+    let lines = [
+        "1,0.5,0.375,0.5,0.25",
+        "1, 0.5, 0.375, 0.5, 0.25,",
+        "1 0.5,0.375,0.5,0.25",
+        "1;0.5;0.375;0.5;0.25;",
+        "1;0,5;0,375;0,5;0,25",
+        "1 0,5 0,375 0,5 0,25",
+        "1, 0,5, 0,375, 0,5, 0,25",
+        "1,\"0,5\",\"0,375\",\"0,5\",\"0,25\"",
+        "1.0 5e-1 3.75E-01 .5 +0.25",
+        "1,000000e+00 5,0e-1 0,375 0,5 0,25",
+        "1 0.25 0.25 0.75 0.3 0.5 0.5",
+        "1 0.25 0.25 0.75 0.25 0.75 0.5 0.25 0.5",
+    ];
+    assert_eq!(objects(&project(&lines).clean("x.data").train), [[(1, BOX)]; 12]);
+}
+
+#[test]
+fn an_empty_label_file_is_a_background_unless_another_has_labels() {
+    let folder = project(&["", " \r\n", "", DOG]);
+    folder.file("labels/2.txt", CAT);
+    assert_eq!(
+        objects(&folder.clean("x.data").train),
+        [vec![], vec![], vec![(0, BOX)], vec![(1, BOX)]]
+    );
+}
+
+fn voc(content: impl AsRef<[u8]>) -> Report {
+    let folder = Folder::new();
+    folder.image("a.png").file("a.xml", content).check("")
+}
+
+#[test]
+fn voc_files() {
+    let part = "<part><name>head</name><bndbox><xmin>1</xmin><ymin>1</ymin><xmax>2</xmax><ymax>2</ymax></bndbox></part><name>";
+    let changes = [
+        (">10</xmin", "> 10.0 </xmin"),
+        (">5<", ">5,0<"),
+        (">40<", ">0<"),
+        ("<size><width>40</width><height>20</height></size>", ""),
+        ("a.png", "stale.jpg"),
+        ("<difficult>0</difficult>", ""),
+        (">0</difficult", ">Unspecified</difficult"),
+        ("<name>", part),
+        (">dog<", ">\n  dog\n<"),
+        (
+            "<xmin>10</xmin><ymin>5</ymin><xmax>30</xmax>",
+            "<xmin>30</xmin><ymin>5</ymin><xmax>10</xmax>",
+        ),
+    ];
+    let mut files: Vec<Vec<u8>> =
+        changes.map(|(from, to)| xml("dog").replace(from, to).into()).into();
+    files.push(
+        xml("dog")
+            .replace("a.png", "\u{1}")
+            .bytes()
+            .map(|b| if b == 1 { 0xe9 } else { b })
+            .collect(),
+    );
+    for report in files.iter().map(voc) {
+        assert_eq!((report.problems, report.dataset.classes), (vec![], vec!["dog".into()]));
+        assert_eq!(report.dataset.train[0].objects, [Object { bounds: BOX, ..Object::default() }]);
+    }
+    let object = |from, to| voc(xml("dog").replace(from, to)).dataset.train[0].objects[0].clone();
+    assert_eq!(object(">30<", ">32.5<").bounds.w, 0.5625);
+    assert!(object(">0</difficult", ">1</difficult").difficult);
+}
+
+#[test]
+fn boxes_shrink_with_an_image_that_was_resized_after_labelling() {
+    let report = voc(xml("dog").replace(">40<", ">80<").replace(">20<", ">40<"));
+    assert_eq!(report.dataset.train[0].objects[0].bounds.w, 0.25);
+    assert!(report.problems[0].message.starts_with("states 80×40"));
+}
