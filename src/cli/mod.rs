@@ -2,11 +2,13 @@
 //!
 //! Results go to stdout through [`print`]; logs and progress go to stderr.
 
+pub mod check;
 pub mod classify;
 pub mod detect;
 pub mod devices;
 pub mod eval;
 pub mod export;
+pub mod init;
 pub mod predict;
 
 use std::fmt::Display;
@@ -30,6 +32,10 @@ const FIRST_STEPS: &str = "To try it on a generated data set:
 
 #[derive(Subcommand)]
 enum Command {
+    /// Write a ready config for a data set
+    Init(init::Args),
+    /// Check a config and its data, without a device
+    Check(check::Args),
     /// Write a model as Darknet weights, ONNX or safetensors
     Export(export::Args),
     /// Score a model on labelled images
@@ -47,6 +53,8 @@ enum Command {
 impl Command {
     fn run(self) -> Result<()> {
         match self {
+            Self::Init(args) => init::run(args),
+            Self::Check(args) => check::run(args),
             Self::Export(args) => export::run(args),
             Self::Eval(args) => eval::run(args),
             Self::Detect(args) => detect::run(args),

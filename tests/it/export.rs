@@ -10,17 +10,23 @@ use crate::common::{Run, repository, shared, trainer};
 
 #[test]
 fn weights_survive_a_checkpoint_byte_for_byte() {
-    let golden = ["classifier", "depthwise"].map(|case| repository(&format!("tests/golden/{case}")));
+    let golden =
+        ["classifier", "depthwise"].map(|case| repository(&format!("tests/golden/{case}")));
     let golden = golden.map(|case| (case.join("net.cfg"), case.join("before.weights")));
     let pretrained = shared("pretrained/yolo-fastest-1.1.cfg");
     let pretrained = pretrained.map(|cfg| (cfg.clone(), cfg.with_extension("weights")));
     for (cfg, weights) in golden.into_iter().chain(pretrained) {
         let folder = tempdir().unwrap();
-        trainer(&folder, "export --to a.safetensors").arg(&cfg).arg("--weights").arg(&weights).succeeds();
+        trainer(&folder, "export --to a.safetensors")
+            .arg(&cfg)
+            .arg("--weights")
+            .arg(&weights)
+            .succeeds();
         trainer(&folder, "export a.safetensors --to new/b.weights").succeeds();
         let exported = folder.path().join("new/b.weights");
         assert!(fs::read(&exported).unwrap()[12..] == fs::read(weights).unwrap()[12..]);
-        let [before, after] = [cfg, exported.with_extension("cfg")].map(|cfg| Config::load(&cfg, &[]));
+        let [before, after] =
+            [cfg, exported.with_extension("cfg")].map(|cfg| Config::load(&cfg, &[]));
         assert_eq!(after.unwrap(), before.unwrap());
     }
 }
@@ -33,7 +39,10 @@ fn export_replaces_only_its_own_files() {
         fs::copy(repository("tests/golden/region").join(name), path(name)).unwrap();
     }
     let export = |to: &str| {
-        trainer(&folder, &format!("export net.cfg --weights before.weights --names x.names --to {to}"))
+        trainer(
+            &folder,
+            &format!("export net.cfg --weights before.weights --names x.names --to {to}"),
+        )
     };
     let original = fs::read(path("net.cfg")).unwrap();
     export("./before.weights").fails_with("is an input");
