@@ -56,6 +56,10 @@ INLINE uint warp_sum(uint value) {
     return value;
 }
 
+// A whole warpgroup lowers or raises its registers per item.
+#define registers_release(count) asm volatile(SM_90A "setmaxnreg.dec.sync.aligned.u32 " #count ";")
+#define registers_claim(count) asm volatile(SM_90A "setmaxnreg.inc.sync.aligned.u32 " #count ";")
+
 // Makes this item's earlier writes to shared memory visible to the copy engine.
 INLINE void fence_for_copies() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 

@@ -135,7 +135,9 @@ impl Program {
 /// emit them as marked comments.
 fn retarget(ptx: &[u8]) -> Vec<u8> {
     let ptx = String::from_utf8_lossy(ptx);
-    ptx.replace(HOPPER_MARK, "").replace(".target sm_90", ".target sm_90a").into_bytes()
+    let ptx = ptx.replace(HOPPER_MARK, "").replace(".target sm_90", ".target sm_90a");
+    // `setmaxnreg` is ignored unless the number of registers at entry is fixed.
+    ptx.replace(".reqntid", ".minnctapersm 1\n.reqntid").into_bytes()
 }
 
 /// A cache file is a checksum and then the binary, as a damaged binary can crash a driver.

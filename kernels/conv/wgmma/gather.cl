@@ -6,8 +6,9 @@
 //          WARPGROUPS, each with BLOCKS blocks of 64 pixels by TILE_N output channels
 //          TILE_K source channels a step; STAGES steps in flight; STORES in flight for each warp
 //          HALO: 0, or the number of steps in a tile, when all weights stay in shared memory
-// Launch   a multiple of `columns` groups, each of the warpgroups and one loading warp. A group
-//          keeps its output channels, and walks over pixels.
+//          LOADERS: 1 warp, of which one item loads; or 4, which can give their registers away
+// Launch   a multiple of `columns` groups, each of the warpgroups and the loaders. A group keeps
+//          its output channels, and walks over pixels.
 // Order    fixed: source channels, then taps
 //
 // With a stride, the input gradient has stride^2 phases. Each is a dense convolution with some of
@@ -52,7 +53,7 @@ INLINE ulong weights_operand(uint address) {
 }
 #define WEIGHTS_K16_BYTES (BACKWARD ? 16 * 2 * CHUNK : 32)
 
-__kernel GROUP(32 * WARPS + 32, 1) void conv_wgmma(
+__kernel GROUP(32 * (WARPS + LOADERS), 1) void conv_wgmma(
     SLICE(const uchar, maps), CONST_TENSOR(source), SLICE(const stored, w), TENSOR(destination),
     SLICE(float, extra), Geometry g, Blocks blocks, uint columns, uint accumulate) {
     SHARED(stages, STAGES * STAGE_BYTES + RESIDENT_BYTES + WARPS * STORES * STORE_BYTES + RING_BYTES);
@@ -67,8 +68,9 @@ __kernel GROUP(32 * WARPS + 32, 1) void conv_wgmma(
     const int depth = BACKWARD ? g.padded_filters : g.padded_channels;
     const int phases = BACKWARD && !HALO ? g.stride : 1, stride = BACKWARD ? 1 : g.stride;
 
-    if (warp == WARPS) {
-        if (!elected()) return;
+    if (warp >= WARPS) {
+        if (LOADERS == 4) registers_release(56);
+        if (warp > WARPS || !elected()) return;
         if (HALO) barrier_expect(ring_spare(ring), HALO * 9 * TAP_BYTES);
         for (int i = 0; i < HALO * 9; i++)
             load_weights(resident + i * TAP_BYTES, weights, BACKWARD ? 8 - i % 9 : i % 9, i / 9 * TILE_K, n, ring_spare(ring));
@@ -100,6 +102,7 @@ __kernel GROUP(32 * WARPS + 32, 1) void conv_wgmma(
         return;
     }
 
+    if (LOADERS == 4) registers_claim(224);
     float d[BLOCKS][TILE_N / 2];
     float4 sums[CHUNKS]; // of two channels and of their squares
 #pragma unroll

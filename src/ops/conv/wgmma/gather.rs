@@ -70,6 +70,7 @@ pub fn tilings(units: usize, shape: &ConvShape, backward: bool) -> Vec<(usize, T
             ("HALO", if halo { chunks } else { 0 }),
             ("WARPGROUPS", warpgroups),
             ("BLOCKS", blocks),
+            ("LOADERS", if blocks * tile_n == 256 { 4 } else { 1 }),
             ("TILE_N", tile_n),
             ("TILE_K", tile_k),
             ("STAGES", stages_with(stores)),
@@ -170,7 +171,7 @@ pub fn plan(plan: &mut Plan, conv: &Conv, tiling: &Tiling) -> Option<Moments> {
     .flag("MOMENTS", moments.is_some())
     .flag("BIAS", bias.is_some())
     .activation(activation);
-    let grid = Grid::linear(columns * parts, 128 * tiling["WARPGROUPS"] + 32);
+    let grid = Grid::linear(columns * parts, 128 * tiling["WARPGROUPS"] + 32 * tiling["LOADERS"]);
     let args = args![maps, from, weights, to, extra, shape, blocks, columns, accumulate];
     plan.launch(&with_multiply(source, tile_n, [false, backward]), "conv_wgmma", grid, args)
         .flops = shape.flops();
