@@ -2,7 +2,7 @@
 
 // Mirrors `Options` in src/ops/head/yolo.rs.
 typedef struct {
-    uint all_anchors, iou_loss, new_coords, objectness_smooth;
+    uint all_anchors, iou_loss, new_coords, objectness_smooth, rescore, neighbours;
     float ignore_thresh, truth_thresh, iou_thresh, iou_normalizer, obj_normalizer, cls_normalizer;
     float max_delta, scale_x_y, label_smoothing;
 } Yolo;
@@ -57,6 +57,14 @@ INLINE bool is_confident(Yolo head, int classes, __global const stored *scores) 
     return activated(head, largest) > CONFIDENT;
 }
 
+// Whether a slot's cell holds a truth's centre, or is one of the two `neighbours` nearest to it.
+INLINE bool is_near(Yolo head, Truth truth, Slot slot, Cells cells) {
+    if (lies_in(truth, slot, cells)) return true;
+    if (!head.neighbours) return false;
+    float across = fabs(truth.x * cells.width - slot.cell.x - 0.5f), down = fabs(truth.y * cells.height - slot.cell.y - 0.5f);
+    return fmax(across, down) < 1.0f && fmin(across, down) <= 0.5f;
+}
+
 // Whether the anchor numbered `own` answers for a truth of this size.
 INLINE bool answers_for(Yolo head, __global const float2 *anchors, int own, float2 size) {
     int chosen = 0;
@@ -92,7 +100,7 @@ __kernel GROUP(GROUP_SIZE, 1) void yolo_loss(LOSS_ARGUMENTS, SLICE(const float2,
             if (!is_usable(truth, cells)) continue;
             float fit = iou(p.box, box_of(truth));
             if (fit > best) best = fit, nearest = t;
-            if (lies_in(truth, slot, cells)) first_here = min(first_here, t), last_here = t;
+            if (is_near(head, truth, slot, cells)) first_here = min(first_here, t), last_here = t;
         }
 
         float4 box = 0.0f;
@@ -105,7 +113,7 @@ __kernel GROUP(GROUP_SIZE, 1) void yolo_loss(LOSS_ARGUMENTS, SLICE(const float2,
         for (int t = first_here - is_close; t < first_here || t <= last_here; t++) {
             bool by_overlap = t < first_here;
             Truth truth = truths[by_overlap ? nearest : t];
-            if (!by_overlap && !(is_usable(truth, cells) && lies_in(truth, slot, cells) &&
+            if (!by_overlap && !(is_usable(truth, cells) && is_near(head, truth, slot, cells) &&
                                  answers_for(head, START(anchors), own, box_of(truth).zw)))
                 continue;
             float weight = START(class_weights)[truth.class];
@@ -118,7 +126,8 @@ __kernel GROUP(GROUP_SIZE, 1) void yolo_loss(LOSS_ARGUMENTS, SLICE(const float2,
                     store1(delta + 5 + truth.class, weight * (best * best - activated(head, load1(input + 5 + truth.class))));
                 continue;
             }
-            if (!head.objectness_smooth || object_delta == 0.0f) object_delta = weight * head.obj_normalizer * (1.0f - object);
+            float goal = head.rescore ? best : 1.0f;
+            if (!head.objectness_smooth || object_delta == 0.0f) object_delta = weight * head.obj_normalizer * (goal - object);
             if (head.iou_loss != MSE) cost.x += 1.0f - box_quality(head.iou_loss, p.box, box_of(truth));
             cost.w += 1.0f;
         }

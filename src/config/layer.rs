@@ -132,6 +132,10 @@ pub struct Yolo {
     pub scale_x_y: f32,
     pub new_coords: bool,
     pub objectness_smooth: bool,
+    /// A positive learns its best IoU as objectness, in place of 1.
+    pub rescore: bool,
+    /// The two cells nearest to a box's centre answer for it as well as its own.
+    pub neighbours: bool,
     pub label_smoothing: f32,
     /// Empty, or one box count per class.
     pub counters_per_class: Vec<u32>,

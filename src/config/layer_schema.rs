@@ -190,6 +190,11 @@ impl Yolo {
         k.key("scale_x_y", &mut self.scale_x_y, 1.0, 0.01..=100.0);
         k.key("new_coords", &mut self.new_coords, false, Flag);
         k.key("objectness_smooth", &mut self.objectness_smooth, false, Flag);
+        k.key("rescore", &mut self.rescore, false, Flag);
+        k.key("neighbours", &mut self.neighbours, false, Flag);
+        k.ensure(!self.neighbours || self.scale_x_y >= 2.0, "neighbours", || {
+            "`neighbours` needs `scale_x_y = 2`, for a box to reach into the next cell".into()
+        });
         k.key("label_smoothing", &mut self.label_smoothing, 0.0, SHARE);
         k.key("counters_per_class", &mut self.counters_per_class, vec![], List(0..=u32::MAX));
         self.counters_per_class.iter_mut().for_each(|count| *count = (*count).max(1));

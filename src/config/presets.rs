@@ -11,6 +11,7 @@ pub const PRESETS: &[(&str, &str)] = &[
     ("yolov2-voc", include_str!("../../cfg/yolov2-voc.toml")),
     ("yolov2-tiny", include_str!("../../cfg/yolov2-tiny.toml")),
     ("yolov4-tiny", include_str!("../../cfg/yolov4-tiny.toml")),
+    ("detector", include_str!("../../cfg/detector.toml")),
     ("classifier", include_str!("../../cfg/classifier.toml")),
 ];
 

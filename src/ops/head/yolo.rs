@@ -13,7 +13,7 @@ use crate::{args, kernel};
 struct Options {
     all_anchors: u32,
     iou_loss: u32,
-    flags: [u32; 2],
+    flags: [u32; 4],
     thresholds: [f32; 3],
     normalizers: [f32; 3],
     max_delta: f32,
@@ -27,7 +27,8 @@ fn options(head: &Yolo) -> Arg {
     Arg::value(Options {
         all_anchors: head.anchors.len() as u32,
         iou_loss: head.iou_loss as u32,
-        flags: [head.new_coords, head.objectness_smooth].map(u32::from),
+        flags: [head.new_coords, head.objectness_smooth, head.rescore, head.neighbours]
+            .map(u32::from),
         thresholds: [head.ignore_thresh, head.truth_thresh, head.iou_thresh],
         normalizers: [head.iou_normalizer, head.obj_normalizer, cls_normalizer],
         max_delta: head.max_delta,
