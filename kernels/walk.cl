@@ -49,3 +49,9 @@ INLINE void put8(__global stored *to, float8 value, uint accumulate) {
     if (accumulate) value += load8(to);
     store8(to, value);
 }
+
+// Splits an index into (column, row, image), given the columns of a row and the rows of an image.
+INLINE int3 split_index(uint index, Divisor columns, Divisor rows) {
+    uint line = quotient(index, columns), image = quotient(line, rows);
+    return (int3)(index - line * columns.value, line - image * rows.value, image);
+}

@@ -48,7 +48,8 @@ pub enum Pass {
 pub type Planner = fn(&mut Plan, &Conv, &Tiling) -> Option<Moments>;
 
 /// In the order that `auto` tries them.
-pub static VARIANTS: &[Variant<Problem, Planner>] = &[wgmma::VARIANT, simd::DIRECT, naive::VARIANT];
+pub static VARIANTS: &[Variant<Problem, Planner>] =
+    &[wgmma::VARIANT, mma::VARIANT, simd::DIRECT, naive::VARIANT];
 
 /// Whether `precision = "auto"` may be bf16 with the convolution variant that `kernels` names.
 pub(super) fn suits_bf16(kernels: &Kernels) -> bool {
