@@ -1,6 +1,7 @@
 //! Convolution in its three passes, and the table of its variants.
 
 mod gather;
+pub(super) mod mma;
 mod naive;
 mod shape;
 mod simd;
