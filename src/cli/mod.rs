@@ -10,6 +10,7 @@ pub mod eval;
 pub mod export;
 pub mod init;
 pub mod predict;
+pub mod train;
 
 use std::fmt::Display;
 use std::io::{self, Write};
@@ -36,6 +37,8 @@ enum Command {
     Init(init::Args),
     /// Check a config and its data, without a device
     Check(check::Args),
+    /// Train a network, or resume a run
+    Train(train::Args),
     /// Write a model as Darknet weights, ONNX or safetensors
     Export(export::Args),
     /// Score a model on labelled images
@@ -55,6 +58,7 @@ impl Command {
         match self {
             Self::Init(args) => init::run(args),
             Self::Check(args) => check::run(args),
+            Self::Train(args) => train::run(args),
             Self::Export(args) => export::run(args),
             Self::Eval(args) => eval::run(args),
             Self::Detect(args) => detect::run(args),

@@ -21,7 +21,7 @@ pub struct Validator {
 
 impl Validator {
     /// With the usual rules, and images that stay decoded.
-    pub fn new(target: &Target, config: &Config, _: &Network, dataset: &Dataset) -> Result<Self> {
+    pub fn new(target: &Target, config: &Config, dataset: &Dataset) -> Result<Self> {
         Self::with_rules(target, config, dataset, Rules::default(), true)
     }
 
@@ -49,7 +49,7 @@ impl Validator {
     }
 
     /// The device memory that a validator for this many images takes.
-    pub fn bytes(target: &Target, _: &Config, network: &Network, images: usize) -> Result<usize> {
+    pub fn bytes(target: &Target, network: &Network, images: usize) -> Result<usize> {
         Predictor::bytes(target, network, images)
     }
 

@@ -8,6 +8,9 @@ use std::{
 
 use anyhow::{Context, Result};
 
+/// Starts the name of a file that is still being written.
+pub const PARTIAL: &str = ".partial-";
+
 /// Writes to a temporary file beside `path`, flushes it to the disk and renames it. After a failure
 /// or a crash, `path` is as it was.
 pub fn write_atomically<T>(
@@ -18,7 +21,7 @@ pub fn write_atomically<T>(
         let folder = path.parent().filter(|folder| *folder != Path::new(""));
         // Opened as any other file is, so that it gets the usual permissions.
         let temporary = tempfile::Builder::new()
-            .prefix(".partial-")
+            .prefix(PARTIAL)
             .make_in(folder.unwrap_or(Path::new(".")), |path| File::create_new(path))?;
         let mut writer = BufWriter::new(temporary.as_file());
         let filled = fill(&mut writer)?;

@@ -10,7 +10,7 @@ mod tests;
 mod transfer;
 mod weights;
 
-pub use atomic::write_atomically;
+pub use atomic::{PARTIAL, write_atomically};
 pub use checkpoint::{BEST, Checkpoint, LAST, TrainState};
 pub use model::{Model, ModelOptions};
 pub use transfer::{Source, transfer};

@@ -19,6 +19,13 @@ pub struct Buffer {
     bytes: usize,
 }
 
+/// Handles are equal if they share their memory.
+impl PartialEq for Buffer {
+    fn eq(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.memory, &other.memory)
+    }
+}
+
 impl Buffer {
     /// Memory with undefined contents.
     pub fn new(device: &Device, bytes: usize) -> Result<Self> {

@@ -1,1 +1,165 @@
-//! The training loop, its schedule, checkpoints and the gradient exchange.
+//! Training: on one device or several, from a start to a finished or paused run folder.
+//!
+//! Each device has a `replica`, and they share gradients through the `exchange`. Rank 0 is also the
+//! `leader`, which feeds the `monitor` and `keeper` threads.
+
+mod budget;
+mod cadence;
+mod cluster;
+mod describe;
+mod exchange;
+mod folder;
+mod group;
+mod keeper;
+mod leader;
+mod metrics;
+mod monitor;
+mod replica;
+pub mod schedule;
+mod start;
+
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::thread::{self, ScopedJoinHandle};
+
+use anyhow::Result;
+use serde::Serialize;
+use signal_hook::consts::{SIGINT, SIGTERM};
+
+use self::folder::Folder;
+use self::group::{Abandoned, Member};
+use self::leader::Leader;
+use self::replica::Replica;
+use self::start::Origin;
+use crate::config::Kernels;
+use crate::eval::Evaluation;
+use crate::format::Source;
+use crate::opencl::{self, Device, GPU_DRIVER_HINT};
+use crate::ops::Target;
+
+#[derive(Clone, Debug, Default)]
+pub struct Request {
+    /// Needed unless `resume` is a run or a checkpoint.
+    pub config: Option<PathBuf>,
+    pub overrides: Vec<String>,
+    pub data: Option<PathBuf>,
+    pub out: Option<PathBuf>,
+    /// What to fine-tune.
+    pub weights: Option<Source>,
+    pub resume: Option<PathBuf>,
+    pub stop_after: Option<u64>,
+    /// One or more devices, separated by commas.
+    pub devices: String,
+    /// Also writes Darknet's `PREFIX_last.weights` and its kin.
+    pub backup: Option<PathBuf>,
+}
+
+#[derive(Default, Serialize)]
+pub struct Outcome {
+    /// The run folder.
+    pub run: String,
+    pub step: u64,
+    pub steps: u64,
+    pub first_loss: Option<f32>,
+    /// A running average.
+    pub loss: Option<f32>,
+    pub images_per_s: Option<f64>,
+    /// The time that rank 0 spent in the all-reduce.
+    pub all_reduce_s: Option<f64>,
+    pub best_score: Option<f64>,
+    /// Of the final weights.
+    pub scores: Option<Evaluation>,
+}
+
+/// Trains until the schedule ends, `stop_after` steps have passed, or a signal asks to stop.
+/// Of a cluster's processes, only rank 0 has an outcome.
+pub fn run(request: &Request) -> Result<Option<Outcome>> {
+    let wanted: Vec<_> = request.devices.split(',').map(str::trim).collect();
+    if !cluster::is_launched() {
+        let places: Vec<_> = wanted.iter().map(|&name| (name, 0)).collect();
+        return run_members(request, Member::threads(wanted.len()), &places);
+    }
+    cluster::join(|member, local_rank| {
+        run_members(request, vec![member], &[(wanted[local_rank % wanted.len()], local_rank)])
+    })
+}
+
+/// Trains with this process's `members`, each on the device of its place in `places`.
+fn run_members(
+    request: &Request,
+    members: Vec<Member>,
+    places: &[(&str, usize)],
+) -> Result<Option<Outcome>> {
+    // Until there is something to save, a signal ends the process as usual. The handlers go in
+    // before OpenCL starts, as PoCL's compiler adds its own and passes signals on to these.
+    let (starting, stop) = (Arc::new(AtomicBool::new(true)), Arc::new(AtomicBool::new(false)));
+    for signal in [SIGINT, SIGTERM] {
+        signal_hook::flag::register_conditional_default(signal, starting.clone())?;
+        signal_hook::flag::register(signal, stop.clone())?;
+    }
+    let (origin, leads) = (Origin::read(request)?, members[0].rank == 0);
+    let (kernels, steps) = (origin.config().kernels.clone(), origin.config().train.steps);
+    if let Origin::Checkpoint { checkpoint, file } = &origin
+        && checkpoint.state.step >= steps
+    {
+        log::info!("this run has finished its {steps} steps; to extend it, --set train.steps=N");
+        let run = file.parent().unwrap_or(file).display().to_string();
+        let (step, best_score) = (checkpoint.state.step, checkpoint.state.best_score);
+        return Ok(leads.then(|| Outcome { run, step, steps, best_score, ..Outcome::default() }));
+    }
+    let folder = leads.then(|| Folder::claim(request, &origin)).transpose()?;
+    let (start, targets) = thread::scope(|scope| {
+        let kernels = &kernels;
+        let opening =
+            places.iter().map(|&(name, nth)| scope.spawn(move || open(name, nth, kernels)));
+        let opening: Vec<_> = opening.collect();
+        (origin.load(request), opening.into_iter().map(join).collect::<Result<Vec<_>>>())
+    });
+    let (start, targets) = (&start?, targets?);
+    let pause = request.stop_after.map(|more| start.checkpoint.state.step.saturating_add(more));
+    let last_step = steps.min(pause.unwrap_or(steps));
+
+    let work = |(member, target): (Member, Target)| -> Result<Option<Outcome>> {
+        let mut replica = Replica::new(target, start, member)?;
+        starting.store(false, Ordering::Relaxed);
+        if let Some(folder) = folder.as_ref().filter(|_| replica.member.rank == 0) {
+            let (stop, painter) = (&*stop, None);
+            return Leader { replica, start, request, folder, last_step, stop, painter }
+                .run()
+                .map(Some);
+        }
+        while replica.goes_on(last_step, stop.load(Ordering::Relaxed))? {
+            replica.advance()?;
+        }
+        replica.target.device.queue().finish().map(|()| None)
+    };
+    thread::scope(|scope| {
+        let mut pairs = members.into_iter().zip(targets);
+        let first = pairs.next();
+        let others: Vec<_> = pairs.map(|pair| scope.spawn(|| work(pair))).collect();
+        let outcome = first.map_or(Ok(None), work);
+        let mut errors = others.into_iter().filter_map(|other| join(other).err());
+        errors.find(|error| !error.is::<Abandoned>()).map_or(outcome, Err)
+    })
+}
+
+/// Opens the device that `name` stands for. `auto` and `gpu` take the `nth` of the best kind.
+fn open(name: &str, nth: usize, kernels: &Kernels) -> Result<Target> {
+    let mut info = opencl::select(name)?;
+    if nth > 0 && ["auto", "gpu"].contains(&name) {
+        let alike = opencl::devices()?.iter();
+        let alike: Vec<_> = alike
+            .filter(|other| (other.kind, &other.platform) == (info.kind, &info.platform))
+            .collect();
+        info = alike[(alike.partition_point(|other| other.index < info.index) + nth) % alike.len()];
+    }
+    if name == "auto" && !info.is_gpu() {
+        log::info!("There is no GPU, so the CPU will train. {GPU_DRIVER_HINT}");
+    }
+    Target::new(&Device::open(info)?, kernels)
+}
+
+fn join<T>(thread: ScopedJoinHandle<T>) -> T {
+    thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+}

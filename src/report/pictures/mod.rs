@@ -11,14 +11,15 @@ pub use canvas::Canvas;
 use image::RgbImage;
 use rayon::prelude::*;
 
-use crate::config::Shape;
 use crate::data::{self, Bounds, Dataset, Task};
 use crate::eval::{Detection, Evaluation};
-use crate::feed;
-use crate::ops::{Batch, Target, Truth};
+use crate::ops::Truth;
 
 /// The most images on a sheet.
-const TILES: usize = 16;
+pub const TILES: usize = 16;
+/// The files that this module writes.
+pub const NAMES: &[&str] =
+    &["batch.jpg", "detections.jpg", "worst.jpg", "precision_recall.svg", "confusion.svg"];
 
 /// Writes `detections.jpg`, `worst.jpg`, `confusion.svg` and, for a detector,
 /// `precision_recall.svg`. `evaluation` is of the data set's validation images.
@@ -68,14 +69,8 @@ pub fn validation(folder: &Path, dataset: &Dataset, evaluation: &Evaluation) -> 
     write("confusion.svg", charts::confusion(evaluation)?)
 }
 
-/// Waits for the device, and writes `batch.jpg`: what the network is fed, with its labels.
-pub fn batch(
-    folder: &Path,
-    target: &Target,
-    batch: &Batch,
-    shape: Shape,
-    names: &[String],
-) -> Result<()> {
+/// Writes `batch.jpg`: what the network is fed, with its labels.
+pub fn batch(folder: &Path, images: Vec<(RgbImage, Vec<Truth>)>, names: &[String]) -> Result<()> {
     let tile = |(image, truths): (RgbImage, Vec<Truth>)| {
         let as_box = |Truth { x, y, w, h, class }| Detection {
             class: class as usize,
@@ -86,7 +81,6 @@ pub fn batch(
         tile.boxes(&boxes.collect::<Vec<_>>(), |truth| names[truth.class].clone());
         tile
     };
-    let images = feed::read_back(target, batch, shape, TILES)?;
     let tiles: Vec<_> = images.into_par_iter().map(tile).collect();
     Canvas::sheet(&tiles).save(&folder.join("batch.jpg"))
 }

@@ -1,0 +1,122 @@
+//! What a run is about to do: the start-up table and the resolved config.
+
+use std::collections::BTreeSet;
+use std::fmt::Write;
+use std::path::Path;
+
+use anyhow::Result;
+
+use super::replica::Replica;
+use super::start::Start;
+use crate::config::{Config, LayerKernels, LayerKind, Node};
+use crate::feed;
+use crate::format::LayerWeights;
+use crate::ops::Chosen;
+use crate::report::table;
+
+/// The kernels of the pass nearest to the nominal size.
+fn chosen<'a>(replica: &'a Replica, config: &Config) -> &'a [Chosen] {
+    let distances =
+        feed::sizes(config).into_iter().map(|size| size.width.abs_diff(config.net.width));
+    let nearest = distances.enumerate().min_by_key(|&(_, distance)| distance).unwrap_or_default();
+    &replica.learner.passes[nearest.0].plan.chosen
+}
+
+fn family(chosen: &Chosen) -> &str {
+    chosen.choice.variant.split('/').next().unwrap_or_default()
+}
+
+fn detail(node: &Node) -> String {
+    match &node.layer.kind {
+        LayerKind::Conv(conv) => {
+            let groups = if conv.groups > 1 { format!(" g{}", conv.groups) } else { String::new() };
+            let norm = if conv.batch_norm { " bn" } else { "" };
+            format!("{0}x{0}/{1}{groups}{norm} {2}", conv.size, conv.stride, conv.activation.name())
+        }
+        LayerKind::MaxPool(pool) => format!("{0}x{0}/{1}", pool.size, pool.stride),
+        LayerKind::Route { .. } | LayerKind::Shortcut { .. } => format!("{:?}", node.sources),
+        kind => kind.anchors_per_cell().map_or(String::new(), |count| format!("{count} anchors")),
+    }
+}
+
+pub fn summary(replica: &Replica, start: &Start, folder: &Path) -> Result<String> {
+    let (config, dataset) = (&start.checkpoint.model.config, &start.dataset);
+    let (network, chosen) = (config.network()?, chosen(replica, config));
+    let weights = |node: &Node| LayerWeights::lengths(node.filters()).iter().sum::<usize>();
+    let rows = network.nodes.iter().enumerate().map(|(layer, node)| {
+        let in_layer = chosen.iter().filter(|chosen| chosen.layer == Some(layer));
+        let mut kernels: Vec<&str> = Vec::new();
+        for name in in_layer.map(|chosen| chosen.choice.variant.as_str()) {
+            kernels.extend((!kernels.contains(&name)).then_some(name));
+        }
+        [
+            layer.to_string(),
+            format!("{} {}", node.layer.kind.name(), detail(node)),
+            node.output.to_string(),
+            node.filters().map_or(String::new(), |_| weights(node).to_string()),
+            kernels.join(", "),
+        ]
+    });
+    let mut text = table(["#", "layer", "output", "weights", "kernels"], rows);
+
+    let (info, train, budget) = (replica.target.info(), &config.train, &replica.budget);
+    let others = match replica.member.size {
+        1 => String::new(),
+        size => format!(", the first of {size}"),
+    };
+    let sizes = match &feed::sizes(config)[..] {
+        [smallest, .., largest] => format!("{smallest} to {largest}"),
+        _ => network.input.to_string(),
+    };
+    let (classes, images, valid) = (network.classes, dataset.train.len(), dataset.valid.len());
+    let weights: usize = network.nodes.iter().map(weights).sum();
+    let precision = format!("{:?}", replica.target.precision).to_lowercase();
+    let (first, steps, mini_batch) = (replica.step + 1, train.steps, budget.mini_batch);
+    for (label, value) in [
+        ("device", format!("{}: {}{others}", info.index, info.name)),
+        ("network", format!("{sizes} input, {weights} weights, {precision}")),
+        ("data", format!("{classes} classes, {images} images to train on and {valid} to validate")),
+        ("images", replica.feeder.describe()),
+        (
+            "memory",
+            format!("{} of {} MiB", budget.bytes.div_ceil(1 << 20), info.global_bytes >> 20),
+        ),
+        ("steps", format!("{first} to {steps}, batch {}, mini-batch {mini_batch}", train.batch)),
+        ("run", folder.display().to_string()),
+    ] {
+        write!(text, "\n{label:8}{value}")?;
+    }
+    Ok(text)
+}
+
+/// The config with `auto` replaced by what runs, and then each launch's variant and tiling.
+pub fn resolved_config(replica: &Replica, config: &Config) -> String {
+    let (chosen, mut config) = (chosen(replica, config), config.clone());
+    let (parts, devices) = (config.train.batch / replica.budget.mini_batch, replica.member.size);
+    config.train.subdivisions = parts.is_multiple_of(devices).then_some(parts / devices);
+    config.kernels.precision = Some(replica.target.precision);
+
+    // A key can name one family only, so it stays `auto` where its launches differ.
+    let sole = |key: &str, layer: Option<usize>| {
+        let asked = chosen.iter().filter(|c| c.key == key && (layer.is_none() || c.layer == layer));
+        let families: BTreeSet<_> = asked.map(family).collect();
+        families.first().filter(|_| families.len() == 1).map(|family| family.to_string())
+    };
+    let resolve = |LayerKernels { conv, connected, batchnorm, .. }: &mut LayerKernels, layer| {
+        for (key, name) in [("conv", conv), ("connected", connected), ("batchnorm", batchnorm)] {
+            let stated_above = Option::is_some(&layer) && sole(key, None).is_some();
+            *name = name.take().or(sole(key, layer).filter(|_| !stated_above));
+        }
+    };
+    config.kernels.reduce = config.kernels.reduce.take().or(sole("reduce", None));
+    resolve(&mut config.kernels.layers, None);
+    config.layers.iter_mut().zip(0..).for_each(|(layer, at)| resolve(&mut layer.kernels, Some(at)));
+
+    let mut text =
+        format!("{}\n# The kernels on {:?}:\n", config.to_toml(), replica.target.info().name);
+    for Chosen { layer, problem, choice, .. } in chosen {
+        let layer = layer.map_or(String::new(), |layer| format!("layer {layer}, "));
+        _ = writeln!(text, "# {layer}{problem}: {} {}", choice.variant, choice.tiling);
+    }
+    text
+}

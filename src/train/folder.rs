@@ -1,0 +1,111 @@
+//! The run folder, which belongs to one process at a time.
+
+use std::fs::{self, File, TryLockError};
+use std::io::ErrorKind;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail, ensure};
+
+use super::Request;
+use super::start::Origin;
+use crate::format::{BEST, LAST};
+use crate::report::pictures;
+
+pub const CONFIG: &str = "config.toml";
+pub const METRICS: &str = "metrics.csv";
+pub const CURVES: &str = "loss.svg";
+const LOCK: &str = ".lock";
+
+pub struct Folder {
+    pub path: PathBuf,
+    /// Whether the run that is being resumed lives here.
+    pub is_resumed: bool,
+    /// The system releases the lock when the process ends, however it does.
+    lock: Option<File>,
+}
+
+impl Folder {
+    /// The folder of the run being resumed, or `--out`, or a new one under `runs`.
+    pub fn claim(request: &Request, origin: &Origin) -> Result<Self> {
+        let same = |a: &Path, b: &Path| fs::canonicalize(a).ok() == fs::canonicalize(b).ok();
+        if let Origin::Checkpoint { file, .. } = origin
+            && let Some(home) =
+                file.parent().map(|home| if home == "" { ".".as_ref() } else { home })
+            && file.ends_with(LAST)
+            && home.join(METRICS).exists()
+            && request.out.as_deref().is_none_or(|out| same(out, home))
+        {
+            let folder = Self::lock(home, true)?;
+            folder.remove_partial_files()?;
+            return Ok(folder);
+        }
+        let Some(out) = &request.out else {
+            let named = request.config.as_deref().and_then(Path::file_stem);
+            return Self::lock(
+                &numbered(&named.unwrap_or("resumed".as_ref()).to_string_lossy())?,
+                false,
+            );
+        };
+        fs::create_dir_all(out).with_context(|| format!("cannot create {}", out.display()))?;
+        let folder = Self::lock(out, false)?;
+        for name in [LAST, BEST, CONFIG, METRICS, CURVES].iter().chain(pictures::NAMES) {
+            ensure!(
+                !out.join(name).exists(),
+                "{0} already holds a {name}; choose another --out, or continue its run with \
+                 `--resume {0}`",
+                out.display()
+            );
+        }
+        Ok(folder)
+    }
+
+    fn lock(path: &Path, is_resumed: bool) -> Result<Self> {
+        let unwritable = || format!("cannot write in {}", path.display());
+        tempfile::tempfile_in(path).with_context(unwritable)?;
+        let lock = File::options().create(true).append(true).open(path.join(LOCK));
+        let lock = lock.with_context(unwritable)?;
+        match lock.try_lock() {
+            Ok(()) => {}
+            Err(TryLockError::WouldBlock) => bail!("another run is using {}", path.display()),
+            // Some cluster file systems have no locks.
+            Err(TryLockError::Error(error)) => {
+                log::warn!("cannot lock {}: {error}", path.display())
+            }
+        }
+        Ok(Self { path: path.into(), is_resumed, lock: Some(lock) })
+    }
+
+    /// Removes what a process that was killed during a save left.
+    fn remove_partial_files(&self) -> Result<()> {
+        for entry in fs::read_dir(&self.path)?.flatten() {
+            if entry.file_name().to_string_lossy().starts_with(crate::format::PARTIAL) {
+                fs::remove_file(entry.path())?;
+            }
+        }
+        Ok(())
+    }
+}
+
+/// A run that never began leaves no folder.
+impl Drop for Folder {
+    fn drop(&mut self) {
+        if fs::read_dir(&self.path).is_ok_and(|entries| entries.count() == 1) {
+            self.lock.take();
+            _ = fs::remove_file(self.path.join(LOCK)).and_then(|()| fs::remove_dir(&self.path));
+        }
+    }
+}
+
+/// Creates `runs/NAME`, or else `runs/NAME-2` and so on.
+fn numbered(name: &str) -> Result<PathBuf> {
+    let runs = Path::new("runs");
+    fs::create_dir_all(runs).context("cannot create the folder `runs`; choose one with --out")?;
+    let (mut path, mut number) = (runs.join(name), 1);
+    while let Err(error) = fs::create_dir(&path) {
+        let taken = error.kind() == ErrorKind::AlreadyExists;
+        ensure!(taken, "cannot create {}: {error}", path.display());
+        number += 1;
+        path = runs.join(format!("{name}-{number}"));
+    }
+    Ok(path)
+}

@@ -1,0 +1,178 @@
+//! The thread that validates snapshots and writes the run folder, so that no step waits for either.
+
+use std::path::{Path, PathBuf};
+use std::sync::mpsc::{Receiver, Sender};
+
+use anyhow::{Result, bail};
+
+use super::cadence::{Duty, backup_period};
+use super::folder::CURVES;
+use super::metrics::{Metrics, Row};
+use super::start::Start;
+use crate::data::Dataset;
+use crate::eval::{Evaluation, Validator};
+use crate::format::{BEST, Checkpoint, LAST, Weights, darknet, write_atomically};
+use crate::net::{Arena, Layout, Parameters};
+use crate::opencl::{Device, Pinned};
+use crate::ops::Target;
+use crate::report::pictures;
+
+/// The parameters and optimiser state after one step, on their way to the host.
+pub struct Snapshot {
+    arenas: Vec<(Arena, Pinned)>,
+    step: u64,
+    seen: u64,
+}
+
+impl Snapshot {
+    pub fn new(device: &Device, layout: &Layout, arenas: Vec<Arena>) -> Result<Self> {
+        let kept = arenas.into_iter().filter(|&arena| arena != Arena::Gradients);
+        let pin = |arena| Ok((arena, Pinned::new(device, layout.len * size_of::<f32>())?));
+        Ok(Self { arenas: kept.map(pin).collect::<Result<_>>()?, step: 0, seen: 0 })
+    }
+
+    /// Enqueues the copies between two steps, and does not wait.
+    pub fn take(&mut self, device: &Device, from: &Parameters, step: u64, seen: u64) -> Result<()> {
+        (self.step, self.seen) = (step, seen);
+        for (arena, host) in &mut self.arenas {
+            device.queue().download(from.buffer(*arena)?, 0..host.bytes(), host)?;
+        }
+        Ok(())
+    }
+
+    fn unpack(
+        &mut self,
+        layout: &Layout,
+        Checkpoint { model, state }: &mut Checkpoint,
+    ) -> Result<()> {
+        (state.step, model.seen, state.average) = (self.step, self.seen, None);
+        state.moments.clear();
+        for (arena, host) in &mut self.arenas {
+            let values = layout.unpack(host.values()?);
+            if let Some(layer) = values.layers.iter().position(|layer| !layer.is_finite()) {
+                bail!(
+                    "the weights of layer {layer} have overflowed by step {}, and were not saved. \
+                     The likely cause is too high a learning rate: lower train.learning_rate",
+                    self.step
+                );
+            }
+            match arena {
+                Arena::Values => model.weights = values,
+                Arena::Average => state.average = Some(values),
+                Arena::Moment(_) | Arena::Gradients => state.moments.push(values),
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Finished steps, and perhaps the state after the last of them.
+pub struct Entry {
+    pub rows: Vec<Row>,
+    pub snapshot: Option<(Snapshot, Duty)>,
+}
+
+pub struct Keeper<'a> {
+    pub folder: &'a Path,
+    /// The start of the names of Darknet's `.weights` files.
+    pub backup: Option<&'a Path>,
+    pub layout: Layout,
+    pub metrics: Metrics,
+    /// The latest snapshot.
+    pub checkpoint: Checkpoint,
+    /// Of the latest snapshot that was validated.
+    pub evaluation: Option<Evaluation>,
+}
+
+impl Keeper<'_> {
+    /// Handles `entries` in order until their sender goes. Hands each snapshot back to `spent`.
+    pub fn run(
+        mut self,
+        target: &Target,
+        Start { dataset, .. }: &Start,
+        entries: Receiver<Entry>,
+        spent: Sender<Snapshot>,
+    ) -> Result<Self> {
+        let config = self.checkpoint.model.config.clone();
+        if !self.folder.join(LAST).exists() {
+            self.checkpoint.save(&self.folder.join(LAST))?;
+        }
+        let validator = || Validator::new(target, &config, dataset);
+        let mut validator = (!dataset.valid.is_empty()).then(validator).transpose()?;
+        for Entry { rows, snapshot } in entries {
+            let Some((mut snapshot, duty)) = snapshot else {
+                self.metrics.append(&rows, &[])?;
+                continue;
+            };
+            snapshot.unpack(&self.layout, &mut self.checkpoint)?;
+            // Nobody takes it back after the last step.
+            _ = spent.send(snapshot);
+            let (mut scores, mut is_best) = (Vec::new(), false);
+            if let Some(validator) = validator.as_mut().filter(|_| duty.validate) {
+                let evaluation = validator.run(self.weights())?;
+                let state = &mut self.checkpoint.state;
+                is_best = state.best_score.is_none_or(|best| evaluation.fitness() >= best);
+                state.best_score =
+                    state.best_score.filter(|_| !is_best).or(Some(evaluation.fitness()));
+                let mark = if is_best { " (best)" } else { "" };
+                log::info!("step {}: {}{mark}", state.step, evaluation.summary());
+                scores = evaluation.headline().into_iter().map(|(_, score)| score).collect();
+                self.evaluation = Some(evaluation);
+            }
+            self.metrics.append(&rows, &scores)?;
+            self.write(dataset, is_best, duty)?;
+        }
+        self.draw_curves()?;
+        Ok(self)
+    }
+
+    /// The weights to run: their average, where there is one.
+    fn weights(&self) -> &Weights {
+        self.checkpoint.state.average.as_ref().unwrap_or(&self.checkpoint.model.weights)
+    }
+
+    /// `last` goes last: a run that is killed before it does the rest again when it resumes.
+    fn write(&self, dataset: &Dataset, is_best: bool, duty: Duty) -> Result<()> {
+        let (step, train) = (self.checkpoint.state.step, &self.checkpoint.model.config.train);
+        let is_final = step == train.steps;
+        let (mut drawn, mut saved) = (Ok(()), Ok(()));
+        rayon::scope(|scope| {
+            if let Some(evaluation) = self.evaluation.as_ref().filter(|_| is_final) {
+                scope.spawn(|_| drawn = pictures::validation(self.folder, dataset, evaluation));
+            }
+            if is_best {
+                saved = self.save(BEST).and_then(|()| self.back_up("best"));
+            }
+        });
+        saved?;
+        if duty.save {
+            if step.is_multiple_of(backup_period(train)) {
+                self.back_up(&step.to_string())?;
+            }
+            if is_final {
+                self.back_up("final")?;
+            }
+            self.back_up("last")?;
+            self.save(LAST)?;
+            self.draw_curves()?;
+        }
+        drawn
+    }
+
+    fn save(&self, name: &str) -> Result<()> {
+        self.metrics.sync()?;
+        self.checkpoint.save(&self.folder.join(name))
+    }
+
+    fn back_up(&self, label: &str) -> Result<()> {
+        let Some(prefix) = self.backup else { return Ok(()) };
+        let (mut path, model) = (PathBuf::from(prefix), &self.checkpoint.model);
+        path.as_mut_os_string().push(format!("_{label}.weights"));
+        darknet::write(&path, &model.config.network()?, self.weights(), model.seen)
+    }
+
+    fn draw_curves(&self) -> Result<()> {
+        let svg = self.metrics.history.svg()?;
+        write_atomically(&self.folder.join(CURVES), |file| Ok(file.write_all(svg.as_bytes())?))
+    }
+}

@@ -1,0 +1,203 @@
+//! Rank 0's loop, which reports and saves as well as training.
+//!
+//! This thread only enqueues. Copies of the losses and the parameters travel to the
+//! [`monitor`] and on to the [`Keeper`], and their memory comes back here, which bounds how far
+//! ahead of the device this thread runs.
+
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::mpsc::{Receiver, Sender, channel};
+use std::thread::{self, JoinHandle};
+
+use anyhow::{Context, Result, anyhow};
+
+use super::cadence::{Cadence, Duty};
+use super::folder::{CONFIG, Folder, METRICS};
+use super::keeper::{Keeper, Snapshot};
+use super::metrics::Metrics;
+use super::monitor::{self, Diverged, Reading, Slate};
+use super::replica::Replica;
+use super::start::{Notes, Start};
+use super::{Outcome, Request, describe, join};
+use crate::feed;
+use crate::format::{LAST, write_atomically};
+use crate::net::Arena;
+use crate::opencl::Pinned;
+use crate::report::pictures;
+use crate::report::watch::Watch;
+
+/// This thread's ends of the channels.
+struct Posts {
+    readings: Sender<Reading>,
+    slates: Receiver<Slate>,
+    snapshots: Receiver<Snapshot>,
+}
+
+pub struct Leader<'a> {
+    pub replica: Replica<'a>,
+    pub start: &'a Start,
+    pub request: &'a Request,
+    pub folder: &'a Folder,
+    pub last_step: u64,
+    pub stop: &'a AtomicBool,
+    /// Draws the picture of the first batch.
+    pub painter: Option<JoinHandle<Result<()>>>,
+}
+
+impl<'a> Leader<'a> {
+    pub fn run(mut self) -> Result<Outcome> {
+        let (start, target) = (self.start, self.replica.target.clone());
+        let (train, first) = (&start.checkpoint.model.config.train, self.replica.step);
+        log::info!("{}", describe::summary(&self.replica, start, &self.folder.path)?);
+        let keeper = self.open_folder()?;
+
+        let ((readings, to_read), (entries, to_keep)) = (channel(), channel());
+        let ((spent_slates, slates), (spent_snapshots, snapshots)) = (channel(), channel());
+        for _ in 0..2 {
+            let ring = Pinned::new(&target.device, self.replica.learner.ring.bytes())?;
+            _ = spent_slates.send(Slate { ring, stride: 1 });
+        }
+        _ = spent_snapshots.send(Snapshot::new(&target.device, &keeper.layout, Arena::all(train))?);
+        let (history, untuned) = (keeper.metrics.history.clone(), target.tuned.is_empty());
+        let watch = Watch::new(history, first, train.steps, train.batch, untuned);
+
+        let (trained, monitored, kept) = thread::scope(|scope| {
+            let monitor = scope
+                .spawn(move || monitor::run(train, first, watch, (to_read, spent_slates), entries));
+            let keeper = scope.spawn(move || keeper.run(&target, start, to_keep, spent_snapshots));
+            (self.train(Posts { readings, slates, snapshots }), join(monitor), join(keeper))
+        });
+        let painted = self.painter.take().map_or(Ok(Ok(())), JoinHandle::join);
+        let trained = trained.and(painted.unwrap_or_else(|panic| std::panic::resume_unwind(panic)));
+        // A thread fails when one after it in the chain has gone, so those are asked first.
+        let results = kept.and_then(|keeper| Ok((keeper, monitored?, trained?)));
+        let (keeper, images_per_s, ()) = results.map_err(|error| self.explain(error))?;
+        let history = &keeper.metrics.history;
+        log::info!("{}", history.text(train.steps));
+        Ok(Outcome {
+            run: self.folder.path.display().to_string(),
+            step: self.replica.step,
+            steps: train.steps,
+            first_loss: history.first_loss(),
+            loss: history.recent_loss(),
+            images_per_s: Some(images_per_s),
+            all_reduce_s: self.replica.summing_seconds(),
+            best_score: keeper.checkpoint.state.best_score,
+            scores: keeper.evaluation.filter(|_| self.replica.step == train.steps),
+        })
+    }
+
+    /// Records what this run uses, and brings the metrics back to its first step.
+    fn open_folder(&self) -> Result<Keeper<'a>> {
+        let (replica, folder) = (&self.replica, self.folder.path.as_path());
+        let mut checkpoint = self.start.checkpoint.clone();
+        let (config, state) = (&mut checkpoint.model.config, &mut checkpoint.state);
+        state.mini_batch = replica.budget.mini_batch;
+        let plans = replica.learner.passes.iter().chain([&replica.learner.update]);
+        let chosen = plans.flat_map(|replay| &replay.plan.chosen);
+        state.extra = serde_json::to_value(Notes {
+            device: replica.target.info().name.clone(),
+            kernels: chosen.map(|chosen| (chosen.problem.clone(), chosen.choice.clone())).collect(),
+            ..Notes::of(state)
+        })?;
+        if !self.folder.is_resumed {
+            // The best checkpoint so far stays in its own folder.
+            state.best_score = None;
+        }
+        let resolved = describe::resolved_config(replica, config);
+        write_atomically(&folder.join(CONFIG), |file| Ok(file.write_all(resolved.as_bytes())?))?;
+        Ok(Keeper {
+            metrics: Metrics::open(&folder.join(METRICS), config, state.step)?,
+            layout: replica.learner.parameters.layout.clone(),
+            backup: self.request.backup.as_deref(),
+            evaluation: None,
+            folder,
+            checkpoint,
+        })
+    }
+
+    fn train(&mut self, posts: Posts) -> Result<()> {
+        let (config, first) = (&self.start.checkpoint.model.config, self.replica.step);
+        let (valid, backs_up) = (self.start.dataset.valid.len(), self.request.backup.is_some());
+        let mut cadence = Cadence::new(&config.train, first, valid, backs_up);
+        let (mut next_reading, mut validated) = (first + 1, false);
+        let mut ended = Ok(());
+        loop {
+            match self.advance() {
+                Ok(true) => validated = false,
+                stopped => break ended = stopped.map(drop),
+            }
+            let step = self.replica.step;
+            if step == self.last_step {
+                break;
+            }
+            let mut duty = cadence.required(step);
+            let mut snapshot =
+                (duty != Duty::default()).then(|| posts.snapshots.recv()).transpose()?;
+            if cadence.is_overdue(step) {
+                snapshot = snapshot.or_else(|| posts.snapshots.try_recv().ok());
+                duty.save |= snapshot.is_some();
+            }
+            if duty.save {
+                cadence.mark_saved(step);
+            }
+            if snapshot.is_some() || step >= next_reading {
+                next_reading = step + self.post(&posts, snapshot, duty, false)?;
+                validated = duty.validate;
+            }
+        }
+        // Whatever ended the loop, the parameters are those of a whole step, and worth saving.
+        let step = self.replica.step;
+        let validate = step > first && !validated && cadence.required(step).validate;
+        let snapshot = Some(posts.snapshots.recv()?);
+        ended.and(self.post(&posts, snapshot, Duty { validate, save: true }, true).map(drop))
+    }
+
+    /// Enqueues a step, unless the group is to stop.
+    fn advance(&mut self) -> Result<bool> {
+        let replica = &mut self.replica;
+        if !replica.goes_on(self.last_step, self.stop.load(Ordering::Relaxed))? {
+            return Ok(false);
+        }
+        let step = replica.step + 1;
+        replica.advance().with_context(|| format!("step {step} failed"))?;
+        if step == self.start.checkpoint.state.step + 1 && !self.folder.is_resumed {
+            let Replica { target, learner, shape, .. } = replica;
+            let images = feed::read_back(target, &learner.batch, *shape, pictures::TILES)?;
+            let (folder, names) = (self.folder.path.clone(), self.start.dataset.classes.clone());
+            self.painter = Some(thread::spawn(move || pictures::batch(&folder, images, &names)));
+        }
+        Ok(true)
+    }
+
+    /// Enqueues a reading, and says how many steps may follow before the next.
+    fn post(
+        &self,
+        posts: &Posts,
+        mut snapshot: Option<Snapshot>,
+        duty: Duty,
+        is_last: bool,
+    ) -> Result<u64> {
+        let Replica { target, learner, step, seen, .. } = &self.replica;
+        let mut slate = posts.slates.recv()?;
+        let stride = slate.stride;
+        target.device.queue().download(&learner.ring, 0..learner.ring.bytes(), &mut slate.ring)?;
+        if let Some(snapshot) = &mut snapshot {
+            snapshot.take(&target.device, &learner.parameters, *step, *seen)?;
+        }
+        let snapshot = snapshot.map(|snapshot| (snapshot, duty));
+        let reading = Reading { step: *step, slate, snapshot, is_last };
+        posts.readings.send(reading).map_err(|_| anyhow!("the monitor has ended"))?;
+        Ok(stride)
+    }
+
+    /// Adds the cause of a divergence, and what is left to resume from.
+    fn explain(&self, error: anyhow::Error) -> anyhow::Error {
+        let cause = error.is::<Diverged>().then(|| self.replica.diagnose().ok()).flatten();
+        let cause = cause.map_or(String::new(), |cause| format!(". {cause}"));
+        let last = self.folder.path.join(LAST);
+        match last.exists() {
+            true => anyhow!("{error:#}{cause}\nThe last good checkpoint is {}", last.display()),
+            false => anyhow!("{error:#}{cause}"),
+        }
+    }
+}

@@ -1,0 +1,98 @@
+//! The thread that follows the device: it reads each step's record and shows the progress.
+
+use std::sync::mpsc::{Receiver, Sender};
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, ensure};
+
+use super::cadence::Duty;
+use super::keeper::{Entry, Snapshot};
+use super::metrics::Row;
+use super::schedule::learning_rate;
+use crate::config::Train;
+use crate::net::RING_LEN;
+use crate::opencl::Pinned;
+use crate::ops::update::Record;
+use crate::report::watch::Watch;
+
+/// Training stops after this many steps in a row that are not finite.
+const PATIENCE: u64 = 10;
+/// The work between two readings of the ring. At most three such stretches are enqueued.
+const STRETCH: Duration = Duration::from_millis(40);
+
+/// Host memory for the device's ring of records, and the steps to enqueue before the next reading.
+pub struct Slate {
+    pub ring: Pinned,
+    pub stride: u64,
+}
+
+/// A copy of the ring, and perhaps of the parameters, that was enqueued after `step`.
+pub struct Reading {
+    pub step: u64,
+    pub slate: Slate,
+    pub snapshot: Option<(Snapshot, Duty)>,
+    /// Whether no reading follows.
+    pub is_last: bool,
+}
+
+/// The error of a run whose steps are no longer finite.
+#[derive(Debug)]
+pub struct Diverged {
+    pub since: u64,
+}
+
+impl std::fmt::Display for Diverged {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter) -> std::fmt::Result {
+        write!(formatter, "the loss or a gradient has not been finite since step {}", self.since)
+    }
+}
+
+impl std::error::Error for Diverged {}
+
+/// Passes the steps after `step` on to the keeper, until the readings end or the keeper does.
+/// Returns the images per second.
+pub fn run(
+    train: &Train,
+    mut step: u64,
+    mut watch: Watch,
+    (readings, spent): (Receiver<Reading>, Sender<Slate>),
+    keeper: Sender<Entry>,
+) -> Result<f64> {
+    let (first, mut last_good, mut read_at) = (step, step, Instant::now());
+    for Reading { step: end, mut slate, mut snapshot, is_last } in readings {
+        // Some drivers spin while they wait, or hold up the thread that enqueues.
+        while !slate.ring.is_ready()? {
+            std::thread::sleep(Duration::from_micros(500));
+        }
+        let (records, mut rows) = (slate.ring.values::<Record>()?, Vec::new());
+        for step in step + 1..=end {
+            let Record { loss, step: written, fault } = records[step as usize % RING_LEN];
+            ensure!(u64::from(written) == step, "the device has lost step {step}");
+            if fault == u32::MAX {
+                last_good = step;
+            } else if last_good + 1 == step {
+                log::warn!("skipping step {step}, whose loss or gradient is not finite");
+            }
+            watch.add(step, &loss);
+            rows.push(Row { step, losses: loss, rate: learning_rate(train, step) });
+        }
+        let pace = STRETCH.div_duration_f64(read_at.elapsed()) * rows.len() as f64;
+        slate.stride = (pace as u64).clamp(1, (2 * slate.stride).min(RING_LEN as u64 / 2));
+        (step, read_at) = (end, Instant::now());
+        _ = spent.send(slate);
+        watch.show(step);
+
+        // Weights that give nothing finite must not replace the last checkpoint.
+        let skipped = step - last_good;
+        let diverged = skipped >= if is_last { 2.min(step - first).max(1) } else { PATIENCE };
+        if let Some((_, duty)) = snapshot.as_mut().filter(|_| skipped > 0 && !is_last) {
+            *duty = Duty::default();
+        }
+        let entry = Entry { rows, snapshot: snapshot.filter(|_| !diverged) };
+        if keeper.send(entry).is_err() {
+            break;
+        }
+        ensure!(!diverged, Diverged { since: last_good + 1 });
+    }
+    Ok(watch.images_per_s())
+}

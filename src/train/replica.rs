@@ -1,0 +1,152 @@
+//! One device's copy of the network, and its part of each step.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use anyhow::{Context, Result, ensure};
+
+use super::budget::{self, Budget};
+use super::exchange::Exchange;
+use super::group::Member;
+use super::schedule::{self, Clocks};
+use super::start::{Notes, Start};
+use crate::config::{Network, Shape, Train};
+use crate::feed::{self, Feeder, Share};
+use crate::format::Checkpoint;
+use crate::net::{Arena, Learner, Setup};
+use crate::ops::{Clock, Target};
+
+pub struct Replica<'a> {
+    pub target: Target,
+    pub learner: Learner,
+    pub feeder: Feeder,
+    pub budget: Budget,
+    pub member: Member,
+    /// The steps enqueued since the run began, and the images in them.
+    pub step: u64,
+    pub seen: u64,
+    /// The size of the images now in the learner's batch.
+    pub shape: Shape,
+    train: &'a Train,
+    /// At each size that the learner has a pass for.
+    networks: Vec<Network>,
+    /// Which of a step's mini-batches are this device's.
+    share: Range<usize>,
+    clocks: Clocks<'a>,
+    exchange: Option<Exchange>,
+}
+
+impl<'a> Replica<'a> {
+    pub fn new(mut target: Target, start: &'a Start, mut member: Member) -> Result<Self> {
+        let (Checkpoint { model, state }, samples) = (&start.checkpoint, &start.dataset.train);
+        let (config, notes) = (&model.config, Notes::of(state));
+        for fact in [state.step, config.train.steps, samples.len() as u64] {
+            let same = member.gather(fact as u32)?.iter().all(|&other| other == fact as u32);
+            ensure!(same, "the ranks do not all see the same config, checkpoint and data");
+        }
+        if notes.device == target.info().name {
+            Arc::make_mut(&mut target.tuned).extend(notes.kernels);
+        }
+        let at = |size: Shape| config.network_at(size.width, size.height);
+        let networks: Vec<_> = feed::sizes(config).into_iter().map(at).collect::<Result<_>>()?;
+        let (train, max_boxes) = (&config.train, feed::max_boxes(config, samples));
+        let setup =
+            Setup { networks: &networks, train, mini_batch: 1, max_boxes, fresh: &state.fresh };
+        let learning = networks[0].nodes.iter().skip(setup.frozen()).any(|n| n.filters().is_some());
+        ensure!(learning, "{}: no layer is left to learn", config.locate("train.freeze"));
+
+        let budget = budget::plan(&target, start, setup, &mut member)?;
+        let mini_batch = budget.mini_batch;
+        let learner = Learner::new(&target, &Setup { mini_batch, ..setup })?;
+        let parts = |rank| train.batch / mini_batch * rank / member.size;
+        let share = parts(member.rank)..parts(member.rank + 1);
+        let firsts = share.clone().map(|part| part * mini_batch).collect();
+        let feed = Share { first_step: state.step + 1, firsts, spare_bytes: budget.spare_bytes };
+        let feeder = Feeder::new(&target, &learner.batch, config, samples, feed)?;
+        for arena in Arena::all(train) {
+            let values = match arena {
+                Arena::Values => Some(&model.weights),
+                Arena::Average => state.average.as_ref().or(Some(&model.weights)),
+                Arena::Moment(index) => state.moments.get(index),
+                Arena::Gradients => None,
+            };
+            values.map_or(Ok(()), |values| learner.parameters.upload(arena, values))?;
+        }
+        let exchange = || Exchange::new(&target.device, &learner, config.layers.len());
+        Ok(Self {
+            exchange: (member.size > 1).then(exchange).transpose()?,
+            clocks: Clocks::new(train, mini_batch, notes.fresh_since),
+            step: state.step,
+            seen: model.seen,
+            shape: networks[0].input,
+            target,
+            learner,
+            feeder,
+            budget,
+            member,
+            train,
+            networks,
+            share,
+        })
+    }
+
+    /// Enqueues the next step. After an error, the parameters are still those of [`Self::step`].
+    pub fn advance(&mut self) -> Result<()> {
+        let clocks = &self.clocks.at(self.step + 1, self.seen)[self.share.clone()];
+        let passes = &mut self.learner.passes;
+        for (index, clock) in clocks.iter().enumerate() {
+            self.shape = self.feeder.advance()?;
+            let size = self.networks.iter().position(|network| network.input == self.shape);
+            let size = size.with_context(|| format!("no pass has the size {}", self.shape))?;
+            let clock = Clock { accumulate: (index > 0).into(), ..*clock };
+            match &mut self.exchange {
+                Some(exchange) if index + 1 == clocks.len() => {
+                    exchange.run(passes, size, &clock, &mut *self.member.link)?;
+                }
+                _ => passes[size].run(&clock)?,
+            }
+        }
+        self.learner.update.run(&clocks[0])?;
+        self.step += 1;
+        self.seen = self.seen.saturating_add(self.train.batch as u64);
+        if schedule::swap_step(self.train) == Some(self.step) {
+            let parameters = &self.learner.parameters;
+            parameters.upload(Arena::Values, &parameters.download(Arena::Average)?)?;
+        }
+        Ok(())
+    }
+
+    /// Whether to take another step. All members get the same answer: no, if any `wants_to_stop`.
+    pub fn goes_on(&mut self, last_step: u64, wants_to_stop: bool) -> Result<bool> {
+        Ok(self.step < last_step && !self.member.gather(wants_to_stop.into())?.contains(&1))
+    }
+
+    /// The seconds that this device has spent in the all-reduce.
+    pub fn summing_seconds(&self) -> Option<f64> {
+        self.exchange.as_ref().map(|exchange| exchange.summing.as_secs_f64())
+    }
+
+    /// Says where the latest step stopped being finite, and why that usually happens.
+    pub fn diagnose(&self) -> Result<String> {
+        let (parameters, nodes) = (&self.learner.parameters, &self.networks[0].nodes);
+        let weights = parameters.download(Arena::Values)?.layers;
+        let gradients = parameters.download(Arena::Gradients)?.layers;
+        // The forward pass leaves each batch norm's statistics among the gradients.
+        let overflows = |layer: &usize| {
+            let statistics = &gradients[*layer].rolling_variance;
+            !weights[*layer].is_finite() || !statistics.iter().all(|value| value.is_finite())
+        };
+        let name = |layer: usize| format!("layer {layer} ({})", nodes[layer].layer.kind.name());
+        let backward = gradients.iter().rposition(|layer| !layer.is_finite());
+        let place = match ((0..nodes.len()).find(overflows), backward) {
+            (Some(layer), _) => format!("the output of {}", name(layer)),
+            (None, Some(layer)) => format!("the gradient of {}", name(layer)),
+            (None, None) => format!("the loss of {}", name(nodes.len() - 1)),
+        };
+        Ok(format!(
+            "It first shows in {place}. The likely cause is too high a learning rate: lower \
+             train.learning_rate (now {}) or lengthen train.warmup (now {})",
+            self.train.learning_rate, self.train.warmup
+        ))
+    }
+}

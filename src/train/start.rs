@@ -1,0 +1,168 @@
+//! The state that training starts from: random weights, another model's, or an earlier run's.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail, ensure};
+use serde::{Deserialize, Serialize};
+
+use super::Request;
+use crate::config::{Config, has_extension};
+use crate::data::{self, Dataset, Task};
+use crate::format::{self, Checkpoint, LAST, Loaded, Model, TrainState, Weights, darknet};
+use crate::ops::Choice;
+
+/// What the loop keeps in [`TrainState::extra`].
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Notes {
+    /// The step after which the fresh layers began.
+    pub fresh_since: u64,
+    /// The device that `kernels` were chosen for.
+    pub device: String,
+    pub kernels: BTreeMap<String, Choice>,
+}
+
+impl Notes {
+    pub fn of(state: &TrainState) -> Self {
+        Self::deserialize(&state.extra).unwrap_or_default()
+    }
+}
+
+/// A request with its config read, and its data not yet.
+pub enum Origin {
+    Config(Config),
+    Checkpoint { checkpoint: Checkpoint, file: PathBuf },
+}
+
+/// Where step 1, or the step after a pause, finds things.
+pub struct Start {
+    pub checkpoint: Checkpoint,
+    pub dataset: Dataset,
+}
+
+impl Origin {
+    pub fn read(request: &Request) -> Result<Self> {
+        let ours = |path: &&PathBuf| path.is_dir() || has_extension(path, "safetensors");
+        let (mut origin, data) = match (request.resume.as_ref().filter(ours), &request.config) {
+            (Some(path), _) => (Self::resume(path, request)?, request.data.clone()),
+            (None, Some(path)) => {
+                (Self::Config(Config::load(path, &request.overrides)?), request.data.clone())
+            }
+            (None, None) => {
+                let path = request.resume.as_deref().context("name a config to train")?;
+                ensure!(path.exists(), "there is no run or checkpoint at {}", path.display());
+                bail!("{} holds no network: name its .cfg too", path.display())
+            }
+        };
+        let (Self::Config(config)
+        | Self::Checkpoint {
+            checkpoint: Checkpoint { model: Model { config, .. }, .. }, ..
+        }) = &mut origin;
+        config.data.path = data.or(config.data.path.take());
+        Ok(origin)
+    }
+
+    fn resume(path: &Path, request: &Request) -> Result<Self> {
+        let file = if path.is_dir() { path.join(LAST) } else { path.into() };
+        ensure!(file.exists(), "cannot resume: there is no {}", file.display());
+        let mut checkpoint = Checkpoint::load(&file, &request.overrides)?;
+        let Checkpoint { model, state } = &mut checkpoint;
+        ensure!(
+            state.fresh.len() == model.weights.layers.len(),
+            "{} holds a model and no training state; fine-tune it with --weights",
+            file.display()
+        );
+        if let Some(path) = &request.config {
+            compare(path, &request.overrides, model)?;
+        }
+        let resized = ["train.batch=", "train.subdivisions="];
+        if request.overrides.iter().any(|set| resized.iter().any(|key| set.starts_with(key))) {
+            state.mini_batch = 0;
+        }
+        Ok(Self::Checkpoint { checkpoint, file })
+    }
+
+    pub fn config(&self) -> &Config {
+        match self {
+            Self::Config(config) => config,
+            Self::Checkpoint { checkpoint, .. } => &checkpoint.model.config,
+        }
+    }
+
+    /// Checks the data, and makes or reads the weights.
+    pub fn load(self, request: &Request) -> Result<Start> {
+        let wanted = data::Request { task: Some(Task::of(self.config())), train: true };
+        let mut dataset = data::load(&self.config().data, wanted)?;
+        let checkpoint = match self {
+            Self::Config(config) => begin(config, dataset.classes.clone(), request)?,
+            Self::Checkpoint { checkpoint, .. } => {
+                dataset.align_classes(&checkpoint.model.names)?;
+                checkpoint
+            }
+        };
+        Ok(Start { checkpoint, dataset })
+    }
+}
+
+/// Refuses a config for another network than a checkpoint's, and warns of other settings.
+fn compare(path: &Path, overrides: &[String], model: &Model) -> Result<()> {
+    let mut given = Config::load(path, overrides)?;
+    given.forget_classes();
+    given.set_classes(model.names.len())?;
+    let outputs = |config: &Config| -> Result<Vec<_>> {
+        Ok(config.network()?.nodes.iter().map(|node| node.output.channels).collect())
+    };
+    let (kept, path) = (&model.config, path.display());
+    ensure!(
+        outputs(&given)? == outputs(kept)?,
+        "{path} is another network than the checkpoint's; to fine-tune, use --weights"
+    );
+    given.train.subdivisions = kept.train.subdivisions;
+    if (&given.train, &given.augment, &given.net) != (&kept.train, &kept.augment, &kept.net) {
+        log::warn!("the run keeps its own settings where {path} differs; change them with --set");
+    }
+    Ok(())
+}
+
+fn begin(mut config: Config, names: Vec<String>, request: &Request) -> Result<Checkpoint> {
+    if request.weights.is_some() {
+        config.forget_classes();
+    }
+    config.set_classes(names.len())?;
+    let (seed, layers) = (config.train.seed, config.layers.len());
+    let Loaded { weights, seen, loaded } = match (&request.weights, &request.resume) {
+        (Some(source), _) => Loaded { seen: 0, ..format::transfer(source, &config, &names, seed)? },
+        (None, Some(path)) => darknet::read(path, &config, seed)?,
+        (None, None) => {
+            let weights = Weights::random(&config.network()?, seed);
+            Loaded { weights, seen: 0, loaded: vec![false; layers] }
+        }
+    };
+    let (step, steps) = (seen / config.train.batch as u64, config.train.steps);
+    ensure!(steps > 0, "{}: there are no steps to train", config.locate("train.steps"));
+    if let Some(path) = request.resume.as_ref().filter(|_| step >= steps) {
+        bail!(
+            "{} has seen {seen} images, which is step {step} of {steps}, so nothing would be \
+             trained; to fine-tune from step 0, use --weights (Darknet's -clear)",
+            path.display()
+        );
+    }
+    if config.train.batch == 1 {
+        log::warn!(
+            "{}: a batch of 1 is for testing, and will not train well; set it to 64 or so, \
+             as with `--set train.batch=64`",
+            config.locate("train.batch")
+        );
+    }
+    if config.train.freeze > 0 && !loaded.contains(&true) {
+        log::warn!("{}: the frozen layers stay random", config.locate("train.freeze"));
+    }
+    let state = TrainState {
+        step,
+        fresh: loaded.iter().map(|loaded| !loaded).collect(),
+        extra: serde_json::to_value(Notes { fresh_since: step, ..Notes::default() })?,
+        ..TrainState::default()
+    };
+    Ok(Checkpoint { model: Model { config, names, weights, seen }, state })
+}

@@ -1,0 +1,180 @@
+//! `trainer train`
+
+mod devices;
+mod failures;
+mod resume;
+
+use std::fs;
+use std::path::PathBuf;
+use std::process::{Child, Command, Stdio};
+use std::time::{Duration, Instant};
+
+use tempfile::TempDir;
+use trainer::config::{Config, Precision};
+use trainer::format::{BEST, Checkpoint, LAST};
+
+use crate::common::{Run, repository, trainer};
+
+/// A folder with `net.toml` and its four images.
+struct Project(TempDir);
+
+impl Project {
+    fn new() -> Self {
+        let (project, case) =
+            (Self(tempfile::tempdir().unwrap()), repository("tests/golden/region"));
+        fs::create_dir(project.path("images")).unwrap();
+        let images = (0..4).flat_map(|n| [format!("images/{n}.png"), format!("images/{n}.txt")]);
+        for name in images.chain(["x.data", "x.names", "all.list"].map(String::from)) {
+            fs::write(project.path(&name), fs::read(case.join(name)).unwrap()).unwrap();
+        }
+        let config = format!("{}\n[data]\npath = \"x.data\"\n", include_str!("net.toml"));
+        fs::write(project.path("net.toml"), config).unwrap();
+        project
+    }
+
+    fn path(&self, name: &str) -> PathBuf {
+        self.0.path().join(name)
+    }
+
+    fn train(&self, words: &str) -> Command {
+        trainer(&self.0, &format!("train {words}"))
+    }
+
+    fn text(&self, name: &str) -> String {
+        fs::read_to_string(self.path(name)).unwrap()
+    }
+
+    fn last(&self, run: &str) -> Checkpoint {
+        Checkpoint::load(&self.path(run).join(LAST), &[]).unwrap()
+    }
+
+    fn losses(&self, run: &str) -> Vec<f32> {
+        let text = self.text(&format!("{run}/metrics.csv"));
+        text.lines().skip(1).map(|row| row.split(',').nth(1).unwrap().parse().unwrap()).collect()
+    }
+
+    /// The steps that a run has recorded so far.
+    fn rows(&self, run: &str) -> usize {
+        let text = fs::read_to_string(self.path(run).join("metrics.csv")).unwrap_or_default();
+        text.lines().count().saturating_sub(1)
+    }
+
+    #[track_caller]
+    fn assert_same_runs(&self, ours: &str, theirs: &str) {
+        let metrics = |run| self.text(&format!("{run}/metrics.csv"));
+        assert_eq!(metrics(ours), metrics(theirs));
+        for name in [LAST, BEST] {
+            let bytes = |run| fs::read(self.path(run).join(name)).unwrap();
+            assert!(bytes(ours) == bytes(theirs), "{name} differs");
+        }
+    }
+}
+
+/// A run in the background, which ends with its test.
+struct Job {
+    child: Child,
+    log: tempfile::NamedTempFile,
+}
+
+impl Job {
+    fn start(command: &mut Command) -> Self {
+        let log = tempfile::NamedTempFile::new().unwrap();
+        let command = command.stdout(Stdio::null()).stderr(log.reopen().unwrap());
+        Self { child: command.spawn().unwrap(), log }
+    }
+
+    /// The deadline only turns a hang into a failure.
+    fn poll(&mut self, mut done: impl FnMut(&mut Self) -> bool) {
+        let start = Instant::now();
+        while !done(self) {
+            assert!(start.elapsed() < Duration::from_secs(600), "it hangs:\n{}", self.log());
+            std::thread::sleep(Duration::from_micros(200));
+        }
+    }
+
+    fn wait_until(&mut self, condition: impl Fn() -> bool) {
+        self.poll(|job| {
+            assert!(job.child.try_wait().unwrap().is_none(), "it ended early:\n{}", job.log());
+            condition()
+        });
+    }
+
+    fn exit_code(&mut self) -> Option<i32> {
+        self.poll(|job| job.child.try_wait().unwrap().is_some());
+        self.child.wait().unwrap().code()
+    }
+
+    fn log(&self) -> String {
+        fs::read_to_string(&self.log).unwrap()
+    }
+}
+
+impl Drop for Job {
+    fn drop(&mut self) {
+        _ = self.child.kill().and_then(|()| self.child.wait());
+    }
+}
+
+#[cfg(unix)]
+fn signal(name: &str, process: impl std::fmt::Display) {
+    Command::new("sh").arg("-c").arg(format!("kill -s {name} {process}")).succeeds();
+}
+
+#[test]
+fn a_small_network_converges_and_fills_its_folder() {
+    let project = Project::new();
+    let words = "net.toml --json --set train.steps=400 --set augment.enabled=false";
+    let output = project.train(words).args(["--set", "train.eval_every=100"]).succeeds();
+    let (result, losses) = (output.json(), project.losses("runs/net"));
+    assert_eq!(losses.len(), 400);
+    assert!(losses[399] < losses[0] / 5.0, "{losses:?}");
+    assert!(result["scores"]["map50"].as_f64().unwrap() > 0.7, "{result}");
+    assert!(project.text("runs/net/metrics.csv").starts_with("step,loss,"));
+    assert!(project.text("runs/net/loss.svg").contains("map50_95"));
+    for name in [BEST].iter().chain(trainer::report::pictures::NAMES) {
+        assert!(project.path("runs/net").join(name).exists(), "no {name}");
+    }
+    for expected in ["mini-batch 4", "step 400/400", "loss (log scale)"] {
+        assert!(output.stderr.contains(expected), "{}", output.stderr);
+    }
+    assert!(!output.stderr.contains(['\x1b', '\r']));
+}
+
+#[test]
+fn a_seed_or_the_resolved_config_repeats_a_run_in_a_new_folder() {
+    let project = Project::new();
+    project.train("net.toml").succeeds();
+    project.train("net.toml").succeeds();
+    project.assert_same_runs("runs/net", "runs/net-2");
+    project.train("net.toml --set train.seed=2").succeeds();
+    assert_ne!(project.losses("runs/net"), project.losses("runs/net-3"));
+
+    let resolved = Config::load(&project.path("runs/net/config.toml"), &[]).unwrap();
+    assert_eq!(resolved.kernels.precision, Some(Precision::F32));
+    assert!(resolved.kernels.reduce.is_some() && resolved.train.subdivisions == Some(1));
+    project.train("runs/net/config.toml --out again").succeeds();
+    assert_eq!(project.losses("runs/net"), project.losses("again"));
+}
+
+#[test]
+fn fine_tuning_starts_at_step_0_and_leaves_frozen_layers() {
+    let project = Project::new();
+    project.train("net.toml --out first --set train.ema=0 --stop-after 5").succeeds();
+    project.train("net.toml --out second --weights first --set train.freeze=1").succeeds();
+    let (first, second) = (project.last("first").model, project.last("second").model);
+    assert_eq!(second.seen, 40 * 4);
+    let same = |at: usize| first.weights.layers[at].weights == second.weights.layers[at].weights;
+    assert_eq!([same(0), same(1)], [true, false]);
+    project.train("net.toml --set train.freeze=4").fails_with("no layer is left to learn");
+}
+
+#[test]
+fn darknets_average_replaces_the_weights_at_its_step() {
+    let project = Project::new();
+    let sets = "--set train.steps=2010 --set train.ema_swap=true --set train.eval_every=0";
+    project.train(&format!("net.toml --out run {sets} --stop-after 1009")).succeeds();
+    let is_average = |last: Checkpoint| Some(last.model.weights) == last.state.average;
+    assert!(!is_average(project.last("run")));
+    project.train("--resume run --stop-after 1").succeeds();
+    assert!(is_average(project.last("run")));
+}
