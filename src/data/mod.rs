@@ -7,6 +7,8 @@ pub mod draw;
 mod files;
 mod problem;
 mod read;
+mod rules;
+mod splits;
 #[cfg(test)]
 mod tests;
 mod toy;
@@ -20,11 +22,12 @@ use anyhow::{Result, bail};
 
 use crate::config::Config;
 
-pub use check::{MAX_BOXES, Report, SKIP_HINT, check, load};
+pub use check::{Report, SKIP_HINT, check, load};
 pub use decode::{MAX_PIXELS, decode};
 pub use files::{find_images, read_list, read_names};
 pub use problem::{Level, Problem, Repair};
 pub use read::DataFile;
+pub use rules::MAX_BOXES;
 pub use view::{Fit, View};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -174,9 +174,16 @@ pub(super) fn read(path: &Path, jsons: &[PathBuf], query: Query) -> Result<Sourc
 }
 
 fn parse(file: &Path) -> Result<Coco, Problem> {
-    serde_json::from_str(&files::read_text(file, LARGE_FILE)?).map_err(|error| {
-        Problem::error(file, Some(error.line()), format!("cannot read it as COCO JSON: {error}"))
-    })
+    let mut coco: Coco =
+        serde_json::from_str(&files::read_text(file, LARGE_FILE)?).map_err(|error| {
+            Problem::error(
+                file,
+                Some(error.line()),
+                format!("cannot read it as COCO JSON: {error}"),
+            )
+        })?;
+    coco.categories.iter_mut().for_each(|category| category.name = category.name.trim().into());
+    Ok(coco)
 }
 
 /// The folders that may hold a file's images, likeliest first.

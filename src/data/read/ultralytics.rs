@@ -17,8 +17,8 @@ struct Yaml<'a> {
 
 impl<'a> Yaml<'a> {
     fn read(path: &'a Path) -> Result<Self, Problem> {
-        // YAML forbids tabs as indentation, but editors put them there.
-        let text = files::read_text(path, SMALL_FILE)?.replace('\t', "  ");
+        // YAML does not indent with tabs or no-break spaces, but editors and web pages do.
+        let text = files::read_text(path, SMALL_FILE)?.replace('\t', "  ").replace('\u{a0}', " ");
         let value = serde_yaml_ng::from_str(&text)
             .map_err(|error| Problem::error(path, error.location().map(|at| at.line()), error))?;
         Ok(Self { path, text, value })

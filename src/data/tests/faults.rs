@@ -151,6 +151,27 @@ fn overlapping_splits_get_a_warning_even_under_other_names() {
 }
 
 #[test]
+fn each_fault_counts_once() {
+    let folder = project(&["0 0.9 0.5 0.4 0.1"]);
+    folder.file("x.data", "train=all.list\nvalid=all.list");
+    assert_eq!(folder.check("x.data").repairs(), ["1 box clipped to the image"]);
+    let object = "<object><name>a</name><bndbox><xmin>1</xmin><ymin>1</ymin><xmax>1</xmax><ymax>1</ymax></bndbox></object>";
+    let folder = Folder::new();
+    folder.image("a.png").file("a.xml", format!("<annotation>{object}{object}</annotation>"));
+    assert_eq!(folder.check("").repairs(), ["2 boxes with no area dropped"]);
+}
+
+#[test]
+fn holding_out_an_unlabelled_image_stops_nothing() {
+    for unlabelled in 0..3 {
+        let folder = project(&[DOG; 3]);
+        fs::remove_file(folder.path("x.data")).unwrap();
+        fs::remove_file(folder.path(&format!("{unlabelled}.txt"))).unwrap();
+        assert_eq!(folder.check("").errors(), 0);
+    }
+}
+
+#[test]
 fn limits_refuse() {
     assert_stops(
         &project(&[DOG.repeat(MAX_BOXES + 1)]),

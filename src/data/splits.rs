@@ -1,0 +1,77 @@
+//! Settles which images are trained on and which are scored.
+
+use std::collections::HashSet;
+use std::path::Path;
+
+use xxhash_rust::xxh3::xxh3_64;
+
+use super::read::{self, Entry, Query, Source};
+use super::{Problem, Repair, Request, Task};
+use crate::config;
+
+/// One image in this many is held out where there is no validation split.
+const HELD_OUT: usize = 10;
+
+/// Reads the splits that are asked for, and says whether the second was held out.
+pub(super) fn read(
+    path: &Path,
+    data: &config::Data,
+    request: Request,
+) -> Result<(Source, bool), Problem> {
+    let everything = data.valid_split.as_deref() == Some("all") && !request.train;
+    let query = Query {
+        task: request.task,
+        train: request.train || everything,
+        train_split: data.train_split.as_deref(),
+        valid_split: data.valid_split.as_deref().filter(|_| !everything),
+    };
+    let mut source = read::read(path, query)?;
+    if request.task == Some(Task::Classify) && !source.classifies {
+        let message = format!("is {} data, with boxes, but the network classifies", source.format);
+        return Err(Problem::error(path, None, message));
+    }
+    if source.classes.is_empty() {
+        let entries = source.train.iter().chain(source.valid.iter().flatten());
+        let last = entries.flat_map(|entry| &entry.labels).map(|label| label.class).max();
+        source.classes = read::numbered(last.map_or(0, |last| last + 1));
+    }
+    for (name, entries) in
+        [("training", &source.train), ("validation", source.valid.as_ref().unwrap_or(&Vec::new()))]
+    {
+        let problems = entries.iter().flat_map(|entry| &entry.problems);
+        let (missing, total) =
+            (problems.filter(|p| p.repair == Some(Repair::NoLabels)).count(), entries.len());
+        if 2 * missing > total {
+            let message = format!(
+                "{missing} of the {total} {name} images have no label file; \
+                 give each background image an empty one"
+            );
+            source.problems.push(Problem::error(path, None, message));
+        }
+    }
+    let held_out = source.valid.is_none() && !everything && source.train.len() > 1;
+    if held_out {
+        source.valid = Some(hold_out(&mut source.train));
+    }
+    if everything {
+        let all = source.train.drain(..).chain(source.valid.take().into_iter().flatten());
+        let mut seen = HashSet::new();
+        source.valid = Some(all.filter(|entry| seen.insert(entry.image.clone())).collect());
+    }
+    if !request.train {
+        source.train.clear();
+    }
+    Ok((source, held_out))
+}
+
+/// Takes the entries whose file names hash lowest, so that the choice depends on neither the run's
+/// seed nor the format, and changes little when images are added.
+fn hold_out(train: &mut Vec<Entry>) -> Vec<Entry> {
+    let key =
+        |at: usize| xxh3_64(train[at].image.file_stem().unwrap_or_default().as_encoded_bytes());
+    let mut order: Vec<_> = (0..train.len()).collect();
+    order.sort_by_cached_key(|at| key(*at));
+    let chosen: HashSet<_> = order.into_iter().take(train.len().div_ceil(HELD_OUT)).collect();
+    let mut places = 0..;
+    train.extract_if(.., |_| places.next().is_some_and(|at| chosen.contains(&at))).collect()
+}
