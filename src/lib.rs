@@ -1,6 +1,7 @@
 //! A minimal Darknet-style neural-network trainer on OpenCL.
 //!
-//! A module uses only those below it: `cli`; `train`; `eval`, `report`; `net`, `feed`; `ops`, `format`;
+//! A module uses only those below it: `cli`; `train`; `eval`, `report`, `tune`;
+//! `verify`, `net`, `feed`; `ops`, `format`;
 //! `opencl`, `data`; `config`.
 
 pub mod cli;
@@ -14,3 +15,5 @@ pub mod opencl;
 pub mod ops;
 pub mod report;
 pub mod train;
+pub mod tune;
+pub mod verify;

@@ -177,6 +177,17 @@ impl Plan {
         }
     }
 
+    /// All the scratch memory so far, as 16-bit elements.
+    pub fn temporaries(&self) -> Vec<Slice> {
+        let whole = |(id, storage): (usize, &Storage)| match storage {
+            Storage::Temporary(bytes) => {
+                Some(Slice { buffer: BufferId(id), offset: 0, len: bytes / 2, element_bytes: 2 })
+            }
+            _ => None,
+        };
+        self.storage.iter().enumerate().filter_map(whole).collect()
+    }
+
     /// The whole of a buffer that outlives the plan.
     pub fn external(&mut self, buffer: &Buffer, element_bytes: usize) -> Slice {
         self.add(Storage::External(buffer.clone()), buffer.bytes() / element_bytes, element_bytes)

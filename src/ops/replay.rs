@@ -123,9 +123,14 @@ impl Replay {
 
     /// Runs the plan once, and gives the device time of each of [`Plan::steps`].
     pub fn profile(&mut self, clock: &Clock) -> Result<Vec<Duration>> {
+        self.profile_steps(0..self.kernels.len(), clock)
+    }
+
+    /// [`Self::profile`] for some of the steps.
+    pub fn profile_steps(&mut self, steps: Range<usize>, clock: &Clock) -> Result<Vec<Duration>> {
         self.device().queue().finish()?;
         let queue = self.device().new_queue(true)?;
-        let events: Vec<_> = (0..self.kernels.len())
+        let events: Vec<_> = steps
             .map(|step| self.enqueue(&queue, step, clock, true))
             .collect::<Result<_>>()?;
         queue.finish()?;

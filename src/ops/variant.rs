@@ -1,7 +1,9 @@
 //! Tables of kernel variants, and the rule that picks from one.
 
+use std::any::Any;
 use std::collections::BTreeMap;
 use std::fmt::Display;
+use std::sync::Arc;
 
 use anyhow::{Result, anyhow, bail};
 use serde::{Deserialize, Serialize};
@@ -77,6 +79,8 @@ pub struct Chosen {
     pub key: &'static str,
     /// Names the operation, its shape and its precision.
     pub problem: String,
+    /// The operation's `Problem`.
+    pub shape: Arc<dyn Any + Send + Sync>,
     pub choice: Choice,
 }
 
@@ -86,7 +90,7 @@ impl Plan {
     /// `in_layer` and `in_section` are the names given for `key` in the layer and in `[kernels]`.
     /// Either is an error if it cannot run on the device. A layer's name is also an error if it
     /// cannot do this problem; the section's leaves such a problem to `auto`.
-    pub fn choose<'a, Problem: Display, Planner>(
+    pub fn choose<'a, Problem: Display + Clone + Any + Send + Sync, Planner>(
         &mut self,
         key: &'static str,
         table: &'a [Variant<Problem, Planner>],
@@ -128,7 +132,8 @@ impl Plan {
             .or_else(|| pick(&table.iter().filter(trusted).collect::<Vec<_>>()))
             .ok_or_else(|| anyhow!("no {key} kernel can do {problem} on this device"))?;
         let choice = Choice { variant: variant.name.into(), tiling: tiling.clone() };
-        self.chosen.push(Chosen { layer: self.layer, key, problem: label, choice });
+        let shape = Arc::new(problem.clone());
+        self.chosen.push(Chosen { layer: self.layer, key, problem: label, shape, choice });
         Ok((variant, tiling))
     }
 }

@@ -9,7 +9,7 @@ mod walk;
 use std::fmt::Display;
 
 use anyhow::Result;
-pub use parallel::bias_gradient;
+pub use parallel::{bias_gradient, moments};
 
 use super::{Arg, Plan, Slice, Tensor, Tiling, Variant};
 use crate::args;

@@ -26,9 +26,7 @@ pub const WELFORD: Variant<Problem, Planner> = Variant {
     tilings,
     preferred: |_, _| true,
     plan: |plan, norm, _, y, tiling| {
-        let walk = Walk::new(&plan.target, norm.z, tiling).reversed(true);
-        let moments = norm.moments(plan, walk.parts);
-        walk.launch(plan, sums(), "welford_moments", args![norm.z, moments.values]);
+        let moments = welford(plan, norm.z, tiling);
         norm.apply(plan, moments, y, [tiling, tiling], false)
     },
 };
@@ -75,7 +73,7 @@ fn fast(
         walk.merging(parts).launch(plan, sums(), "fast_mean_merge", args![partials, parts, total]);
         (partials, parts) = (total, 1);
     }
-    let moments = norm.moments(plan, walk.parts);
+    let moments = Moments::new(plan, z, walk.parts);
     walk.launch(plan, sums(), "fast_variance", args![z, partials, parts, moments.values]);
     norm.apply(plan, moments, y, [&summing, tiling], true)
 }
@@ -91,11 +89,26 @@ pub fn bias_gradient(plan: &mut Plan, dz: Tensor, gradient: Slice) {
     }
 }
 
-impl BatchNorm {
-    fn moments(&self, plan: &mut Plan, parts: usize) -> Moments {
-        Moments { values: plan.floats(parts * 3 * self.z.padded), parts }
-    }
+/// The moments of `z`, as `welford` finds them.
+pub fn moments(plan: &mut Plan, z: Tensor) -> Moments {
+    welford(plan, z, &default_tiling(plan, z))
+}
 
+fn welford(plan: &mut Plan, z: Tensor, tiling: &Tiling) -> Moments {
+    let walk = Walk::new(&plan.target, z, tiling).reversed(true);
+    let moments = Moments::new(plan, z, walk.parts);
+    walk.launch(plan, sums(), "welford_moments", args![z, moments.values]);
+    moments
+}
+
+impl Moments {
+    /// Scratch memory for `parts` parts of `z`.
+    pub fn new(plan: &mut Plan, z: Tensor, parts: usize) -> Self {
+        Self { values: plan.floats(parts * 3 * z.padded), parts }
+    }
+}
+
+impl BatchNorm {
     fn passes(&self) -> Source {
         kernel!("batchnorm/formulas.cl", "batchnorm/walk.cl", "batchnorm/passes.cl")
             .activation(self.activation)

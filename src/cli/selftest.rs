@@ -1,0 +1,158 @@
+//! `trainer selftest`
+
+use std::collections::BTreeMap;
+
+use anyhow::{Result, ensure};
+use serde::Serialize;
+use serde_json::json;
+
+use super::{Options, print};
+use crate::config::{Config, Kernels, Precision};
+use crate::opencl::{self, Device};
+use crate::ops::Target;
+use crate::report::table;
+use crate::tune;
+use crate::verify::{Case, Trial, Trials, suite};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Only the checks that hold all the words of one of these, such as "conv forward tiled"
+    #[arg(value_name = "WORDS")]
+    filter: Vec<String>,
+    #[command(flatten)]
+    selection: Selection,
+    #[command(flatten)]
+    options: Options,
+}
+
+#[derive(clap::Args)]
+pub struct Selection {
+    /// Try every tiling of each variant, and not only the one in use
+    #[arg(long)]
+    tilings: bool,
+    /// Also run launches that are predicted to take over half a second
+    #[arg(long)]
+    slow: bool,
+}
+
+impl Selection {
+    pub fn trials(&self) -> Trials {
+        Trials { every_tiling: self.tilings, slow: self.slow, ..Trials::default() }
+    }
+}
+
+/// Whether there are no `filters`, or the case and the variant hold all the words of one.
+pub fn matches(filters: &[String], case: &dyn Case, variant: &str) -> bool {
+    let text = format!("{case} {variant}");
+    let holds = |filter: &String| filter.split_whitespace().all(|word| text.contains(word));
+    filters.is_empty() || filters.iter().any(holds)
+}
+
+/// The checks of one variant in one precision.
+#[derive(Default, Serialize)]
+struct Tally {
+    operation: String,
+    variant: String,
+    precision: String,
+    passed: usize,
+    worst_error: f64,
+    failures: Vec<String>,
+    /// Why nothing was checked.
+    skipped: Option<String>,
+}
+
+pub fn run(args: Args) -> Result<()> {
+    let settings = Config::parse("[[layers]]\ntype = \"avgpool\"", "selftest", &args.options.overrides.set)?.kernels;
+    let device = Device::open(opencl::select(&args.options.device)?)?;
+    // Where bf16 is the default, f32 is only a setting away.
+    let mut targets = vec![Target::new(&device, &settings)?];
+    if targets[0].is_bf16() && settings.precision.is_none() {
+        targets.push(Target::new(&device, &Kernels { precision: Some(Precision::F32), ..settings })?);
+    }
+    let mut tallies = Vec::new();
+    for target in &targets {
+        tallies.extend(check(&args, target)?);
+    }
+    ensure!(!tallies.is_empty(), "no check matches `{}`", args.filter.join("` or `"));
+
+    let (info, version) = (device.info(), env!("CARGO_PKG_VERSION"));
+    let passed: usize = tallies.iter().map(|tally| tally.passed).sum();
+    let failures: Vec<_> = tallies.iter().flat_map(|tally| &tally.failures).collect();
+    let skipped = tallies.iter().filter(|tally| tally.skipped.is_some()).count();
+    let driver = format!("{} {}", info.platform, info.driver);
+    if args.options.json {
+        let (device, failed) = (&info.name, failures.len());
+        print(json!({
+            "version": version, "device": device, "driver": driver,
+            "passed": passed, "failed": failed, "skipped": skipped, "variants": tallies,
+        }))?;
+    } else {
+        print(format_args!(
+            "trainer {version} on {} ({driver}): {} units, groups of {}, {} KiB local",
+            info.name,
+            info.compute_units,
+            info.max_work_group,
+            info.local_bytes >> 10
+        ))?;
+        let header = ["operation", "variant", "precision", "passed", "worst error", ""];
+        print(table(header, tallies.iter().map(Tally::row)))?;
+        failures.iter().try_for_each(|failure| print(format_args!("FAILED {failure}")))?;
+        print(format_args!("{passed} checks passed, {} failed; {skipped} variants skipped", failures.len()))?;
+    }
+    ensure!(failures.is_empty(), "some kernels are wrong on {}", info.name);
+    Ok(())
+}
+
+fn check(args: &Args, target: &Target) -> Result<Vec<Tally>> {
+    let (cases, precision) = (suite::awkward(target), format!("{:?}", target.precision).to_lowercase());
+    let cases: Vec<_> = cases.iter().map(|case| &**case).collect();
+    let wanted = |case: &dyn Case, variant: &str| matches(&args.filter, case, variant);
+    let mut tallies = BTreeMap::new();
+    // A build without optimisation, as in CI, works out fewer of the reference values.
+    let effort = if cfg!(debug_assertions) { 1 << 20 } else { 1 << 26 };
+    let trials = Trials { effort, ..args.selection.trials() };
+    tune::run_all(target, trials, &cases, wanted, |index, trials| {
+        let (case, label) = (cases[index], cases[index].to_string());
+        let operation = label.split(' ').next().unwrap_or_default();
+        for candidate in case.candidates(target).into_iter().filter(|c| wanted(case, c.variant)) {
+            let tally = tallies.entry((operation.to_owned(), candidate.variant)).or_insert(Tally {
+                operation: operation.into(),
+                variant: candidate.variant.into(),
+                precision: precision.clone(),
+                skipped: Some(candidate.tilings.err().unwrap_or("it would take too long".into())),
+                ..Tally::default()
+            });
+            let own = trials.iter().filter(|trial| trial.choice.variant == candidate.variant);
+            own.for_each(|trial| tally.add(&label, trial));
+        }
+        Ok(())
+    })?;
+    Ok(tallies.into_values().collect())
+}
+
+impl Tally {
+    fn add(&mut self, case: &str, Trial { choice, error, .. }: &Trial) {
+        match error {
+            None => return,
+            Some(Ok(error)) => {
+                (self.passed, self.worst_error) = (self.passed + 1, self.worst_error.max(*error));
+            }
+            Some(Err(error)) => self.failures.push(format!(
+                "{} {} in {} on {case}: {error:#}",
+                choice.variant, choice.tiling, self.precision
+            )),
+        }
+        self.skipped = None;
+    }
+
+    fn row(&self) -> [String; 6] {
+        let verdict = match (&self.skipped, self.failures.len()) {
+            (Some(reason), _) => format!("skipped: {reason}"),
+            (None, 0) => "ok".into(),
+            (None, failed) => format!("{failed} FAILED"),
+        };
+        let error = if self.passed > 0 { format!("{:.0e}", self.worst_error) } else { String::new() };
+        let Self { operation, variant, precision, passed, .. } = self;
+        [operation.clone(), variant.clone(), precision.clone(), passed.to_string(), error, verdict]
+    }
+}

@@ -1,0 +1,286 @@
+//! The reference for convolution.
+
+use std::fmt::Display;
+
+use anyhow::{Result, ensure};
+use rayon::prelude::*;
+
+use super::rig::{Extent, Noise, sample};
+use super::{Candidate, Case, Expected, Rig, activate, tolerances};
+use crate::config::{Activation, Shape};
+use crate::ops::batchnorm;
+use crate::ops::conv::{self, Conv, ConvShape, Direction, Pass, Problem};
+use crate::ops::{Target, padded, padded_input};
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct ConvCase {
+    pub problem: Problem,
+    /// A forward pass with this adds a bias. One without it is asked for moments.
+    pub activation: Option<Activation>,
+    /// Whether a gradient is added to what is there.
+    pub accumulate: bool,
+    /// Whether both tensors are views of wider ones.
+    pub strided: bool,
+    /// The mean of the input.
+    pub centre: f32,
+}
+
+impl ConvCase {
+    /// A pass as it runs before batch norm.
+    pub fn new(direction: Direction, shape: ConvShape) -> Self {
+        let problem = Problem { direction, shape };
+        Self { problem, activation: None, accumulate: false, strided: false, centre: 0.0 }
+    }
+
+    /// A dense convolution that keeps the size at stride 1. Three channels or fewer are an image.
+    pub fn shape(
+        [batch, width, height, channels]: [usize; 4],
+        filters: usize,
+        size: usize,
+        stride: usize,
+    ) -> ConvShape {
+        let padded_channels = if channels <= 3 { padded_input(channels) } else { padded(channels) };
+        let (input, padding) = (Shape { width, height, channels }, size / 2);
+        let (dilation, groups) = (1, 1);
+        ConvShape { batch, input, padded_channels, filters, size, stride, padding, dilation, groups }
+    }
+
+    /// The noise of x, the weights, y and the bias.
+    fn noises(&self, target: &Target) -> [Noise; 4] {
+        let shape = self.problem.shape;
+        let fan_in = shape.taps() * shape.input.channels / shape.groups;
+        let mut weights = Noise { spread: 3.0 / (fan_in as f32).sqrt(), ..Noise::stored(target, 2) };
+        weights.is_bf16 &= self.problem.direction != Direction::WeightGradient;
+        let x = Noise { centre: self.centre, ..Noise::stored(target, 1) };
+        [x, weights, Noise::stored(target, 3), Noise::new(4)]
+    }
+
+    /// The extents of x, the weights and y.
+    fn extents(&self) -> [Extent; 3] {
+        let shape = self.problem.shape;
+        let ConvShape { batch, input, padded_channels, filters, groups, .. } = shape;
+        let (taps, padded_filters) = (shape.taps(), shape.padded_filters());
+        let (rows, channels) = match taps * input.channels / groups {
+            _ if groups == 1 => {
+                ((filters * taps, padded_filters * taps), (input.channels, padded_channels))
+            }
+            rows => ((rows, rows), (filters, padded_filters)),
+        };
+        [
+            // An image is never a view.
+            Extent::pixels(batch, input, padded_channels, self.strided && padded_channels > 4),
+            Extent { rows, channels, strided: false },
+            Extent::pixels(batch, shape.output(), padded_filters, self.strided),
+        ]
+    }
+}
+
+impl Display for ConvCase {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        write!(f, "conv {}", self.problem)?;
+        self.activation.iter().try_for_each(|activation| write!(f, ", {}", activation.name()))?;
+        let notes = [(self.accumulate, "adding"), (self.strided, "views"), (self.centre != 0.0, "large mean")];
+        notes.iter().filter(|(holds, _)| *holds).try_for_each(|(_, note)| write!(f, ", {note}"))
+    }
+}
+
+impl Case for ConvCase {
+    fn candidates(&self, target: &Target) -> Vec<Candidate> {
+        Candidate::all(conv::VARIANTS, target, &self.problem)
+    }
+
+    fn stage(&self, rig: &mut Rig) -> Result<()> {
+        let Problem { direction, shape } = self.problem;
+        let (noises, extents) = (self.noises(&rig.plan.target), self.extents());
+        let written = written(direction);
+        let [x, weights, y] = std::array::from_fn(|at| match NAMES[at] {
+            name if at == written => {
+                rig.output(name, extents[at], noises[at].or_poison(self.accumulate))
+            }
+            name => rig.input(name, extents[at], noises[at]),
+        });
+        let (x, y) = (x.tensor(shape.batch, shape.input), y.tensor(shape.batch, shape.output()));
+        let pass = match direction {
+            Direction::Forward => {
+                let extent = Extent::row(y.channels, y.padded);
+                let bias = self.activation.map(|_| rig.input("bias", extent, noises[3]).slice());
+                let activation = self.activation.unwrap_or_default();
+                Pass::Forward { bias, activation, moments: bias.is_none() }
+            }
+            Direction::InputGradient => Pass::InputGradient { accumulate: self.accumulate },
+            Direction::WeightGradient => Pass::WeightGradient { gradient: weights.slice() },
+        };
+        rig.clock.accumulate = self.accumulate.into();
+        let conv = Conv { shape, x, y, weights: weights.slice(), pass };
+        let Some(moments) = rig.operation(|plan| conv.plan(plan))? else { return Ok(()) };
+
+        // The values of y are checked already, and so is the kernel that takes their moments.
+        let again = batchnorm::moments(&mut rig.plan, y);
+        let [given, again] = [moments.values, again.values].map(|values| rig.copy(values));
+        let tolerance = if self.centre == 0.0 { tolerances(&rig.plan.target).1 } else { 1e-3 };
+        rig.require(move |replay| {
+            let given = merge(&replay.read_floats(given)?, y.padded)?;
+            let wanted = merge(&replay.read_floats(again)?, y.padded)?;
+            let mut worst = 0.0_f64;
+            for (at, name) in ["count", "mean plus deviation", "variance"].into_iter().enumerate() {
+                let places = (0..y.channels as u32).map(|channel| [0, channel]).collect();
+                let values = wanted.iter().map(|merged| merged[at]).collect();
+                let tolerance = if at == 0 { 1e-6 } else { tolerance / 2.0 };
+                let expected = Expected { name, places, values, tolerance };
+                worst = worst.max(expected.compare(given.iter().map(|merged| merged[at]))?);
+            }
+            Ok(worst)
+        });
+        Ok(())
+    }
+
+    fn expected(&self, target: &Target, effort: usize) -> Vec<Expected> {
+        let Problem { direction, shape } = self.problem;
+        let (noises, written) = (self.noises(target), written(direction));
+        let Extent { rows: (rows, _), channels: (channels, _), .. } = self.extents()[written];
+        let terms = (shape.flops() as usize / 2 / (rows * channels)).max(1);
+        let places = sample(rows * channels, (effort / terms).clamp(16, 1 << 16));
+        let (reference, is_sum) = (Reference { shape, noises }, written == 1);
+        let value = |&at: &usize| {
+            let (row, channel) = (at / channels, at % channels);
+            let sum = match direction {
+                Direction::Forward => reference.forward(row, channel),
+                Direction::InputGradient => reference.input_gradient(row, channel),
+                Direction::WeightGradient => reference.weight_gradient(row, channel),
+            };
+            match self.activation {
+                Some(activation) => activate(activation, sum + noises[3].at(channel)).0,
+                None if self.accumulate => sum + noises[written].at(at),
+                None => sum,
+            }
+        };
+        vec![Expected {
+            name: NAMES[written],
+            values: places.par_iter().map(value).collect(),
+            places: places.iter().map(|at| [at / channels, at % channels].map(|n| n as u32)).collect(),
+            tolerance: if is_sum { tolerances(target).0 } else { tolerances(target).1 },
+        }]
+    }
+
+    fn preview(&self) -> Option<(Box<dyn Case>, usize)> {
+        let (shape, mut small) = (self.problem.shape, *self);
+        small.problem.shape.batch = 1;
+        if shape.batch < 8 {
+            let least = (shape.size * shape.dilation).min(shape.input.height);
+            small.problem.shape.input.height = (shape.input.height / 8).max(least);
+        }
+        let factor = shape.output_pixels() / small.problem.shape.output_pixels();
+        (shape.flops() > 1 << 28).then(|| (Box::new(small) as _, factor))
+    }
+}
+
+const NAMES: [&str; 3] = ["x", "weights", "y"];
+
+/// Which of [`NAMES`] a pass writes.
+fn written(direction: Direction) -> usize {
+    match direction {
+        Direction::InputGradient => 0,
+        Direction::WeightGradient => 1,
+        Direction::Forward => 2,
+    }
+}
+
+/// Each channel's count, mean and variance. The deviation is added to the mean, whose error only
+/// matters on that scale.
+fn merge(moments: &[f32], padded: usize) -> Result<Vec<[f64; 3]>> {
+    ensure!(moments.iter().all(|value| value.is_finite()), "a moment is not finite");
+    ensure!(moments[0] > 0.0, "the first part of the moments is empty");
+    let merged = |channel: usize| {
+        let parts = moments.chunks(3 * padded);
+        let parts = parts.map(|part| [0, 1, 2].map(|at| f64::from(part[at * padded + channel])));
+        let count: f64 = parts.clone().map(|[count, ..]| count).sum();
+        let mean = parts.clone().map(|[count, mean, _]| count * mean).sum::<f64>() / count;
+        let squares = parts.map(|[count, own, squares]| squares + count * (own - mean).powi(2));
+        let variance = squares.sum::<f64>() / count;
+        [count, mean + variance.sqrt(), variance]
+    };
+    Ok((0..padded).map(merged).collect())
+}
+
+struct Reference {
+    shape: ConvShape,
+    noises: [Noise; 4],
+}
+
+impl Reference {
+    /// The input pixel that a tap of an output pixel reads, unless that is padding.
+    fn tapped(&self, output: Shape, pixel: usize, tap: usize) -> Option<usize> {
+        let ConvShape { input, size, stride, padding, dilation, .. } = self.shape;
+        let along = |at: usize, tap: usize, len: usize| {
+            (at * stride + tap * dilation).checked_sub(padding).filter(|at| *at < len)
+        };
+        let row = along(pixel / output.width % output.height, tap / size, input.height)?;
+        let column = along(pixel % output.width, tap % size, input.width)?;
+        Some((pixel / output.width / output.height * input.height + row) * input.width + column)
+    }
+
+    /// The channels and the filters of a group.
+    fn group(&self) -> (usize, usize) {
+        (self.shape.input.channels / self.shape.groups, self.shape.filters / self.shape.groups)
+    }
+
+    fn x(&self, pixel: usize, filter: usize, channel: usize) -> f64 {
+        let (channels, filters) = self.group();
+        self.noises[0].at(pixel * self.shape.input.channels + filter / filters * channels + channel)
+    }
+
+    fn weight(&self, filter: usize, tap: usize, channel: usize) -> f64 {
+        self.noises[1].at(match self.shape.groups {
+            1 => (filter * self.shape.taps() + tap) * self.group().0 + channel,
+            _ => (tap * self.group().0 + channel) * self.shape.filters + filter,
+        })
+    }
+
+    fn dy(&self, pixel: usize, filter: usize) -> f64 {
+        self.noises[2].at(pixel * self.shape.filters + filter)
+    }
+
+    fn forward(&self, pixel: usize, filter: usize) -> f64 {
+        let mut sum = 0.0;
+        for tap in 0..self.shape.taps() {
+            let Some(source) = self.tapped(self.shape.output(), pixel, tap) else { continue };
+            for channel in 0..self.group().0 {
+                sum += self.x(source, filter, channel) * self.weight(filter, tap, channel);
+            }
+        }
+        sum
+    }
+
+    fn input_gradient(&self, pixel: usize, channel: usize) -> f64 {
+        let ConvShape { input, size, stride, padding, dilation, .. } = self.shape;
+        let ((channels, filters), output) = (self.group(), self.shape.output());
+        let along = |at: usize, tap: usize, len: usize| {
+            let reach = (at + padding).checked_sub(tap * dilation)?;
+            (reach.is_multiple_of(stride) && reach / stride < len).then_some(reach / stride)
+        };
+        let (image, mut sum) = (pixel / input.width / input.height, 0.0);
+        for tap in 0..self.shape.taps() {
+            let row = along(pixel / input.width % input.height, tap / size, output.height);
+            let column = along(pixel % input.width, tap % size, output.width);
+            let Some((row, column)) = row.zip(column) else { continue };
+            let reader = (image * output.height + row) * output.width + column;
+            for filter in (channel / channels * filters..).take(filters) {
+                sum += self.dy(reader, filter) * self.weight(filter, tap, channel % channels);
+            }
+        }
+        sum
+    }
+
+    /// Of the weight at this row and column of the device's layout.
+    fn weight_gradient(&self, row: usize, column: usize) -> f64 {
+        let (taps, channels, output) = (self.shape.taps(), self.group().0, self.shape.output());
+        let (filter, tap, channel) = match self.shape.groups {
+            1 => (row / taps, row % taps, column),
+            _ => (column, row / channels, row % channels),
+        };
+        let term = |pixel| {
+            Some(self.x(self.tapped(output, pixel, tap)?, filter, channel) * self.dy(pixel, filter))
+        };
+        (0..self.shape.output_pixels()).filter_map(term).sum()
+    }
+}

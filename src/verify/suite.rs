@@ -1,0 +1,126 @@
+//! The cases of the self-test, and those of a network.
+
+use anyhow::{Context, Result};
+
+use super::{BatchNormCase, Case, ConvCase, ReduceCase};
+use crate::config::{Activation, LayerKind, MaxPool, Network, Tuning};
+use crate::ops::conv::{self, ConvShape, Direction};
+use crate::ops::reduce::{self, Operation};
+use crate::ops::{Chosen, Target, batchnorm, padded};
+
+/// Small and awkward cases of every operation.
+pub fn awkward(target: &Target) -> Vec<Box<dyn Case>> {
+    let convolutions = convolutions(target).into_iter().map(|case| Box::new(case) as _);
+    let norms = batch_norms(target).into_iter().map(|case| Box::new(case) as _);
+    convolutions.chain(norms).chain(reductions().into_iter().map(|case| Box::new(case) as _)).collect()
+}
+
+/// The passes that a convolution of this shape can have. An image needs no gradient.
+pub fn passes(shape: ConvShape) -> impl Iterator<Item = ConvCase> {
+    [Direction::Forward, Direction::InputGradient, Direction::WeightGradient]
+        .into_iter()
+        .filter(move |pass| shape.padded_channels > 4 || *pass != Direction::InputGradient)
+        .map(move |direction| ConvCase::new(direction, shape))
+}
+
+/// Every pass of each shape, once as before batch norm and once with a bias, views and adding.
+pub fn convolutions(target: &Target) -> Vec<ConvCase> {
+    use Activation::{Leaky, Linear, Logistic, Mish};
+    let dense = ConvCase::shape;
+    let grouped = |groups, shape: ConvShape| ConvShape {
+        groups,
+        padded_channels: padded(shape.input.channels),
+        ..shape
+    };
+    let shapes = [
+        (dense([2, 9, 7, 20], 27, 3, 1), Logistic),
+        (dense([3, 13, 11, 128], 136, 3, 1), Leaky),
+        (dense([2, 38, 22, 16], 32, 3, 1), Leaky),
+        (dense([2, 20, 14, 3], 16, 3, 1), Leaky),
+        (dense([1, 19, 17, 3], 32, 3, 2), Leaky),
+        (dense([2, 15, 12, 64], 64, 3, 2), Leaky),
+        (dense([5, 7, 9, 192], 75, 1, 1), Linear),
+        (dense([1, 1, 1, 40], 8, 3, 1), Leaky),
+        (dense([7, 1, 1, 520], 10, 1, 1), Linear),
+        (ConvShape { padding: 0, ..dense([1, 14, 11, 9], 5, 5, 3) }, Mish),
+        (ConvShape { padding: 2, dilation: 2, ..dense([2, 9, 10, 16], 24, 3, 1) }, Leaky),
+        (grouped(2, dense([2, 7, 6, 12], 20, 3, 1)), Leaky),
+        (grouped(24, dense([2, 13, 9, 24], 24, 3, 1)), Leaky),
+        (grouped(136, dense([1, 11, 10, 136], 136, 3, 2)), Linear),
+        (grouped(13, dense([3, 6, 7, 13], 13, 5, 1)), Logistic),
+    ];
+    let mut cases = Vec::new();
+    for (shape, activation) in shapes {
+        for plain in passes(shape) {
+            let activation = (plain.problem.direction == Direction::Forward).then_some(activation);
+            let accumulate = activation.is_none();
+            cases.extend([plain, ConvCase { activation, accumulate, strided: true, ..plain }]);
+        }
+    }
+    let far = ConvCase::new(Direction::Forward, dense([4, 40, 40, 16], 16, 1, 1));
+    cases.extend((!target.is_bf16()).then_some(ConvCase { centre: 1000.0, ..far }));
+    cases
+}
+
+pub fn batch_norms(target: &Target) -> Vec<BatchNormCase> {
+    use Activation::{Linear, Logistic, Mish};
+    let case = BatchNormCase::new;
+    let published = |size| BatchNormCase {
+        tuning: Some(Tuning::QuarterOfFilters),
+        groups: Some(1),
+        ..case(size, false)
+    };
+    let far = BatchNormCase { large_mean: true, activation: Linear, ..case([4, 80, 80, 8], false) };
+    let mut cases = vec![
+        case([1, 1, 1, 8], false),
+        case([3, 50, 46, 24], true),
+        case([2, 61, 47, 16], false),
+        case([1, 6, 4, 1024], true),
+        BatchNormCase { awkward: true, ..case([5, 19, 31, 136], false) },
+        BatchNormCase { awkward: true, activation: Mish, ..case([2, 10, 6, 40], true) },
+        BatchNormCase { awkward: true, activation: Logistic, ..case([1, 7, 5, 3], false) },
+        published([2, 9, 7, 3]),
+        published([2, 9, 7, 52]),
+        published([1, 21, 17, 1100]),
+        BatchNormCase { tuning: Some(Tuning::Items(7)), groups: Some(45), ..case([2, 22, 18, 24], true) },
+        BatchNormCase { tuning: Some(Tuning::Items(5000)), ..case([2, 31, 29, 16], false) },
+    ];
+    cases.extend((!target.is_bf16()).then_some(far));
+    cases
+}
+
+pub fn reductions() -> Vec<ReduceCase> {
+    let sizes = [(1, 0), (1, 1), (2, 2), (4, 3), (3, 513), (1, 7919), (2, 131_101)];
+    let of = |operation| sizes.map(|(rows, length)| ReduceCase::new(operation, rows, length));
+    let mut cases = [of(Operation::Sum), of(Operation::ArgMax)].concat();
+    cases.iter_mut().take(sizes.len()).step_by(2).for_each(|case| case.accumulate = true);
+    cases
+}
+
+/// The case that stands for a choice that a plan of `network` made, if its operation has one.
+pub fn of_choice(network: &Network, chosen: &Chosen) -> Result<Option<Box<dyn Case>>> {
+    if let Some(&problem) = chosen.shape.downcast_ref::<reduce::Problem>() {
+        return Ok(Some(Box::new(ReduceCase { problem, accumulate: false })));
+    }
+    let layer = chosen.layer.context("a choice was made outside the layers")?;
+    let node = &network.nodes[layer];
+    let (normed, activation) = match &node.layer.kind {
+        LayerKind::Conv(conv) => (conv.batch_norm, conv.activation),
+        LayerKind::Connected(connected) => (connected.batch_norm, connected.activation),
+        _ => return Ok(None),
+    };
+    if let Some(&conv::Problem { direction, shape, .. }) = chosen.shape.downcast_ref() {
+        let activation = (direction == Direction::Forward && !normed).then_some(activation);
+        return Ok(Some(Box::new(ConvCase { activation, ..ConvCase::new(direction, shape) })));
+    }
+    Ok(chosen.shape.downcast_ref().map(|&batchnorm::Problem { pixels, channels, moments }| {
+        let (width, height) = (node.output.width, node.output.height);
+        let next = network.nodes.get(layer + 1).map(|next| &next.layer.kind);
+        let pool = matches!(next, Some(LayerKind::MaxPool(MaxPool { size: 2, stride: 2, .. })))
+            && (width | height).is_multiple_of(2);
+        let case = BatchNormCase::new([pixels / width / height, width, height, channels], pool);
+        // Among millions of windows, rounding would decide some contests of a falling activation.
+        let activation = if pool { case.activation } else { activation };
+        Box::new(BatchNormCase { activation, moments, ..case }) as _
+    }))
+}
