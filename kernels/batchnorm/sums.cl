@@ -91,7 +91,7 @@ KERNEL welford_moments(CONST_TENSOR(z), SLICE(float, moments), Walk w) {
 // bias_sums: the plain sum of each channel.
 //
 // Writes   sums[parts][padded]; a lone part is the gradient, and is added to if the clock says so
-KERNEL bias_sums(CONST_TENSOR(z), SLICE(float, sums), Walk w, Clock clock) {
+KERNEL bias_sums(CONST_TENSOR(z), SLICE(float, sums), Clock clock, Walk w) {
     SCRATCH;
     EACH_SHARE(share, w) {
         Pair total = {(floats)0.0f, (floats)0.0f};

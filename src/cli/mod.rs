@@ -2,6 +2,7 @@
 //!
 //! Results go to stdout through [`print`]; logs and progress go to stderr.
 
+pub mod bench;
 pub mod check;
 pub mod classify;
 pub mod detect;
@@ -10,7 +11,9 @@ pub mod eval;
 pub mod export;
 pub mod init;
 pub mod predict;
+pub mod selftest;
 pub mod train;
+pub mod tune;
 
 use std::fmt::Display;
 use std::io::{self, Write};
@@ -47,6 +50,12 @@ enum Command {
     Detect(detect::Args),
     /// Name what images show
     Classify(classify::Args),
+    /// Time a network's steps, or compare its kernels
+    Bench(bench::Args),
+    /// Measure the best kernels for a network on this device, and remember them
+    Tune(tune::Args),
+    /// Verify every kernel variant on this device
+    Selftest(selftest::Args),
     /// List the OpenCL devices
     Devices(devices::Args),
     /// Print a completion script for a shell
@@ -63,6 +72,9 @@ impl Command {
             Self::Eval(args) => eval::run(args),
             Self::Detect(args) => detect::run(args),
             Self::Classify(args) => classify::run(args),
+            Self::Bench(args) => bench::run(args),
+            Self::Tune(args) => tune::run(args),
+            Self::Selftest(args) => selftest::run(args),
             Self::Devices(args) => devices::run(args),
             Self::Completions { shell } => {
                 let mut script = Vec::new();

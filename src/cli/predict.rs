@@ -42,8 +42,7 @@ impl ModelArgs {
     }
 
     pub fn open(&self, model: &Model) -> Result<Target> {
-        let device = crate::opencl::Device::open(crate::opencl::select(&self.options.device)?)?;
-        Target::new(&device, &model.config.kernels)
+        crate::tune::open(&self.options.device, &model.config.kernels)
     }
 }
 

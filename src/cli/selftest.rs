@@ -62,12 +62,15 @@ struct Tally {
 }
 
 pub fn run(args: Args) -> Result<()> {
-    let settings = Config::parse("[[layers]]\ntype = \"avgpool\"", "selftest", &args.options.overrides.set)?.kernels;
+    let settings =
+        Config::parse("[[layers]]\ntype = \"avgpool\"", "selftest", &args.options.overrides.set)?
+            .kernels;
     let device = Device::open(opencl::select(&args.options.device)?)?;
     // Where bf16 is the default, f32 is only a setting away.
     let mut targets = vec![Target::new(&device, &settings)?];
     if targets[0].is_bf16() && settings.precision.is_none() {
-        targets.push(Target::new(&device, &Kernels { precision: Some(Precision::F32), ..settings })?);
+        targets
+            .push(Target::new(&device, &Kernels { precision: Some(Precision::F32), ..settings })?);
     }
     let mut tallies = Vec::new();
     for target in &targets {
@@ -97,14 +100,18 @@ pub fn run(args: Args) -> Result<()> {
         let header = ["operation", "variant", "precision", "passed", "worst error", ""];
         print(table(header, tallies.iter().map(Tally::row)))?;
         failures.iter().try_for_each(|failure| print(format_args!("FAILED {failure}")))?;
-        print(format_args!("{passed} checks passed, {} failed; {skipped} variants skipped", failures.len()))?;
+        print(format_args!(
+            "{passed} checks passed, {} failed; {skipped} variants skipped",
+            failures.len()
+        ))?;
     }
     ensure!(failures.is_empty(), "some kernels are wrong on {}", info.name);
     Ok(())
 }
 
 fn check(args: &Args, target: &Target) -> Result<Vec<Tally>> {
-    let (cases, precision) = (suite::awkward(target), format!("{:?}", target.precision).to_lowercase());
+    let (cases, precision) =
+        (suite::awkward(target), format!("{:?}", target.precision).to_lowercase());
     let cases: Vec<_> = cases.iter().map(|case| &**case).collect();
     let wanted = |case: &dyn Case, variant: &str| matches(&args.filter, case, variant);
     let mut tallies = BTreeMap::new();
@@ -151,7 +158,8 @@ impl Tally {
             (None, 0) => "ok".into(),
             (None, failed) => format!("{failed} FAILED"),
         };
-        let error = if self.passed > 0 { format!("{:.0e}", self.worst_error) } else { String::new() };
+        let error =
+            if self.passed > 0 { format!("{:.0e}", self.worst_error) } else { String::new() };
         let Self { operation, variant, precision, passed, .. } = self;
         [operation.clone(), variant.clone(), precision.clone(), passed.to_string(), error, verdict]
     }

@@ -41,16 +41,27 @@ pub fn run(Args { subject, slow }: Args) -> Result<()> {
             })
         };
         let operations = Value::from_iter(all.iter().map(describe));
-        return print(json!({ "device": target.info().name, "cache": path.display().to_string(), "operations": operations }));
+        return print(
+            json!({ "device": target.info().name, "cache": path.display().to_string(), "operations": operations }),
+        );
     }
     let rows = all.iter().map(|found| {
-        let winner = found.best.as_ref().map(|t| format!("{} {}", t.choice.variant, t.choice.tiling));
-        let [before, after] = [found.before, best_time(found)].map(|time| time.map_or("-".into(), micros));
-        [found.work.case.to_string(), found.tried.to_string(), before, after, winner.unwrap_or_default()]
+        let winner =
+            found.best.as_ref().map(|t| format!("{} {}", t.choice.variant, t.choice.tiling));
+        let [before, after] =
+            [found.before, best_time(found)].map(|time| time.map_or("-".into(), micros));
+        [
+            found.work.case.to_string(),
+            found.tried.to_string(),
+            before,
+            after,
+            winner.unwrap_or_default(),
+        ]
     });
     print(table(["operation", "tried", "untuned µs", "tuned µs", "winner"], rows))?;
     let total = |time: fn(&Found) -> Option<Duration>| -> f64 {
-        let of_layers = |found: &Found| Some(ms(time(found))? * found.work.layers.len().max(1) as f64);
+        let of_layers =
+            |found: &Found| Some(ms(time(found))? * found.work.layers.len().max(1) as f64);
         all.iter().filter_map(of_layers).sum()
     };
     print(format_args!(

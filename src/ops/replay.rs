@@ -130,9 +130,8 @@ impl Replay {
     pub fn profile_steps(&mut self, steps: Range<usize>, clock: &Clock) -> Result<Vec<Duration>> {
         self.device().queue().finish()?;
         let queue = self.device().new_queue(true)?;
-        let events: Vec<_> = steps
-            .map(|step| self.enqueue(&queue, step, clock, true))
-            .collect::<Result<_>>()?;
+        let events: Vec<_> =
+            steps.map(|step| self.enqueue(&queue, step, clock, true)).collect::<Result<_>>()?;
         queue.finish()?;
         events
             .iter()

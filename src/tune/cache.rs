@@ -69,7 +69,8 @@ impl Cache {
         let path = self.path.context("there is no cache folder; set TRAINER_CACHE")?;
         let text = toml::to_string(&File { identity: self.identity, content })?;
         let folder = path.parent().unwrap_or(&path);
-        std::fs::create_dir_all(folder).with_context(|| format!("cannot create {}", folder.display()))?;
+        std::fs::create_dir_all(folder)
+            .with_context(|| format!("cannot create {}", folder.display()))?;
         write_atomically(&path, |file| Ok(file.write_all(text.as_bytes())?))?;
         Ok(path)
     }

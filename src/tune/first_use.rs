@@ -13,7 +13,13 @@ const PLAIN: [&str; 2] = ["naive", "serial"];
 
 /// Typical work, which says what `auto` picks; and a small version of it to check that on.
 fn probes() -> Vec<[Box<dyn Case>; 2]> {
-    let layers = [(416, 3, 16, 3, 1), (52, 64, 64, 3, 1), (26, 256, 256, 3, 1), (26, 128, 64, 1, 1), (40, 32, 32, 3, 32)];
+    let layers = [
+        (416, 3, 16, 3, 1),
+        (52, 64, 64, 3, 1),
+        (26, 256, 256, 3, 1),
+        (26, 128, 64, 1, 1),
+        (40, 32, 32, 3, 32),
+    ];
     let mut probes: Vec<[Box<dyn Case>; 2]> = Vec::new();
     for (side, channels, filters, size, groups) in layers {
         let shape = |[batch, width, height]: [usize; 3]| ConvShape {
@@ -21,13 +27,17 @@ fn probes() -> Vec<[Box<dyn Case>; 2]> {
             ..ConvCase::shape([batch, width, height, channels], filters, size, 1)
         };
         let [real, small] = [[32, side, side], [2, 10, 6]].map(|size| suite::passes(shape(size)));
-        probes.extend(real.zip(small).map(|(real, small)| [real, small].map(|case| Box::new(case) as _)));
+        probes.extend(
+            real.zip(small).map(|(real, small)| [real, small].map(|case| Box::new(case) as _)),
+        );
     }
     for moments in [true, false] {
-        let case = |size| Box::new(BatchNormCase { moments, ..BatchNormCase::new(size, true) }) as _;
+        let case =
+            |size| Box::new(BatchNormCase { moments, ..BatchNormCase::new(size, true) }) as _;
         probes.push([[32, 52, 52, 32], [2, 30, 22, 32]].map(case));
     }
-    probes.push([20_011; 2].map(|length| Box::new(ReduceCase::new(Operation::Sum, 2, length)) as _));
+    probes
+        .push([20_011; 2].map(|length| Box::new(ReduceCase::new(Operation::Sum, 2, length)) as _));
     probes
 }
 
@@ -40,7 +50,9 @@ pub fn excluded(target: &Target) -> Result<Vec<&'static str>> {
     log::info!("checking the kernels on {} before their first use", target.info().name);
     let excluded = check(target, &probes())?;
     // A failure may pass, as when memory was short, so only success is remembered.
-    if excluded.is_empty() && let Err(error) = cache.store(true) {
+    if excluded.is_empty()
+        && let Err(error) = cache.store(true)
+    {
         log::warn!("the check will be repeated: {error:#}");
     }
     Ok(excluded)
@@ -48,7 +60,8 @@ pub fn excluded(target: &Target) -> Result<Vec<&'static str>> {
 
 /// Tries each variant that `auto` picks, in each pass, and then whatever replaces those that fail.
 pub(super) fn check(target: &Target, probes: &[[Box<dyn Case>; 2]]) -> Result<Vec<&'static str>> {
-    let (mut target, trials) = (verify::automatic(target), Trials { effort: 1 << 18, ..Trials::default() });
+    let (mut target, trials) =
+        (verify::automatic(target), Trials { effort: 1 << 18, ..Trials::default() });
     let mut seen = Vec::new();
     loop {
         let mut work: Vec<(&dyn Case, Vec<Choice>)> = Vec::new();
@@ -77,7 +90,9 @@ pub(super) fn check(target: &Target, probes: &[[Box<dyn Case>; 2]]) -> Result<Ve
                     !PLAIN.contains(&name.as_str()),
                     "{fault}, and it is the plainest. Update the driver or pick another --device"
                 );
-                log::warn!("{fault}; auto will avoid it. Please report `trainer selftest`'s output");
+                log::warn!(
+                    "{fault}; auto will avoid it. Please report `trainer selftest`'s output"
+                );
                 target.excluded.push(name.leak());
             }
         }

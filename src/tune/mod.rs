@@ -11,8 +11,8 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use cache::{Cache, Winners};
-pub use peak::Peak;
-pub use search::{Found, Work, search, workload};
+pub use peak::{Peak, per_second};
+pub use search::{Found, Work, run_all, search, workload};
 
 use crate::config::Kernels;
 use crate::opencl::{self, Device};
@@ -40,7 +40,8 @@ fn with_winners(target: &Target, winners: &Winners) -> Target {
     let Kernels { layers, reduce, .. } = &target.kernels;
     let named = [("conv", &layers.conv), ("batchnorm", &layers.batchnorm), ("reduce", reduce)];
     let tuned = winners.iter().filter_map(|(problem, by_name)| {
-        let name = named.iter().find(|(key, _)| problem.starts_with(key)).and_then(|(_, n)| n.as_ref());
+        let name =
+            named.iter().find(|(key, _)| problem.starts_with(key)).and_then(|(_, n)| n.as_ref());
         let choice = name.and_then(|name| by_name.get(name)).or(by_name.get("auto"))?;
         Some((problem.clone(), choice.clone()))
     });

@@ -63,6 +63,7 @@ fn matrix_product(target: &Target) -> Result<f64> {
     let shape = ConvCase::shape([target.info().compute_units, 16, 8, 8192], 2048, 1, 1);
     let case = ConvCase::new(Direction::Forward, shape);
     let trials = Trials { timed: true, ..Trials::default() };
-    let timing = trials.run(target, &case, &[pick(target, &case)?.choice])?.pop().and_then(|t| t.timing);
+    let timing =
+        trials.run(target, &case, &[pick(target, &case)?.choice])?.pop().and_then(|t| t.timing);
     Ok(timing.map_or(0.0, |timing| per_second(timing.flops, timing.total)))
 }

@@ -87,7 +87,8 @@ pub fn search(
         let tuned = with_winners(target, &winners);
         let mut all = workload(&network, &super::step::choices(&tuned, config, mini_batch)?)?;
         all.retain(|work| (work.chosen.key == "conv") == convolutions);
-        let (cases, mut results): (Vec<_>, _) = (all.iter().map(|work| &*work.case).collect(), Vec::new());
+        let (cases, mut results): (Vec<_>, _) =
+            (all.iter().map(|work| &*work.case).collect(), Vec::new());
         let trials = Trials { every_tiling: true, timed: true, slow, ..Trials::default() };
         let trusted = |_: &dyn Case, variant: &str| !target.excluded.contains(&variant);
         run_all(&untuned, trials, &cases, trusted, |_, trials| Ok(results.push(trials)))?;
@@ -111,7 +112,12 @@ pub(super) fn rank(
     let (tried, mut rejected) = (trials.iter().filter(|trial| trial.error.is_some()).count(), 0);
     for Trial { choice, error, .. } in &trials {
         if let Some(Err(error)) = error {
-            log::warn!("rejected {} {} for {}: {error:#}", choice.variant, choice.tiling, work.case);
+            log::warn!(
+                "rejected {} {} for {}: {error:#}",
+                choice.variant,
+                choice.tiling,
+                work.case
+            );
             rejected += 1;
         }
     }

@@ -11,7 +11,9 @@ use crate::config::{Config, Network};
 use crate::format::Weights;
 use crate::net::{self, Arena, Learner, Parameters, Setup};
 use crate::ops::update::Record;
-use crate::ops::{Batch, Chosen, Clock, Launch, Plan, Pool, Replay, Step, Target, Truth, padded_input};
+use crate::ops::{
+    Batch, Chosen, Clock, Launch, Plan, Pool, Replay, Step, Target, Truth, padded_input,
+};
 
 const BOXES: usize = 15;
 
@@ -117,7 +119,10 @@ impl Steps {
     pub fn loss(&self) -> Result<Option<f32>> {
         let Some(ring) = &self.ring else { return Ok(None) };
         let record: Record = self.replays[0].plan.target.device.queue().read(ring, 0, 1)?[0];
-        ensure!(record.fault == u32::MAX, "the loss or a gradient is not finite; run `trainer selftest`");
+        ensure!(
+            record.fault == u32::MAX,
+            "the loss or a gradient is not finite; run `trainer selftest`"
+        );
         Ok(Some(record.loss[0]))
     }
 

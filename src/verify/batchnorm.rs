@@ -72,7 +72,8 @@ impl BatchNormCase {
     /// For one channel: y and δz at the `windows` given, and then [`SUMS`].
     fn reference(&self, noises: [Noise; 5], channel: usize, windows: &[usize]) -> [Vec<Value>; 7] {
         let (Shape { width, channels, .. }, pixels) = (self.shape, self.pixels());
-        let [z, dy] = [0, 1].map(|at| move |pixel: usize| noises[at].at(pixel * channels + channel));
+        let [z, dy] =
+            [0, 1].map(|at| move |pixel: usize| noises[at].at(pixel * channels + channel));
         let [scale, bias, old] = [2, 3, 4].map(|at| noises[at].at(channel));
         let total = |len, term: &(dyn Fn(usize) -> f64 + Sync)| -> f64 {
             (0..len).into_par_iter().with_min_len(1 << 14).map(term).sum()
@@ -91,7 +92,8 @@ impl BatchNormCase {
             [first, first + 1, first + width, first + width + 1].into_iter().take(size)
         };
         let winner = |window| {
-            let better = |best, next| if activated(next).0 > activated(best).0 { next } else { best };
+            let better =
+                |best, next| if activated(next).0 > activated(best).0 { next } else { best };
             cells(window).reduce(better).unwrap_or(window)
         };
         let delta = |window| dy(window) * activated(winner(window)).1;
@@ -106,7 +108,10 @@ impl BatchNormCase {
         let sum = |value: f64| vec![(0, value + if self.awkward { old } else { 0.0 })];
         [
             windows.iter().map(|&window| (window, activated(winner(window)).0)).collect(),
-            windows.iter().flat_map(|&at| cells(at).map(move |cell| (cell, dz(at, cell)))).collect(),
+            windows
+                .iter()
+                .flat_map(|&at| cells(at).map(move |cell| (cell, dz(at, cell))))
+                .collect(),
             sum(scale_gradient),
             sum(bias_gradient),
             sum(weight * mean),
@@ -122,7 +127,8 @@ type Value = (usize, f64);
 impl Display for BatchNormCase {
     fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
         write!(f, "batchnorm {}x{}, {}", self.batch, self.shape, self.activation.name())?;
-        let notes = [(self.pool, "pool"), (self.awkward, "adding, views"), (self.large_mean, "large mean")];
+        let notes =
+            [(self.pool, "pool"), (self.awkward, "adding, views"), (self.large_mean, "large mean")];
         notes.iter().filter(|(holds, _)| *holds).try_for_each(|(_, note)| write!(f, ", {note}"))?;
         match self.tuning {
             Some(Tuning::Items(items)) => write!(f, ", tuning {items}")?,
@@ -139,7 +145,13 @@ impl Case for BatchNormCase {
         let mut all =
             Candidate::all(batchnorm::VARIANTS, target, &Problem { pixels, channels, moments });
         let configured = self.tuning.is_some() || self.groups.is_some();
-        all.retain(|one| if configured { one.variant == "fast" } else { !(self.large_mean && one.variant == "serial") });
+        all.retain(|one| {
+            if configured {
+                one.variant == "fast"
+            } else {
+                !(self.large_mean && one.variant == "serial")
+            }
+        });
         all
     }
 
@@ -147,7 +159,8 @@ impl Case for BatchNormCase {
         let Self { batch, shape, activation, pool, awkward, .. } = *self;
         let ([z, dy, scales, biases, old], padded) =
             (self.noises(&rig.plan.target), padded(shape.channels));
-        let z = rig.input("dz", Extent::pixels(batch, shape, padded, false), z).tensor(batch, shape);
+        let z =
+            rig.input("dz", Extent::pixels(batch, shape, padded, false), z).tensor(batch, shape);
         let (output, row) = (self.output(), Extent::row(shape.channels, padded));
         let extent = Extent::pixels(batch, output, padded, awkward);
         let y = rig.output("y", extent, dy.or_poison(false)).tensor(batch, output);
@@ -187,8 +200,9 @@ impl Case for BatchNormCase {
         // At 1,000, f32 holds a value to 3e-5 of the deviation, and running sums are coarser still.
         let (sum, stored) = if self.large_mean { (5e-4, 1e-3) } else { tolerances(target) };
         let names = [("y", stored), ("dz", stored)].into_iter().chain(SUMS.map(|name| (name, sum)));
-        let mut all: Vec<_> =
-            names.map(|(name, tolerance)| Expected { name, tolerance, ..Expected::default() }).collect();
+        let mut all: Vec<_> = names
+            .map(|(name, tolerance)| Expected { name, tolerance, ..Expected::default() })
+            .collect();
         for channel in channels {
             let values = self.reference(self.noises(target), channel, &windows);
             for (expected, values) in all.iter_mut().zip(values) {

@@ -42,14 +42,25 @@ impl ConvCase {
         let padded_channels = if channels <= 3 { padded_input(channels) } else { padded(channels) };
         let (input, padding) = (Shape { width, height, channels }, size / 2);
         let (dilation, groups) = (1, 1);
-        ConvShape { batch, input, padded_channels, filters, size, stride, padding, dilation, groups }
+        ConvShape {
+            batch,
+            input,
+            padded_channels,
+            filters,
+            size,
+            stride,
+            padding,
+            dilation,
+            groups,
+        }
     }
 
     /// The noise of x, the weights, y and the bias.
     fn noises(&self, target: &Target) -> [Noise; 4] {
         let shape = self.problem.shape;
         let fan_in = shape.taps() * shape.input.channels / shape.groups;
-        let mut weights = Noise { spread: 3.0 / (fan_in as f32).sqrt(), ..Noise::stored(target, 2) };
+        let mut weights =
+            Noise { spread: 3.0 / (fan_in as f32).sqrt(), ..Noise::stored(target, 2) };
         weights.is_bf16 &= self.problem.direction != Direction::WeightGradient;
         let x = Noise { centre: self.centre, ..Noise::stored(target, 1) };
         [x, weights, Noise::stored(target, 3), Noise::new(4)]
@@ -79,7 +90,11 @@ impl Display for ConvCase {
     fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
         write!(f, "conv {}", self.problem)?;
         self.activation.iter().try_for_each(|activation| write!(f, ", {}", activation.name()))?;
-        let notes = [(self.accumulate, "adding"), (self.strided, "views"), (self.centre != 0.0, "large mean")];
+        let notes = [
+            (self.accumulate, "adding"),
+            (self.strided, "views"),
+            (self.centre != 0.0, "large mean"),
+        ];
         notes.iter().filter(|(holds, _)| *holds).try_for_each(|(_, note)| write!(f, ", {note}"))
     }
 }
@@ -157,7 +172,10 @@ impl Case for ConvCase {
         vec![Expected {
             name: NAMES[written],
             values: places.par_iter().map(value).collect(),
-            places: places.iter().map(|at| [at / channels, at % channels].map(|n| n as u32)).collect(),
+            places: places
+                .iter()
+                .map(|at| [at / channels, at % channels].map(|n| n as u32))
+                .collect(),
             tolerance: if is_sum { tolerances(target).0 } else { tolerances(target).1 },
         }]
     }

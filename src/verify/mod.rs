@@ -57,9 +57,16 @@ impl Candidate {
         let tilings = |variant: &Variant<P, F>| {
             (variant.runs_on)(target).map_err(|reason| format!("it {reason}"))?;
             let tilings = (variant.tilings)(target, problem);
-            if tilings.is_empty() { Err("it has no kernel for this shape".into()) } else { Ok(tilings) }
+            if tilings.is_empty() {
+                Err("it has no kernel for this shape".into())
+            } else {
+                Ok(tilings)
+            }
         };
-        table.iter().map(|variant| Self { variant: variant.name, tilings: tilings(variant) }).collect()
+        table
+            .iter()
+            .map(|variant| Self { variant: variant.name, tilings: tilings(variant) })
+            .collect()
     }
 }
 
@@ -132,8 +139,13 @@ impl Trials {
         wanted: impl Fn(&str) -> bool,
     ) -> Vec<Choice> {
         let candidates = case.candidates(target).into_iter().filter(|one| wanted(one.variant));
+        let usual = pick(&automatic(target), case).map(|chosen| chosen.choice).ok();
         let choices = candidates.flat_map(|Candidate { variant, tilings }| {
-            let tilings = tilings.into_iter().flatten();
+            let mut tilings = tilings.unwrap_or_default();
+            // The tuned one comes first.
+            tilings
+                .sort_by_key(|one| !usual.iter().any(|u| u.variant == variant && u.tiling == *one));
+            let tilings = tilings.into_iter();
             let tilings = tilings.take(if self.every_tiling { usize::MAX } else { 1 });
             tilings.map(move |tiling| Choice { variant: variant.into(), tiling })
         });
@@ -141,15 +153,20 @@ impl Trials {
     }
 
     /// Builds the programs of many trials at once, on every core. Those that fail to build fail
-    /// again in their trials.
-    pub fn compile(target: &Target, work: &[(&dyn Case, Vec<Choice>)], built: impl Fn(f64) + Sync) {
+    /// again in their trials. After each, `built` is told how many there are.
+    pub fn compile(
+        target: &Target,
+        work: &[(&dyn Case, Vec<Choice>)],
+        built: impl Fn(usize) + Sync,
+    ) {
         let each = work.iter().flat_map(|(case, all)| all.iter().map(move |one| (*case, one)));
-        let rigs: Vec<_> = each.filter_map(|(case, one)| rig(target, case, one, &[]).ok()).collect();
+        let rigs: Vec<_> =
+            each.filter_map(|(case, one)| rig(target, case, one, &[]).ok()).collect();
         let launches = rigs.iter().flat_map(|rig| rig.plan.launches());
         let sources: std::collections::HashSet<_> = launches.map(|launch| &launch.source).collect();
         Vec::from_iter(&sources).par_iter().with_max_len(1).for_each(|source| {
             _ = target.device.program(source);
-            built(1.0 / sources.len() as f64);
+            built(sources.len());
         });
     }
 
@@ -173,11 +190,12 @@ impl Trials {
                 || choice.variant == usual
                 || !*too_slow.entry(&choice.variant).or_insert_with(foresee)
             {
-                trial.error = Some(Replay::in_pool(rig.plan.clone(), &pool).and_then(|mut replay| {
-                    let error = rig.judge(&mut replay)?;
-                    trial.timing = self.timed.then(|| time(rig, &mut replay)).transpose()?;
-                    Ok(error)
-                }));
+                trial.error =
+                    Some(Replay::in_pool(rig.plan.clone(), &pool).and_then(|mut replay| {
+                        let error = rig.judge(&mut replay)?;
+                        trial.timing = self.timed.then(|| time(rig, &mut replay)).transpose()?;
+                        Ok(error)
+                    }));
             }
             trial
         });

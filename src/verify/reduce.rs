@@ -77,17 +77,24 @@ impl Case for ReduceCase {
 
     fn expected(&self, _: &Target, _: usize) -> Vec<Expected> {
         let Problem { operation, rows, length } = self.problem;
-        let sum = |row| self.row(row).sum::<f64>() + if self.accumulate { OLD.at(row) } else { 0.0 };
+        let sum =
+            |row| self.row(row).sum::<f64>() + if self.accumulate { OLD.at(row) } else { 0.0 };
         // Rounding wanders as the root of the number of additions, until in `serial` the total is
         // so large that values fall off its end.
         let tolerance = 1e-6 + 1e-7 * (length as f64).sqrt();
         let places = (0..rows as u32).map(|row| [0, row]).collect();
-        let sums = || Expected { name: "results", places, values: (0..rows).map(sum).collect(), tolerance };
+        let sums = || Expected {
+            name: "results",
+            places,
+            values: (0..rows).map(sum).collect(),
+            tolerance,
+        };
         (operation == Operation::Sum).then(sums).into_iter().collect()
     }
 
     fn preview(&self) -> Option<(Box<dyn Case>, usize)> {
         let Problem { operation, rows, length } = self.problem;
-        (length > 1 << 19).then(|| (Box::new(Self::new(operation, rows, 1 << 18)) as _, length >> 18))
+        (length > 1 << 19)
+            .then(|| (Box::new(Self::new(operation, rows, 1 << 18)) as _, length >> 18))
     }
 }

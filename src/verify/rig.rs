@@ -120,7 +120,7 @@ impl Expected {
     pub fn compare(&self, found: impl IntoIterator<Item = f64>) -> Result<f64> {
         let finite = self.values.iter().filter(|value| value.is_finite());
         let squares: f64 = finite.map(|value| value * value).sum();
-        let typical = (squares / self.values.len().max(1) as f64).sqrt();
+        let typical = if squares > 0.0 { (squares / self.values.len() as f64).sqrt() } else { 1.0 };
         let mut worst = 0.0_f64;
         for ((found, &wanted), [row, channel]) in
             found.into_iter().zip(&self.values).zip(&self.places)
@@ -171,7 +171,8 @@ impl Rig {
     fn array(&mut self, name: &'static str, extent: Extent, noise: Noise, guard: f32) -> Array {
         let Extent { rows, channels, strided } = extent;
         let stride = channels.1 + if strided { 8 } else { 0 };
-        let whole = self.plan.scratch(2 * GUARD + rows.1 * stride, if noise.is_bf16 { 2 } else { 4 });
+        let whole =
+            self.plan.scratch(2 * GUARD + rows.1 * stride, if noise.is_bf16 { 2 } else { 4 });
         let array = describe(name, whole, (GUARD, stride), extent, noise, guard);
         self.launch("verify_fill", whole.len, array, vec![]);
         self.arrays.push(array);
@@ -285,6 +286,7 @@ pub fn sample(len: usize, count: usize) -> Vec<usize> {
     }
     let scatter = |n| ((Noise::new(0).at(n) + 1.0) / 2.0 * len as f64) as usize;
     let ends = (0..count.div_ceil(8)).flat_map(|at| [at, len - 1 - at]);
-    let places: std::collections::BTreeSet<_> = ends.chain((0..).map(scatter)).take(count).collect();
+    let places: std::collections::BTreeSet<_> =
+        ends.chain((0..).map(scatter)).take(count).collect();
     places.into_iter().collect()
 }

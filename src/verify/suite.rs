@@ -12,7 +12,10 @@ use crate::ops::{Chosen, Target, batchnorm, padded};
 pub fn awkward(target: &Target) -> Vec<Box<dyn Case>> {
     let convolutions = convolutions(target).into_iter().map(|case| Box::new(case) as _);
     let norms = batch_norms(target).into_iter().map(|case| Box::new(case) as _);
-    convolutions.chain(norms).chain(reductions().into_iter().map(|case| Box::new(case) as _)).collect()
+    convolutions
+        .chain(norms)
+        .chain(reductions().into_iter().map(|case| Box::new(case) as _))
+        .collect()
 }
 
 /// The passes that a convolution of this shape can have. An image needs no gradient.
@@ -82,7 +85,11 @@ pub fn batch_norms(target: &Target) -> Vec<BatchNormCase> {
         published([2, 9, 7, 3]),
         published([2, 9, 7, 52]),
         published([1, 21, 17, 1100]),
-        BatchNormCase { tuning: Some(Tuning::Items(7)), groups: Some(45), ..case([2, 22, 18, 24], true) },
+        BatchNormCase {
+            tuning: Some(Tuning::Items(7)),
+            groups: Some(45),
+            ..case([2, 22, 18, 24], true)
+        },
         BatchNormCase { tuning: Some(Tuning::Items(5000)), ..case([2, 31, 29, 16], false) },
     ];
     cases.extend((!target.is_bf16()).then_some(far));

@@ -35,11 +35,15 @@ pub fn tables(network: &Network, profile: &[(Launch, Duration)]) -> String {
         let share = format!("{:.1}%", 100.0 * time.div_duration_f64(total));
         [micros(time), share].into_iter().chain(rates(bytes, flops, time))
     };
-    let header = |names: &'static [&'static str]| names.iter().chain(&["µs", "share", "GB/s", "TFLOP/s"]);
+    let header =
+        |names: &'static [&'static str]| names.iter().chain(&["µs", "share", "GB/s", "TFLOP/s"]);
     let launches = profile.iter().map(|(launch, time)| {
         let node = launch.layer.map(|layer| (layer, &network.nodes[layer]));
         let [layer, shapes] = node.map_or_else(Default::default, |(layer, node)| {
-            [layer.to_string(), format!("{} {} to {}", node.layer.kind.name(), node.input, node.output)]
+            [
+                layer.to_string(),
+                format!("{} {} to {}", node.layer.kind.name(), node.input, node.output),
+            ]
         });
         let names = [layer, shapes, phase(launch), launch.kernel.into()];
         names.into_iter().chain(figures(launch.bytes, launch.flops, *time))

@@ -36,12 +36,17 @@ pub fn run(args: &Args, target: &Target, network: &Network, choices: &[Chosen]) 
     tune::run_all(target, trials, &cases, wanted, |index, mut trials| {
         let Work { case, layers, .. } = &all[index];
         let auto = verify::pick(&automatic, &**case)?.choice;
-        trials.sort_by_key(|trial| (trial.timing.is_none(), trial.timing.as_ref().map(|t| t.total)));
+        trials
+            .sort_by_key(|trial| (trial.timing.is_none(), trial.timing.as_ref().map(|t| t.total)));
         if json {
             rows.extend(trials.iter().map(|trial| to_json(&all[index], trial, &auto, &peak)));
         } else if !trials.is_empty() {
             let layers: Vec<_> = layers.iter().map(usize::to_string).collect();
-            let place = if layers.is_empty() { String::new() } else { format!(" (layer {})", layers.join(", ")) };
+            let place = if layers.is_empty() {
+                String::new()
+            } else {
+                format!(" (layer {})", layers.join(", "))
+            };
             let header = ["", "variant", "µs", "GB/s", "TFLOP/s", "of peak", "error", "tiling", ""];
             let rows = trials.iter().map(|trial| to_row(trial, &auto, &peak));
             print(format_args!("\n{case}{place}\n{}", table(header, rows)))?;
@@ -64,7 +69,8 @@ fn failure(trial: &Trial) -> Option<String> {
 }
 
 fn to_row(trial: &Trial, auto: &Choice, peak: &Peak) -> Vec<String> {
-    let mut row = vec![if trial.choice == *auto { "*" } else { "" }.into(), trial.choice.variant.clone()];
+    let mut row =
+        vec![if trial.choice == *auto { "*" } else { "" }.into(), trial.choice.variant.clone()];
     let mut note = failure(trial).unwrap_or_default();
     if let (Some(timing), Some(Ok(error))) = (&trial.timing, &trial.error) {
         row.push(micros(timing.total));
