@@ -1,0 +1,167 @@
+//! `detect`, `classify` and `eval`.
+
+use std::fs;
+use std::path::Path;
+use std::process::Command;
+
+use serde_json::Value;
+use tempfile::tempdir;
+
+use crate::common::{Run, repository, shared, trainer};
+
+/// Runs `command` on a golden case's network, in the case's folder.
+fn golden(case: &str, command: &str, rest: &str) -> Command {
+    let model = "net.cfg --weights before.weights --set kernels.precision=f32";
+    trainer(repository("tests/golden").join(case), &format!("{command} {model} {rest}"))
+}
+
+fn read_json(path: impl AsRef<Path>) -> Value {
+    serde_json::from_slice(&fs::read(path).unwrap()).unwrap()
+}
+
+fn list(value: &Value) -> &[Value] {
+    value.as_array().unwrap()
+}
+
+fn lines(text: &str) -> Vec<Value> {
+    text.lines().map(|line| serde_json::from_str(line).unwrap()).collect()
+}
+
+fn gap(a: &Value, b: &Value) -> f64 {
+    (a.as_f64().unwrap() - b.as_f64().unwrap()).abs()
+}
+
+#[test]
+fn detections_are_darknets() {
+    for case in ["region", "reorg", "yolo-mse", "yolo-ciou", "new-coords"] {
+        let expected = read_json(repository("tests/golden").join(case).join("expected.json"));
+        let flags =
+            format!("images --json --nms 1 --threshold {}", expected["detection_threshold"]);
+        let images = lines(&golden(case, "detect", &flags).succeeds().stdout);
+        let (ours, theirs) = (list(&images[0]["detections"]), list(&expected["detections"]));
+        assert_eq!(ours.len().min(20), theirs.len(), "{case}");
+        for (ours, theirs) in ours.iter().zip(theirs) {
+            for key in ["class", "score", "x", "y", "w", "h"] {
+                let tolerance = 1e-4 * theirs[key].as_f64().unwrap().abs().max(1.0);
+                assert!(gap(&ours[key], &theirs[key]) <= tolerance, "{case}: {ours} {theirs}");
+            }
+        }
+    }
+}
+
+#[test]
+fn probabilities_are_darknets_and_eval_counts_them() {
+    let expected = read_json(repository("tests/golden/classifier/expected.json"));
+    let expected = list(&expected["probabilities"]);
+    let flags = "images --json --top 99 --names x.names";
+    let images = lines(&golden("classifier", "classify", flags).succeeds().stdout);
+    assert_eq!(list(&images[0]["top"]).len(), expected.len());
+    for guess in list(&images[0]["top"]) {
+        assert!(gap(&guess["score"], &expected[guess["class"].as_u64().unwrap() as usize]) < 1e-4);
+    }
+
+    let accuracy = |top: usize| {
+        let is_right = |image: &&Value| {
+            let mut names = list(&image["top"]).iter().take(top).map(|guess| &guess["name"]);
+            names.any(|name| image["image"].as_str().unwrap().contains(name.as_str().unwrap()))
+        };
+        images.iter().filter(is_right).count() as f64 / images.len() as f64
+    };
+    let scores = golden("classifier", "eval", "--data x.data --json").succeeds().json();
+    assert_eq!([&scores["top1"], &scores["top5"]], [&accuracy(1), &accuracy(5)]);
+    golden("classifier", "detect", "images").fails_with("trainer classify");
+    golden("region", "classify", "images").fails_with("trainer detect");
+}
+
+#[test]
+fn a_pretrained_detector_finds_what_darknet_does() {
+    let Some(folder) = shared("pretrained") else { return };
+    let words = "detect yolo-fastest-1.1.cfg --weights yolo-fastest-1.1.weights --names coco.names";
+    let expected = read_json(folder.join("expected.json"));
+    for (file, theirs) in expected.as_object().unwrap() {
+        let image = trainer(&folder, words).args([file, "--json"]).succeeds().json();
+        let ours = list(&image["detections"]);
+        assert_eq!(ours.len(), list(theirs).len(), "{file}");
+        for theirs in list(theirs) {
+            let is_close = |ours: &Value| {
+                ours["name"] == theirs["name"]
+                    && gap(&ours["score"], &theirs["score"]) <= 0.03
+                    && ["x", "y", "w", "h"].iter().all(|key| gap(&ours[key], &theirs[key]) <= 0.01)
+            };
+            assert!(ours.iter().any(is_close), "{file}: no {theirs} in {image}");
+        }
+    }
+}
+
+#[test]
+fn detect_saves_every_image_apart_and_overwrites_no_input() {
+    let folder = tempdir().unwrap();
+    let (inputs, out) = (folder.path().join("in"), folder.path().join("out"));
+    fs::create_dir_all(inputs.join("deeper")).unwrap();
+    let image = repository("tests/golden/region/images/0.png");
+    for name in ["a-2.png", "a.jpg", "deeper/a.png"] {
+        fs::copy(&image, inputs.join(name)).unwrap();
+    }
+    fs::write(inputs.join("a0-broken.png"), "not an image").unwrap();
+    let detect = |out: &Path| {
+        let mut command = golden("region", "detect", "--json --threshold 0.1 --out");
+        command.args([out, &inputs]);
+        command
+    };
+    for _earlier_results_may_be_replaced in 0..2 {
+        let output = detect(&out).fails_with("1 of 4 images could not be read");
+        assert!(output.stderr.contains("a0-broken.png"));
+        assert_eq!(fs::read_to_string(out.join("results.jsonl")).unwrap(), output.stdout);
+        let images = lines(&output.stdout);
+        assert_eq!((images.len(), fs::read_dir(&out).unwrap().count()), (3, 7));
+        for (stem, image) in ["a-2", "a", "a-3"].iter().zip(&images) {
+            assert_eq!(image["detections"], images[0]["detections"]);
+            let labels = fs::read_to_string(out.join(format!("{stem}.txt"))).unwrap();
+            assert!(
+                labels.lines().count() == list(&image["detections"]).len() && !labels.is_empty()
+            );
+            assert_eq!(image::image_dimensions(out.join(format!("{stem}.jpg"))).unwrap(), (32, 32));
+        }
+    }
+
+    detect(&inputs).fails_with("holds the input");
+    fs::remove_file(out.join("results.jsonl")).unwrap();
+    detect(&out).fails_with("would be overwritten");
+    assert_eq!(fs::read(inputs.join("a.jpg")).unwrap(), fs::read(image).unwrap());
+}
+
+#[test]
+fn a_model_scores_full_marks_on_its_own_labels() {
+    let folder = tempdir().unwrap();
+    let (data, report) = (folder.path().join("data"), folder.path().join("report"));
+    // Tiny anchors keep the boxes inside the image, where labels are not clipped.
+    let small = "--set layers.10.anchors=[[0.1,0.1],[0.1,0.2],[0.2,0.1]] --threshold 0.1";
+    golden("region", "detect", &format!("images {small} --save labels --out"))
+        .arg(&data)
+        .succeeds();
+    for index in 0..4 {
+        let name = format!("{index}.png");
+        fs::copy(repository("tests/golden/region/images").join(&name), data.join(name)).unwrap();
+    }
+    fs::write(data.join("classes.txt"), "<a>&\n../b\n\"c\"\n").unwrap();
+    let eval = |file: &str| {
+        let mut command = golden("region", "eval", &format!("{small} --split all --json --data"));
+        command.arg(&data).arg("--out").arg(&report).arg("--coco").arg(data.join(file));
+        command
+    };
+    let scores = eval("results.out").succeeds().json();
+    assert_eq!([&scores["map50"], &scores["voc07"], &scores["voc_area"]], [&1.0; 3], "{scores}");
+    let labels: u64 =
+        list(&scores["per_class"]).iter().map(|c| c["labels"].as_u64().unwrap()).sum();
+    assert!(labels > 0);
+    for chart in ["confusion.svg", "precision_recall.svg"] {
+        let svg = fs::read_to_string(report.join(chart)).unwrap();
+        let document = roxmltree::Document::parse(&svg).unwrap();
+        assert!(document.descendants().any(|node| node.text().is_some_and(|t| t.contains("<a>&"))));
+    }
+    for sheet in ["detections.jpg", "worst.jpg"] {
+        image::open(report.join(sheet)).unwrap();
+    }
+    assert!(list(&read_json(data.join("results.out"))).len() as u64 >= labels);
+    eval("0.txt").fails_with("would be overwritten");
+}
