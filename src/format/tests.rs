@@ -202,7 +202,7 @@ fn a_failed_write_leaves_the_old_file_and_nothing_else() {
     let folder = tempfile::tempdir().unwrap();
     let path = folder.path().join("file");
     fs::write(&path, "old").unwrap();
-    let fail = |file: &mut dyn std::io::Write| {
+    let fail = |file: &mut (dyn std::io::Write + Send)| -> anyhow::Result<()> {
         file.write_all(&[0; 100_000])?;
         anyhow::bail!("the disk is full")
     };
