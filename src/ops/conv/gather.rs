@@ -5,7 +5,7 @@ use bytemuck::{Pod, Zeroable};
 use super::{Conv, ConvShape, Direction, Pass, Problem, sum_parts};
 use crate::config::Activation;
 use crate::ops::batchnorm::Moments;
-use crate::ops::{Arg, Plan, Slice, Target, Tensor, Tiling};
+use crate::ops::{Arg, Launch, Plan, Slice, Target, Tensor, Tiling};
 use crate::{args, kernel};
 
 /// The left matrix of a product. `kernels/conv/gather.cl` explains the fields.
@@ -205,6 +205,16 @@ impl Panels {
     pub fn len(&self) -> usize {
         self.count * self.depth * self.width
     }
+
+    /// Values from the panels of one plane to those of the next.
+    pub fn plane_step(&self) -> usize {
+        staggered(self.len())
+    }
+}
+
+/// A step of at least `len` values that puts the same place of each plane in another cache set.
+pub fn staggered(len: usize) -> usize {
+    len.next_multiple_of(64) + 32
 }
 
 /// The two tensors of a product, or of `planes` products of one shape.
@@ -224,8 +234,23 @@ impl Operands {
         Self { gather, from, to, planes: 1, from_plane: 0, to_plane: 0 }
     }
 
-    pub fn flops(&self) -> u64 {
-        self.planes as u64 * self.gather.flops()
+    /// The arguments that every product kernel starts with.
+    pub fn product_args(&self, packed: Slice, panels: Panels) -> Vec<Arg> {
+        let Self { gather, from, to, from_plane, to_plane, .. } = *self;
+        args![from, packed, to, gather, from_plane, panels.plane_step(), to_plane]
+    }
+
+    /// The arguments that every correlation kernel starts with.
+    pub fn correlation_args(&self, out: Slice, update: Update) -> Vec<Arg> {
+        let Self { gather, from, to, from_plane, to_plane, .. } = *self;
+        args![from, to, out, gather, from_plane, to_plane, update as u32, Arg::Clock]
+    }
+
+    /// Gives the launch of these products the arithmetic and traffic of every plane.
+    pub fn count(&self, launch: &mut Launch) {
+        launch.flops = self.planes as u64 * self.gather.flops();
+        let tensors = self.from.pixels() * self.from.padded + self.to.pixels() * self.to.padded;
+        launch.bytes += ((self.planes - 1) * tensors * size_of::<f32>()) as u64;
     }
 }
 

@@ -5,7 +5,9 @@ pub(super) mod mma;
 mod naive;
 mod shape;
 mod simd;
+mod tiled;
 mod wgmma;
+mod winograd;
 
 use anyhow::Result;
 pub use shape::{ConvShape, Direction, Problem};
@@ -49,8 +51,15 @@ pub enum Pass {
 pub type Planner = fn(&mut Plan, &Conv, &Tiling) -> Option<Moments>;
 
 /// In the order that `auto` tries them.
-pub static VARIANTS: &[Variant<Problem, Planner>] =
-    &[wgmma::VARIANT, mma::VARIANT, simd::DIRECT, naive::VARIANT];
+pub static VARIANTS: &[Variant<Problem, Planner>] = &[
+    wgmma::VARIANT,
+    mma::VARIANT,
+    simd::WINOGRAD,
+    simd::DIRECT,
+    tiled::WINOGRAD,
+    tiled::DIRECT,
+    naive::VARIANT,
+];
 
 /// Whether `precision = "auto"` may be bf16 with the convolution variant that `kernels` names.
 pub(super) fn suits_bf16(kernels: &Kernels) -> bool {

@@ -1,11 +1,11 @@
 //! Dense convolution for CPUs: explicit vectors across channels, and no barriers.
 
 use super::gather::{self, Epilogue, Gather, Multiplier, Operands, Panels, Update};
-use super::{Planner, Problem};
+use super::{Planner, Problem, winograd};
 use crate::config::Activation;
 use crate::opencl::{Grid, Source};
 use crate::ops::batchnorm::Moments;
-use crate::ops::{Arg, Plan, Slice, Target, Tiling, Variant};
+use crate::ops::{Plan, Slice, Target, Tiling, Variant};
 use crate::{args, kernel};
 
 pub const DIRECT: Variant<Problem, Planner> = Variant {
@@ -15,6 +15,23 @@ pub const DIRECT: Variant<Problem, Planner> = Variant {
     tilings: |target, problem| if gather::is_dense(problem) { tilings(target) } else { vec![] },
     preferred: |_, _| true,
     plan: gather::direct::<Simd>,
+};
+
+pub const WINOGRAD: Variant<Problem, Planner> = Variant {
+    name: "simd/winograd",
+    summary: "Winograd F(4x4, 3x3) in a CPU's vector registers",
+    runs_on,
+    tilings: |target, problem| {
+        let blocks = if winograd::applies(target, problem) { tilings(target) } else { vec![] };
+        let sized = |block: Tiling| {
+            [8, 2, 32].map(|mib| winograd::tiling(block.clone(), mib, block["LANES"]))
+        };
+        blocks.into_iter().flat_map(sized).collect()
+    },
+    preferred: |_, Problem { shape, .. }| {
+        shape.padded_channels.min(shape.filters) >= 32 && winograd::tiles(shape) >= 32
+    },
+    plan: winograd::plan::<Simd>,
 };
 
 /// The vectors across a register block, as in the kernel.
@@ -76,7 +93,7 @@ impl Multiplier for Simd {
         packed: Slice,
         epilogue: Epilogue,
     ) -> Option<Moments> {
-        let Operands { gather, from, to, planes, from_plane, to_plane } = *operands;
+        let Operands { gather, from, planes, .. } = *operands;
         let panels = self.panels(&gather);
         let chunks = (self.wanted_groups.div_ceil(panels.count * planes))
             .max(gather.cells().div_ceil((CACHED / from.padded).clamp(128, 512)));
@@ -85,13 +102,13 @@ impl Multiplier for Simd {
         let moments = epilogue.moments(plan, chunks, gather.width());
         let zeros = plan.constant(&vec![0f32; from.padded]);
         let args = [
-            args![from, packed, to, gather, from_plane, panels.len(), to_plane],
+            operands.product_args(packed, panels),
             epilogue.args(moments, packed),
             args![zeros, chunk],
         ];
         let grid = Grid { groups: [panels.count, chunks, planes], items: [1; 3] };
         let source = self.source.clone().activation(epilogue.activation);
-        plan.launch(&source, "conv_simd_product", grid, args.concat()).flops = operands.flops();
+        operands.count(plan.launch(&source, "conv_simd_product", grid, args.concat()));
         moments
     }
 
@@ -108,21 +125,10 @@ impl Multiplier for Simd {
         parts: usize,
         update: Update,
     ) {
-        let Operands { gather, from, to, planes, from_plane, to_plane } = *operands;
+        let Operands { gather, planes, .. } = *operands;
         let (span, chunk) = (self.span(&gather), gather.cells().div_ceil(parts));
         let grid = Grid { groups: [gather.depth().div_ceil(span), parts, planes], items: [1; 3] };
-        let args = args![
-            from,
-            to,
-            out,
-            gather,
-            from_plane,
-            to_plane,
-            update as u32,
-            Arg::Clock,
-            chunk,
-            span
-        ];
-        plan.launch(&self.source, "conv_simd_correlation", grid, args).flops = operands.flops();
+        let args = [operands.correlation_args(out, update), args![chunk, span]];
+        operands.count(plan.launch(&self.source, "conv_simd_correlation", grid, args.concat()));
     }
 }

@@ -1,0 +1,255 @@
+//! Dense convolution for any GPU, in plain OpenCL C: tiles in local memory, blocks in registers.
+
+use super::gather::{self, Epilogue, Gather, Multiplier, Operands, Panels, Phase, Update};
+use super::{Direction, Planner, Problem, winograd};
+use crate::config::Activation;
+use crate::opencl::{Grid, Source};
+use crate::ops::batchnorm::Moments;
+use crate::ops::{Plan, Slice, Target, Tiling, Variant};
+use crate::{args, kernel};
+
+pub const DIRECT: Variant<Problem, Planner> = Variant {
+    name: "tiled/direct",
+    summary: "implicit GEMM on tiles in local memory",
+    runs_on: gather::needs_f32,
+    tilings: |target, problem| {
+        if !gather::is_dense(problem) {
+            return vec![];
+        }
+        let gather = Phase::all(problem)[0].gather;
+        ranked(target, problem.direction, &gather, 1).map(Tiling::from).collect()
+    },
+    preferred: |_, _| true,
+    plan: gather::direct::<Tiled>,
+};
+
+pub const WINOGRAD: Variant<Problem, Planner> = Variant {
+    name: "tiled/winograd",
+    summary: "Winograd F(4x4, 3x3) on tiles in local memory",
+    runs_on: gather::needs_f32,
+    tilings: |target, problem| {
+        if !winograd::applies(target, problem) {
+            return vec![];
+        }
+        let mut all = vec![];
+        for (scratch_mib, lanes, take) in [(256, 1, 99), (256, 2, 1), (32, 1, 1), (1024, 1, 1)] {
+            let matrix = winograd::chunk_matrix(problem, scratch_mib);
+            let tiles = ranked(target, problem.direction, &matrix, winograd::PLANES)
+                .filter(|t| t.depth >= 8);
+            all.extend(
+                tiles.take(take).map(|tile| winograd::tiling(tile.into(), scratch_mib, lanes)),
+            );
+        }
+        all
+    },
+    preferred: |_, Problem { shape, .. }| {
+        shape.padded_channels.min(shape.filters) >= 48 && winograd::tiles(shape) >= 64
+    },
+    plan: winograd::plan::<Tiled>,
+};
+
+/// The shape of a work-group's share of a product. `kernels/conv/tiled.cl` explains the sizes.
+#[derive(Clone, Copy, Debug)]
+struct Tile {
+    items: [usize; 2],
+    block: [usize; 2],
+    depth: usize,
+    slices: usize,
+}
+
+const fn tile(items: [usize; 2], block: [usize; 2], depth: usize, slices: usize) -> Tile {
+    Tile { items, block, depth, slices }
+}
+
+const PRODUCT_TILES: &[Tile] = &[
+    tile([16, 16], [8, 8], 16, 1),
+    tile([16, 16], [8, 8], 8, 1),
+    tile([8, 16], [16, 8], 16, 1),
+    tile([8, 16], [16, 8], 8, 1),
+    tile([16, 8], [8, 16], 8, 1),
+    tile([16, 8], [8, 8], 16, 1),
+    tile([16, 8], [8, 8], 8, 1),
+    tile([8, 16], [8, 8], 16, 1),
+    tile([16, 8], [16, 8], 8, 1),
+    tile([8, 8], [8, 8], 8, 1),
+    tile([8, 8], [8, 8], 16, 1),
+    tile([32, 4], [8, 8], 8, 1),
+    tile([16, 4], [8, 8], 8, 1),
+    tile([16, 4], [8, 8], 16, 1),
+    tile([16, 8], [8, 4], 16, 1),
+    tile([32, 4], [8, 4], 8, 1),
+    tile([16, 4], [8, 4], 16, 1),
+    tile([32, 2], [8, 8], 8, 1),
+    tile([32, 4], [8, 4], 4, 1),
+    tile([8, 8], [4, 4], 16, 1),
+];
+
+const CORRELATION_TILES: &[Tile] = &[
+    tile([16, 16], [8, 8], 16, 1),
+    tile([16, 16], [8, 8], 8, 1),
+    tile([8, 16], [16, 8], 16, 1),
+    tile([8, 16], [16, 8], 8, 1),
+    tile([16, 8], [8, 8], 16, 1),
+    tile([8, 16], [8, 8], 16, 1),
+    tile([8, 8], [8, 8], 8, 1),
+    tile([8, 8], [8, 8], 16, 1),
+    tile([8, 8], [8, 12], 16, 1),
+    tile([8, 12], [8, 12], 16, 1),
+    tile([4, 24], [8, 12], 8, 1),
+    tile([4, 8], [8, 12], 16, 2),
+    tile([4, 12], [8, 12], 16, 2),
+    tile([4, 4], [8, 8], 32, 4),
+    tile([8, 4], [8, 8], 16, 2),
+    tile([2, 3], [8, 12], 32, 16),
+    tile([4, 3], [4, 12], 32, 8),
+    tile([4, 3], [8, 12], 32, 8),
+    tile([4, 9], [4, 4], 32, 8),
+    tile([8, 8], [4, 4], 16, 1),
+];
+
+impl Tile {
+    fn group_size(&self) -> usize {
+        self.items[0] * self.items[1] * self.slices
+    }
+
+    fn size(&self) -> [usize; 2] {
+        [0, 1].map(|i| self.items[i] * self.block[i])
+    }
+
+    fn local_bytes(&self) -> usize {
+        2 * self.depth * (self.size()[0] + self.size()[1]) * size_of::<f32>()
+    }
+
+    /// The tiles that cover a product of this size.
+    fn count(&self, size: [usize; 2]) -> usize {
+        size[0].div_ceil(self.size()[0]) * size[1].div_ceil(self.size()[1])
+    }
+}
+
+impl From<Tile> for Tiling {
+    fn from(Tile { items, block, depth, slices }: Tile) -> Self {
+        Self::from([
+            ("ITEMS_M", items[0]),
+            ("ITEMS_N", items[1]),
+            ("BLOCK_M", block[0]),
+            ("BLOCK_N", block[1]),
+            ("TILE_K", depth),
+            ("SLICES", slices),
+        ])
+    }
+}
+
+/// The tiles that fit the device and suit the product, the likely fastest first.
+fn ranked(
+    target: &Target,
+    direction: Direction,
+    gather: &Gather,
+    planes: usize,
+) -> impl Iterator<Item = Tile> {
+    let info = target.info();
+    let (table, size, depth) = match direction {
+        Direction::WeightGradient => {
+            (CORRELATION_TILES, [gather.width(), gather.depth()], gather.cells())
+        }
+        _ => (PRODUCT_TILES, [gather.cells(), gather.width()], gather.depth()),
+    };
+    let cost = |tile: &Tile| {
+        let [m, n] = tile.size().map(|side| side as f64);
+        let busy = if direction == Direction::WeightGradient { 1 } else { info.compute_units };
+        let tiles = (tile.count(size) * planes).next_multiple_of(busy) as f64;
+        let block = 2.0 / tile.block[0] as f64 + 2.0 / tile.block[1] as f64;
+        tiles
+            * m
+            * n
+            * depth.max(1).next_multiple_of(tile.depth) as f64
+            * (1.0 + block + 8.0 / m + 8.0 / n)
+    };
+    let fits = |tile: &&Tile| {
+        tile.group_size() <= info.max_work_group && tile.local_bytes() <= info.local_bytes
+    };
+    let mut tiles: Vec<_> = table.iter().filter(fits).map(|tile| (cost(tile), *tile)).collect();
+    tiles.sort_by(|a, b| a.0.total_cmp(&b.0));
+    let least = tiles.first().map_or(0.0, |best| best.0);
+    tiles.into_iter().filter(move |(cost, _)| *cost <= 1.6 * least).map(|(_, tile)| tile)
+}
+
+struct Tiled {
+    tile: Tile,
+    compute_units: usize,
+}
+
+impl Tiled {
+    fn specialise(&self, source: Source, gather: &Gather) -> Source {
+        source.tiling(&self.tile.into()).flag("MATRIX", gather.is_matrix())
+    }
+}
+
+impl Multiplier for Tiled {
+    fn new(target: &Target, tiling: &Tiling) -> Self {
+        let (items, block) =
+            ([tiling["ITEMS_M"], tiling["ITEMS_N"]], [tiling["BLOCK_M"], tiling["BLOCK_N"]]);
+        let tile = tile(items, block, tiling["TILE_K"], tiling["SLICES"]);
+        Self { tile, compute_units: target.info().compute_units }
+    }
+
+    fn panels(&self, gather: &Gather) -> Panels {
+        Panels::new(gather, self.tile.size()[1], self.tile.depth)
+    }
+
+    fn multiply(
+        &self,
+        plan: &mut Plan,
+        operands: &Operands,
+        packed: Slice,
+        epilogue: Epilogue,
+    ) -> Option<Moments> {
+        let Operands { gather, planes, .. } = *operands;
+        let (panels, parts) = (self.panels(&gather), gather.cells().div_ceil(self.tile.size()[0]));
+        let moments = epilogue.moments(plan, parts, gather.width());
+        let args = [operands.product_args(packed, panels), epilogue.args(moments, packed)];
+        let source =
+            kernel!("conv/gather.cl", "conv/lanes.cl", "conv/tiled.cl", "conv/tiled_product.cl");
+        let source = (self.specialise(source, &gather).define("LANES", 4))
+            .activation(epilogue.activation)
+            .flag("IS_LINEAR", epilogue.activation == Activation::Linear);
+        let grid = Grid {
+            groups: [parts * panels.count, planes, 1],
+            items: [self.tile.group_size(), 1, 1],
+        };
+        operands.count(plan.launch(&source, "conv_tiled_product", grid, args.concat()));
+        moments
+    }
+
+    fn parts(&self, gather: &Gather, planes: usize) -> usize {
+        let tiles = self.tile.count([gather.width(), gather.depth()]) * planes;
+        // Groups that a unit holds at once, if a quarter of a megabyte of registers is half sums.
+        let resident =
+            (32768 / (self.tile.size()[0] * self.tile.size()[1] * self.tile.slices)).clamp(1, 8);
+        let slots = self.compute_units * resident;
+        // Rounds of groups, each as long as its cells and the writing of its sums.
+        let time = |&chunks: &usize| {
+            (tiles * chunks).div_ceil(slots)
+                * (gather.cells().div_ceil(chunks) + 96 * self.tile.slices)
+        };
+        (1..=(4 * slots).div_ceil(tiles)).min_by_key(time).unwrap_or(1) * self.tile.slices
+    }
+
+    fn correlate(
+        &self,
+        plan: &mut Plan,
+        operands: &Operands,
+        out: Slice,
+        parts: usize,
+        update: Update,
+    ) {
+        let Operands { gather, planes, .. } = *operands;
+        let (tiles, chunks) =
+            (self.tile.count([gather.width(), gather.depth()]), parts / self.tile.slices);
+        let chunk = gather.cells().div_ceil(chunks).next_multiple_of(self.tile.depth);
+        let args = [operands.correlation_args(out, update), args![chunk]];
+        let source = kernel!("conv/gather.cl", "conv/tiled.cl", "conv/tiled_correlation.cl");
+        let grid = Grid { groups: [tiles, planes, chunks], items: [self.tile.group_size(), 1, 1] };
+        let source = self.specialise(source, &gather);
+        operands.count(plan.launch(&source, "conv_tiled_correlation", grid, args.concat()));
+    }
+}
