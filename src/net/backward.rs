@@ -157,6 +157,10 @@ impl Backward<'_> {
         match trace {
             Trace::Fused => return Ok(()),
             Trace::Conv { conv, after } => return self.conv(plan, layer, *conv, after, dy, source),
+            Trace::Stem(planned) => {
+                planned.backward(plan, dy, self.gradients_of(layer)?.1);
+                return Ok(());
+            }
             &Trace::Activation(activation, z) => {
                 activation::backward(plan, activation, z, dy);
                 dy = z;
@@ -215,6 +219,14 @@ impl Backward<'_> {
         }
     }
 
+    /// Of a layer's biases and of its weights.
+    fn gradients_of(&self, layer: usize) -> Result<(Slice, Slice)> {
+        let ranges = self.forward.layout.layers[layer].as_ref().context("no weights")?.ranges();
+        let [biases, .., weights] =
+            ranges.map(|range| self.gradients.part(range.start, range.len()));
+        Ok((biases, weights))
+    }
+
     fn conv(
         &mut self,
         plan: &mut Plan,
@@ -224,9 +236,7 @@ impl Backward<'_> {
         dy: Tensor,
         source: Option<usize>,
     ) -> Result<()> {
-        let ranges = self.forward.layout.layers[layer].as_ref().context("no weights")?.ranges();
-        let [bias_gradient, .., gradient] =
-            ranges.map(|range| self.gradients.part(range.start, range.len()));
+        let (bias_gradient, gradient) = self.gradients_of(layer)?;
         let dz = match *after {
             After::BatchNorm(ref norm, ref saved) => {
                 norm.backward(plan, saved, dy)?;

@@ -9,6 +9,7 @@ use crate::config::{Activation, LayerKind, Network, Node};
 use crate::ops::batchnorm::{self, BatchNorm, Saved};
 use crate::ops::conv::{Conv, Pass};
 use crate::ops::resample::Resample;
+use crate::ops::stem::{self, Shift, Stem};
 use crate::ops::{Plan, Slice, Tensor, activation, channels, dropout, head, pool, shortcut};
 
 /// Adds the forward pass to `plan`, and returns each head's layer and input.
@@ -39,6 +40,7 @@ pub(super) enum Trace {
         conv: Conv,
         after: After,
     },
+    Stem(stem::Planned),
     Pool {
         winners: Slice,
     },
@@ -114,6 +116,7 @@ impl<'a> Forward<'a> {
                 Some(Trace::Conv { after: After::BatchNorm(norm, _), .. }) if norm.pool => {
                     Trace::Fused
                 }
+                Some(Trace::Stem(planned)) if planned.stem.pool => Trace::Fused,
                 _ => {
                     let x = match node.sources.first() {
                         Some(&source) => pass.output(plan, source),
@@ -197,40 +200,45 @@ impl<'a> Forward<'a> {
         let cut = |arena: Slice| ranges.clone().map(|range| arena.part(range.start, range.len()));
         let ([biases, scales, ..], [.., weights]) =
             (cut(self.views.values), cut(self.views.stored));
-        let y = self.output(plan, layer);
+        let (y, pool) = (self.output(plan, layer), self.wiring.feeds_only_pool(layer));
+        let norm = self.training.filter(|_| scales.len > 0).map(|Training { gradients, fresh }| {
+            let [bias_gradient, scale_gradient, mean_sum, variance_sum, _] = cut(gradients);
+            BatchNorm {
+                z: plan.tensor(x.batch, y.shape()),
+                scales,
+                biases,
+                scale_gradient,
+                bias_gradient,
+                mean_sum,
+                variance_sum,
+                fresh: fresh[layer],
+                activation,
+                pool,
+            }
+        });
+        let shift =
+            norm.map(Shift::Norm).or(self.training.is_none().then_some(Shift::Bias(biases)));
+        let stem = shift.map(|shift| Stem { shape, x, weights, activation, pool, shift });
+        if let Some(stem) = stem.filter(|stem| stem.is_wanted(plan)) {
+            let y = self.output(plan, layer + usize::from(pool));
+            return Ok(Trace::Stem(stem.forward(plan, y)?));
+        }
         let pass = Pass::Forward { bias: Some(biases), activation, moments: false };
         let mut conv = Conv { shape, x, y, weights, pass };
-        let training = self.training.filter(|_| scales.len > 0 || activation != Activation::Linear);
-        let Some(Training { gradients, fresh }) = training else {
+        if self.training.is_none() || norm.is_none() && activation == Activation::Linear {
             conv.plan(plan)?;
             return Ok(Trace::Conv { conv, after: After::Bias(Activation::Linear) });
-        };
+        }
 
         // The backward pass needs the values from before the activation.
-        let z = plan.tensor(x.batch, y.shape());
-        let (bias, moments) = (
-            (scales.len == 0).then_some(biases),
-            scales.len > 0 && batchnorm::wants_moments(plan, z),
-        );
+        let z = norm.map_or_else(|| plan.tensor(x.batch, y.shape()), |norm| norm.z);
+        let bias = norm.is_none().then_some(biases);
+        let moments = norm.is_some() && batchnorm::wants_moments(plan, z);
         (conv.y, conv.pass) = (z, Pass::Forward { bias, activation: Activation::Linear, moments });
         let moments = conv.plan(plan)?;
-        if bias.is_some() {
+        let Some(norm) = norm else {
             activation::forward(plan, activation, z, y);
             return Ok(Trace::Conv { conv, after: After::Bias(activation) });
-        }
-        let [bias_gradient, scale_gradient, mean_sum, variance_sum, _] = cut(gradients);
-        let (fresh, pool) = (fresh[layer], self.wiring.feeds_only_pool(layer));
-        let norm = BatchNorm {
-            z,
-            scales,
-            biases,
-            scale_gradient,
-            bias_gradient,
-            mean_sum,
-            variance_sum,
-            fresh,
-            activation,
-            pool,
         };
         let y = self.output(plan, layer + usize::from(pool));
         let saved = norm.forward(plan, moments, y)?;

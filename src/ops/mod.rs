@@ -19,6 +19,7 @@ mod replay;
 pub mod resample;
 pub mod sample;
 pub mod shortcut;
+pub mod stem;
 mod target;
 mod tensor;
 pub mod update;

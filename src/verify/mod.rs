@@ -9,6 +9,7 @@ mod batchnorm;
 mod conv;
 mod reduce;
 mod rig;
+mod stem;
 pub mod suite;
 #[cfg(test)]
 mod tests;
@@ -23,6 +24,7 @@ pub use conv::ConvCase;
 use rayon::prelude::*;
 pub use reduce::ReduceCase;
 pub use rig::{Expected, Rig};
+pub use stem::StemCase;
 
 use crate::config::Kernels;
 use crate::ops::{Choice, Chosen, Pool, Replay, Step, Target, Tiling, Variant};

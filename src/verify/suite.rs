@@ -2,17 +2,18 @@
 
 use anyhow::{Context, Result};
 
-use super::{BatchNormCase, Case, ConvCase, ReduceCase};
+use super::{BatchNormCase, Case, ConvCase, ReduceCase, StemCase};
 use crate::config::{Activation, LayerKind, MaxPool, Network, Tuning};
 use crate::ops::conv::{self, ConvShape, Direction};
 use crate::ops::reduce::{self, Operation};
-use crate::ops::{Chosen, Target, batchnorm, padded};
+use crate::ops::{Chosen, Target, batchnorm, padded, stem};
 
 /// Small and awkward cases of every operation.
 pub fn awkward(target: &Target) -> Vec<Box<dyn Case>> {
     let convolutions = convolutions(target).into_iter().map(|case| Box::new(case) as _);
     let norms = batch_norms(target).into_iter().map(|case| Box::new(case) as _);
     convolutions
+        .chain(stems().into_iter().map(|case| Box::new(case) as _))
         .chain(norms)
         .chain(reductions().into_iter().map(|case| Box::new(case) as _))
         .collect()
@@ -63,6 +64,23 @@ pub fn convolutions(target: &Target) -> Vec<ConvCase> {
     let far = ConvCase::new(Direction::Forward, dense([4, 40, 40, 16], 16, 1, 1));
     cases.extend((!target.is_bf16()).then_some(ConvCase { centre: 1000.0, ..far }));
     cases
+}
+
+/// Fused first layers, in training and in inference.
+pub fn stems() -> Vec<StemCase> {
+    use Activation::{Logistic, Mish};
+    let case = StemCase::new;
+    let training = [
+        case([3, 70, 22, 3], 16, 1, true),
+        StemCase { awkward: true, ..case([2, 37, 19, 3], 37, 2, false) },
+        StemCase { awkward: true, activation: Mish, ..case([2, 6, 10, 4], 24, 1, true) },
+        StemCase { activation: Logistic, ..case([1, 34, 6, 1], 5, 1, false) },
+    ];
+    let inference = training.map(|mut case| {
+        case.problem.training = false;
+        case
+    });
+    [training, inference].concat()
 }
 
 pub fn batch_norms(target: &Target) -> Vec<BatchNormCase> {
@@ -116,6 +134,11 @@ pub fn of_choice(network: &Network, chosen: &Chosen) -> Result<Option<Box<dyn Ca
         LayerKind::Connected(connected) => (connected.batch_norm, connected.activation),
         _ => return Ok(None),
     };
+    if let Some(&problem) = chosen.shape.downcast_ref::<stem::Problem>() {
+        // Among millions of windows, rounding would decide some contests of a falling activation.
+        let activation = if problem.pool { Activation::Leaky } else { activation };
+        return Ok(Some(Box::new(StemCase { problem, activation, awkward: false })));
+    }
     if let Some(&conv::Problem { direction, shape, .. }) = chosen.shape.downcast_ref() {
         let activation = (direction == Direction::Forward && !normed).then_some(activation);
         return Ok(Some(Box::new(ConvCase { activation, ..ConvCase::new(direction, shape) })));

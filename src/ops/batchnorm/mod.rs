@@ -96,6 +96,13 @@ pub fn wants_moments(plan: &Plan, z: Tensor) -> bool {
     choose(&mut trial, z, true).is_ok_and(|(variant, _)| variant.name == parallel::FUSED.name)
 }
 
+/// Whether the settings allow a convolution to do batch norm's work.
+pub(super) fn may_fuse(plan: &Plan) -> bool {
+    let (layer, section) = (&plan.layer_kernels, &plan.target.kernels.layers);
+    let name = layer.batchnorm.as_ref().or(section.batchnorm.as_ref());
+    name.is_none_or(|name| name == parallel::FUSED.name)
+}
+
 impl BatchNorm {
     /// `y = pool(activation(normalised z))`. Later layers may overwrite `y`.
     pub fn forward(&self, plan: &mut Plan, moments: Option<Moments>, y: Tensor) -> Result<Saved> {
@@ -112,14 +119,14 @@ impl BatchNorm {
     }
 
     /// The `FORWARD_ARRAYS` of `formulas.cl`.
-    fn forward_arrays(&self, statistics: Slice) -> Vec<Arg> {
+    pub(super) fn forward_arrays(&self, statistics: Slice) -> Vec<Arg> {
         let Self { scales, biases, mean_sum, variance_sum, fresh, .. } = *self;
         let count = self.z.pixels() as f32;
         args![scales, biases, mean_sum, variance_sum, statistics, fresh, count, Arg::Clock]
     }
 
     /// The `BACKWARD_ARRAYS` of `formulas.cl`.
-    fn backward_arrays(&self, statistics: Slice, coefficients: Slice) -> Vec<Arg> {
+    pub(super) fn backward_arrays(&self, statistics: Slice, coefficients: Slice) -> Vec<Arg> {
         let count = self.z.pixels() as f32;
         args![statistics, self.scale_gradient, self.bias_gradient, coefficients, count, Arg::Clock]
     }

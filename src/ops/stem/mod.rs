@@ -1,0 +1,157 @@
+//! The first layer: a 3x3 convolution of the image, fused with everything up to a 2x2 pool.
+//!
+//! Its output `z` is the largest tensor of most networks, and costs less to compute than to read.
+//! So it is never stored. Batch norm's statistics come from the image alone, and the backward pass
+//! recomputes `z`; `kernels/stem/finish.cl` has the algebra.
+
+mod tensor;
+
+use std::fmt::Display;
+
+use anyhow::Result;
+
+use super::batchnorm::{self, BatchNorm};
+use super::conv::ConvShape;
+use super::{Plan, Slice, Tensor, Tiling, Variant};
+use crate::args;
+use crate::config::Activation;
+use crate::opencl::{Grid, Source};
+
+/// Mirrors `kernels/stem/record.cl`.
+const RECORD: usize = 40;
+
+/// What a choice of kernel depends on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Problem {
+    pub shape: ConvShape,
+    pub pool: bool,
+    /// Whether there is batch norm and a backward pass, rather than a bias.
+    pub training: bool,
+}
+
+impl Display for Problem {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        let ConvShape { batch, input, filters, stride, .. } = self.shape;
+        let norm = if self.training { " with batch norm" } else { "" };
+        let pool = if self.pool { ", pool" } else { "" };
+        write!(f, "first layer {batch}x{input} to {filters}, 3x3/{stride}{norm}{pool}")
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Stem {
+    pub shape: ConvShape,
+    /// The images.
+    pub x: Tensor,
+    pub weights: Slice,
+    pub activation: Activation,
+    pub pool: bool,
+    pub shift: Shift,
+}
+
+/// What comes between the convolution and the activation.
+#[derive(Clone, Copy, Debug)]
+pub enum Shift {
+    /// In inference.
+    Bias(Slice),
+    /// In training. Its `z` only gives the shape.
+    Norm(BatchNorm),
+}
+
+/// Sums over parts of the pixels, as `f32` in `[rows][parts][RECORD]`.
+#[derive(Clone, Copy, Debug)]
+pub struct Records {
+    values: Slice,
+    parts: usize,
+}
+
+impl Records {
+    fn new(plan: &mut Plan, rows: usize, parts: usize) -> Self {
+        Self { values: plan.floats(rows * parts * RECORD), parts }
+    }
+}
+
+/// What a forward pass in training leaves for the backward pass.
+#[derive(Clone, Copy, Debug)]
+pub struct Saved {
+    statistics: Slice,
+    /// Σ z p for each padded filter, and then Σ p, where p is a patch.
+    projections: Records,
+}
+
+#[derive(Debug)]
+pub struct Planner {
+    /// Writes the tensor given.
+    forward: fn(&mut Plan, &Stem, Tensor, &Tiling) -> Option<Saved>,
+    /// From the statistics and δy, gives Σ g p and Σ g for each padded filter, and a program that
+    /// has `finish.cl`.
+    backward: fn(&mut Plan, &Stem, Slice, Tensor, &Tiling) -> (Records, Source),
+}
+
+/// In the order that `auto` tries them. They answer to `conv`, by the name of their family.
+pub static VARIANTS: &[Variant<Problem, Planner>] = &[tensor::VARIANT];
+
+/// A first layer whose forward pass is planned.
+#[derive(Debug)]
+pub struct Planned {
+    pub stem: Stem,
+    planner: &'static Planner,
+    tiling: Tiling,
+    saved: Option<Saved>,
+}
+
+impl Stem {
+    pub fn problem(&self) -> Problem {
+        let training = matches!(self.shift, Shift::Norm(_));
+        Problem { shape: self.shape, pool: self.pool, training }
+    }
+
+    /// Whether the settings call for a variant that can do this layer.
+    pub fn is_wanted(&self, plan: &Plan) -> bool {
+        let (target, problem) = (&plan.target, self.problem());
+        let conv = plan.layer_kernels.conv.as_ref().or(target.kernels.layers.conv.as_ref());
+        let wanted = |variant: &Variant<_, _>| {
+            conv.map_or((variant.preferred)(target, &problem), |name| name == variant.family())
+                && !target.excluded.contains(&variant.name)
+                && (variant.runs_on)(target).is_ok()
+                && !(variant.tilings)(target, &problem).is_empty()
+        };
+        (!problem.training || batchnorm::may_fuse(plan)) && VARIANTS.iter().any(wanted)
+    }
+
+    /// `y = pool(activation(shift(x * weights)))`.
+    pub fn forward(self, plan: &mut Plan, y: Tensor) -> Result<Planned> {
+        let conv = plan.layer_kernels.conv.clone().or(plan.target.kernels.layers.conv.clone());
+        let (variant, tiling) =
+            plan.choose("conv", VARIANTS, (conv.as_deref(), None), &self.problem())?;
+        let saved = (variant.plan.forward)(plan, &self, y, &tiling);
+        Ok(Planned { stem: self, planner: &variant.plan, tiling, saved })
+    }
+}
+
+impl Planned {
+    /// Writes the gradients of batch norm, and `gradient` as a convolution's weight gradient does.
+    pub fn backward(&self, plan: &mut Plan, dy: Tensor, gradient: Slice) {
+        let (Shift::Norm(norm), Some(Saved { statistics, projections })) =
+            (self.stem.shift, self.saved)
+        else {
+            unreachable!("inference has no backward pass")
+        };
+        let (sums, source) =
+            (self.planner.backward)(plan, &self.stem, statistics, dy, &self.tiling);
+        let Records { values, parts } = projections;
+        let args = args![self.stem.weights, values, parts, sums.values, sums.parts, gradient];
+        let coefficients = plan.floats(2 * dy.padded);
+        let args = [args, norm.backward_arrays(statistics, coefficients)].concat();
+        plan.launch(&source, "stem_finish", Grid::linear(dy.padded, 256), args);
+    }
+}
+
+/// Whether a layer has the shape that every variant needs: whole cells of 2x2 input pixels.
+fn is_stem(Problem { shape, pool, .. }: &Problem) -> bool {
+    let whole = (shape.input.width | shape.input.height).is_multiple_of(2);
+    (shape.padded_channels, shape.groups) == (4, 1)
+        && (shape.size, shape.padding, shape.dilation) == (3, 1, 1)
+        && shape.filters <= 64
+        && (shape.stride == 1 && whole || shape.stride == 2 && !pool)
+}

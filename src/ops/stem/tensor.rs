@@ -1,0 +1,134 @@
+//! The first layer on `mma.sync`; `kernels/stem/tensor/cells.cl` describes the method.
+
+use bytemuck::{Pod, Zeroable};
+
+use super::{Planner, Problem, Records, Saved, Shift, Stem, is_stem};
+use crate::config::Activation;
+use crate::opencl::{Grid, Source};
+use crate::ops::conv::mma;
+use crate::ops::walk::Divisor;
+use crate::ops::{Arg, Plan, Slice, Target, Tensor, Tiling, Variant};
+use crate::{args, kernel};
+
+pub const VARIANT: Variant<Problem, Planner> = Variant {
+    name: "tensor/stem",
+    summary: "the first layer on bf16 tensor cores, without storing the convolution's output",
+    runs_on: mma::runs_on,
+    tilings,
+    preferred: |target, _| target.nvidia_sm >= 80,
+    plan: Planner { forward, backward },
+};
+
+/// `forward` and `backward` are the groups that each compute unit gets in those passes.
+fn tilings(target: &Target, problem: &Problem) -> Vec<Tiling> {
+    // Without a pool, a cell of stride 1 has four pixels of δ to keep in local memory.
+    let rows = if problem.training && !problem.pool && problem.shape.stride == 1 { 2 } else { 4 };
+    let backward = (mma::shared_memory(target) / (48 << 10)).clamp(1, 3);
+    let tiling = |[rows, forward, backward]: [usize; 3]| {
+        [("ROWS", rows), ("forward", forward), ("backward", backward)].into()
+    };
+    let sizes = [[rows, 3, backward], [rows, 4, 4], [rows, 12, 2], [rows / 2, 4, backward]];
+    if is_stem(problem) { sizes.map(tiling).into() } else { Vec::new() }
+}
+
+/// Mirrored in `cells.cl`.
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+struct Layer {
+    sizes: [u32; 5],
+    tasks: [Divisor; 2],
+}
+
+/// The kernels' `Layer`, and the number of tasks.
+fn layer(stem: &Stem, tiling: &Tiling) -> (Arg, usize) {
+    let (Tensor { batch, height, width, .. }, shape) = (stem.x, stem.shape);
+    let (strips, bands) = (width.div_ceil(32), height.div_ceil(2 * tiling["ROWS"]));
+    let sizes = [batch, height, width, shape.filters, shape.padded_filters()].map(|n| n as u32);
+    (Arg::value(Layer { sizes, tasks: [strips, bands].map(Divisor::new) }), batch * bands * strips)
+}
+
+/// About `per_unit` groups of `warps` on each compute unit, or fewer if there are few tasks.
+fn grid(plan: &Plan, tasks: usize, slabs: usize, warps: usize, per_unit: usize) -> Grid {
+    let parts = (per_unit * plan.target.info().compute_units / slabs).max(1);
+    Grid { groups: [slabs, parts.min(tasks.div_ceil(warps)), 1], items: [32 * warps, 1, 1] }
+}
+
+fn filter_tiles(stem: &Stem) -> usize {
+    stem.shape.filters.div_ceil(8).next_power_of_two().min(4)
+}
+
+/// One large group on each compute unit leaves few parts to add up.
+fn gram_warps(target: &Target) -> usize {
+    if target.nvidia_sm >= 80 { 12 } else { 4 }
+}
+
+fn program(plan: &Plan, stem: &Stem, tiling: &Tiling) -> Source {
+    let training = stem.problem().training;
+    let source = match training {
+        true => kernel!(
+            "ptx/warp.cl",
+            "walk.cl",
+            "batchnorm/formulas.cl",
+            "stem/record.cl",
+            "stem/finish.cl",
+            "stem/tensor/cells.cl",
+            "stem/tensor/gram.cl",
+            "stem/tensor/forward.cl",
+            "stem/tensor/backward.cl"
+        ),
+        false => kernel!(
+            "ptx/warp.cl",
+            "walk.cl",
+            "batchnorm/formulas.cl",
+            "stem/record.cl",
+            "stem/tensor/cells.cl",
+            "stem/tensor/forward.cl"
+        ),
+    };
+    (source.tiling(tiling).activation(stem.activation))
+        .define("WIDTH", 1)
+        .define("STRIDE", stem.shape.stride)
+        .define("FILTER_TILES", filter_tiles(stem))
+        .define("GRAM_WARPS", gram_warps(&plan.target))
+        .flag("POOL", stem.pool)
+        .flag("TRAINING", training)
+        .flag("MONOTONIC", !matches!(stem.activation, Activation::Mish | Activation::Swish))
+}
+
+fn forward(plan: &mut Plan, stem: &Stem, y: Tensor, tiling: &Tiling) -> Option<Saved> {
+    let (Stem { x, weights, .. }, (layer, tasks)) = (*stem, layer(stem, tiling));
+    let source = program(plan, stem, tiling);
+    let (rest, saved) = match stem.shift {
+        Shift::Bias(bias) => (args![bias], None),
+        Shift::Norm(norm) => {
+            let grid = grid(plan, tasks, 1, gram_warps(&plan.target), 1);
+            let parts = grid.groups[1];
+            let (moments, statistics) =
+                (plan.floats(parts * 2 * y.padded), plan.floats(4 * y.padded));
+            let projections = Records::new(plan, y.padded + 1, parts);
+            let args = args![x, weights, layer.clone(), moments, projections.values];
+            plan.launch(&source, "stem_gram", grid, args);
+            let rest = [args![moments, parts], norm.forward_arrays(statistics)].concat();
+            (rest, Some(Saved { statistics, projections }))
+        }
+    };
+    let grid = grid(plan, tasks, y.padded.div_ceil(8 * filter_tiles(stem)), 4, tiling["forward"]);
+    let args = [args![x, weights, y, layer], rest].concat();
+    plan.launch(&source, "stem_forward", grid, args).flops = stem.shape.flops();
+    saved
+}
+
+fn backward(
+    plan: &mut Plan,
+    stem: &Stem,
+    statistics: Slice,
+    dy: Tensor,
+    tiling: &Tiling,
+) -> (Records, Source) {
+    let (source, (layer, tasks)) = (program(plan, stem, tiling), layer(stem, tiling));
+    let grid = grid(plan, tasks, dy.padded.div_ceil(16), 4, tiling["backward"]);
+    let sums = Records::new(plan, dy.padded, grid.groups[1]);
+    let args = args![stem.x, stem.weights, dy, layer, statistics, sums.values];
+    plan.launch(&source, "stem_backward", grid, args).flops = stem.shape.flops();
+    (sums, source)
+}
