@@ -49,6 +49,11 @@ pub fn convolutions(target: &Target) -> Vec<ConvCase> {
         (ConvShape { padding: 0, ..dense([1, 14, 11, 9], 5, 5, 3) }, Mish),
         (ConvShape { padding: 2, dilation: 2, ..dense([2, 9, 10, 16], 24, 3, 1) }, Leaky),
         (grouped(2, dense([2, 7, 6, 12], 20, 3, 1)), Leaky),
+        (grouped(19, dense([2, 5, 6, 76], 114, 3, 2)), Logistic),
+        (
+            ConvShape { padding: 3, dilation: 2, ..grouped(32, dense([2, 8, 9, 32], 32, 2, 3)) },
+            Mish,
+        ),
         (grouped(24, dense([2, 13, 9, 24], 24, 3, 1)), Leaky),
         (grouped(136, dense([1, 11, 10, 136], 136, 3, 2)), Linear),
         (grouped(13, dense([3, 6, 7, 13], 13, 5, 1)), Logistic),

@@ -4,5 +4,5 @@ mod command_line;
 mod common;
 mod data;
 mod export;
-mod train;
 mod inference;
+mod train;

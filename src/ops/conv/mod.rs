@@ -1,8 +1,11 @@
 //! Convolution in its three passes, and the table of its variants.
 
+mod depthwise;
 mod gather;
+mod grouped;
 pub(super) mod mma;
 mod naive;
+mod neuron;
 mod shape;
 mod simd;
 mod tiled;
@@ -52,6 +55,9 @@ pub type Planner = fn(&mut Plan, &Conv, &Tiling) -> Option<Moments>;
 
 /// In the order that `auto` tries them.
 pub static VARIANTS: &[Variant<Problem, Planner>] = &[
+    depthwise::VARIANT,
+    grouped::VARIANT,
+    neuron::VARIANT,
     wgmma::VARIANT,
     mma::VARIANT,
     simd::WINOGRAD,

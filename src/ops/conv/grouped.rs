@@ -1,0 +1,113 @@
+//! Grouped convolution as dense ones on views of the channels.
+//!
+//! Narrow groups are bundled into one block-diagonal filter bank. That multiplies zeros, but in
+//! kernels that are many times faster on a wide problem than on a narrow one.
+
+use super::{Conv, ConvShape, Pass, Planner, Problem, VARIANTS};
+use crate::ops::batchnorm::Moments;
+use crate::ops::{Arg, Plan, Target, Tiling, Variant, padded};
+use crate::{args, kernel};
+
+pub const VARIANT: Variant<Problem, Planner> = Variant {
+    name: "grouped",
+    summary: "bundles of groups as dense convolutions on views",
+    runs_on: |_| Ok(()),
+    tilings,
+    preferred: |_, _| true,
+    plan,
+};
+
+/// `groups` is the number in a bundle. Views start at multiples of 8 channels.
+fn tilings(target: &Target, &Problem { shape, .. }: &Problem) -> Vec<Tiling> {
+    if shape.groups == 1 {
+        return Vec::new();
+    }
+    let sides = [shape.input.channels, shape.filters].map(|side| side / shape.groups);
+    let widths = match (target.is_cpu(), target.is_bf16()) {
+        (true, _) => [16, 32, 48],
+        (_, false) => [32, 64, 16],
+        (_, true) => [64, 128, 256],
+    };
+    let mut tilings = Vec::new();
+    for width in widths {
+        let suits = |groups: &usize| {
+            groups * sides[0].max(sides[1]) >= width
+                && sides.iter().all(|side| (groups * side).is_multiple_of(8))
+        };
+        let tiling = [("groups", (1..shape.groups).find(suits).unwrap_or(shape.groups))].into();
+        tilings.extend((!tilings.contains(&tiling)).then_some(tiling));
+    }
+    tilings
+}
+
+fn plan(plan: &mut Plan, conv: &Conv, tiling: &Tiling) -> Option<Moments> {
+    let (shape, bundled) = (conv.shape, tiling["groups"]);
+    let (channels, filters) = (shape.input.channels / shape.groups, shape.filters / shape.groups);
+    let bundle = |first: usize| {
+        let groups = bundled.min(shape.groups - first);
+        let x = conv.x.view(first * channels, groups * channels);
+        let y = conv.y.view(first * filters, groups * filters);
+        let (input, padded_channels, filters) = (x.shape(), x.padded, y.channels);
+        let shape = ConvShape { input, padded_channels, filters, groups: 1, ..shape };
+        Conv { shape, x, y, ..*conv }
+    };
+    let bundles: Vec<_> = (0..shape.groups).step_by(bundled).map(bundle).collect();
+    let (last, width) = (bundles.len() - 1, bundles[0].x.padded);
+    // The kernel's `Bundles`.
+    let layout = [
+        shape.taps(),
+        channels,
+        filters,
+        bundled,
+        shape.filters,
+        shape.padded_filters(),
+        width,
+        last,
+        bundles[last].x.padded,
+    ];
+    let layout = Arg::value(layout.map(|size| size as u32));
+
+    // A gradient is spread as well, since the clock may say to add to it.
+    let grouped = match conv.pass {
+        Pass::WeightGradient { gradient } => gradient,
+        _ => conv.weights,
+    };
+    let len = bundles.iter().map(|bundle| bundle.shape.weights_len()).sum();
+    let dense = plan.scratch(len, grouped.element_bytes);
+    let value = if grouped.element_bytes == size_of::<u16>() { "ushort" } else { "uint" };
+    let source = kernel!("conv/grouped.cl").define("VALUE", value);
+    let grid = plan.items(shape.padded_filters() * shape.taps() * width);
+    plan.launch(&source, "conv_grouped_spread", grid, args![grouped, dense, layout.clone()]);
+
+    let (mut first_weight, mut first_filter) = (0, 0);
+    for mut bundle in bundles {
+        let weights = dense.part(first_weight, bundle.shape.weights_len());
+        match &mut bundle.pass {
+            Pass::Forward { bias, moments, .. } => {
+                *bias = bias.map(|bias| bias.part(first_filter, padded(bundle.shape.filters)));
+                (bundle.weights, *moments) = (weights, false);
+            }
+            Pass::InputGradient { .. } => bundle.weights = weights,
+            Pass::WeightGradient { gradient } => *gradient = weights,
+        }
+        plan_dense(plan, &bundle);
+        first_weight += weights.len;
+        first_filter += bundle.shape.filters;
+    }
+    if matches!(conv.pass, Pass::WeightGradient { .. }) {
+        let grid = plan.items(grouped.len);
+        plan.launch(&source, "conv_grouped_collect", grid, args![dense, grouped, layout]);
+    }
+    None
+}
+
+/// Plans a bundle with the variant that `[kernels]` names, or else `auto`'s. The plan's record
+/// keeps to the layer's own choice.
+fn plan_dense(plan: &mut Plan, bundle: &Conv) {
+    let (recorded, section) = (plan.chosen.len(), plan.target.kernels.layers.conv.clone());
+    let mut choose = |name| plan.choose("conv", VARIANTS, (None, name), &bundle.problem());
+    let chosen = choose(section.as_deref()).or_else(|_| choose(None));
+    let (variant, tiling) = chosen.unwrap_or((&super::naive::VARIANT, Tiling::default()));
+    (variant.plan)(plan, bundle, &tiling);
+    plan.chosen.truncate(recorded);
+}
