@@ -45,7 +45,7 @@ pub struct Args {
     pub out: Option<PathBuf>,
 }
 
-fn points(text: &str) -> Result<usize, &'static str> {
+pub(super) fn points(text: &str) -> Result<usize, &'static str> {
     let points = text.parse().ok().filter(|points| matches!(points, 0 | 2..=10_001));
     points.ok_or("expected 0, or a number from 2 to 10001")
 }

@@ -6,6 +6,7 @@ pub mod bench;
 pub mod check;
 pub mod classify;
 pub mod detect;
+pub mod detector;
 pub mod devices;
 pub mod eval;
 pub mod export;
@@ -56,6 +57,8 @@ enum Command {
     Tune(tune::Args),
     /// Verify every kernel variant on this device
     Selftest(selftest::Args),
+    /// Darknet's spelling of train, map, test, valid and calc_anchors
+    Detector(detector::Args),
     /// List the OpenCL devices
     Devices(devices::Args),
     /// Print a completion script for a shell
@@ -75,6 +78,7 @@ impl Command {
             Self::Bench(args) => bench::run(args),
             Self::Tune(args) => tune::run(args),
             Self::Selftest(args) => selftest::run(args),
+            Self::Detector(args) => detector::run(args),
             Self::Devices(args) => devices::run(args),
             Self::Completions { shell } => {
                 let mut script = Vec::new();

@@ -35,7 +35,8 @@ pub struct WeightsFile {
     header: u64,
     /// The bytes after the header.
     body: u64,
-    seen: u64,
+    /// The number of images trained on.
+    pub seen: u64,
     /// Whether connected layers are stored as `[inputs][outputs]`.
     transposed: bool,
 }

@@ -1,6 +1,8 @@
 //! The thread that validates snapshots and writes the run folder, so that no step waits for either.
 
+use std::collections::HashSet;
 use std::path::{Path, PathBuf};
+use std::sync::Mutex;
 use std::sync::mpsc::{Receiver, Sender};
 
 use anyhow::{Result, bail};
@@ -76,6 +78,8 @@ pub struct Keeper<'a> {
     pub folder: &'a Path,
     /// The start of the names of Darknet's `.weights` files.
     pub backup: Option<&'a Path>,
+    /// Those that this run has written. Any other is renamed rather than replaced.
+    pub backed_up: Mutex<HashSet<PathBuf>>,
     pub layout: Layout,
     pub metrics: Metrics,
     /// The latest snapshot.
@@ -168,6 +172,12 @@ impl Keeper<'_> {
         let Some(prefix) = self.backup else { return Ok(()) };
         let (mut path, model) = (PathBuf::from(prefix), &self.checkpoint.model);
         path.as_mut_os_string().push(format!("_{label}.weights"));
+        if self.backed_up.lock().unwrap().insert(path.clone()) && path.exists() {
+            let mut names = (1..).map(|number| path.with_extension(format!("{number}.weights")));
+            let kept = names.find(|name| !name.exists()).expect("the numbers do not end");
+            log::info!("keeping the earlier {} as {}", path.display(), kept.display());
+            std::fs::rename(&path, kept)?;
+        }
         darknet::write(&path, &model.config.network()?, self.weights(), model.seen)
     }
 

@@ -109,6 +109,7 @@ impl<'a> Leader<'a> {
             metrics: Metrics::open(&folder.join(METRICS), config, state.step)?,
             layout: replica.learner.parameters.layout.clone(),
             backup: self.request.backup.as_deref(),
+            backed_up: Default::default(),
             evaluation: None,
             folder,
             checkpoint,

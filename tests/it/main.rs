@@ -3,6 +3,7 @@
 mod command_line;
 mod common;
 mod data;
+mod detector;
 mod export;
 mod inference;
 mod train;

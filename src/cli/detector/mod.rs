@@ -1,0 +1,236 @@
+//! `trainer detector`: Darknet's command line, translated to our commands.
+
+mod results;
+
+use std::ffi::OsString;
+use std::fs;
+use std::path::PathBuf;
+
+use anyhow::{Context, Result, ensure};
+use clap::{Parser, ValueEnum};
+
+use super::predict::{ModelArgs, fraction};
+use super::{Options, eval, print, train};
+use crate::config::{Config, Data, Net};
+use crate::data::{self, DataFile, Request, Task};
+use crate::eval::Rules;
+use crate::format::darknet::WeightsFile;
+
+#[derive(clap::Args)]
+#[command(disable_help_flag = true)]
+pub struct Args {
+    #[arg(allow_hyphen_values = true, trailing_var_arg = true)]
+    words: Vec<OsString>,
+}
+
+#[derive(ValueEnum, Clone, Copy, PartialEq)]
+#[value(rename_all = "snake_case")]
+enum Action {
+    /// Train, writing CFG_last, _best and _final.weights under the .data's `backup`
+    Train,
+    /// Score the `valid` list
+    Map,
+    /// Detect in IMAGE, or in the images named on standard input
+    Test,
+    /// Write the detections in the `valid` list under the .data's `results`
+    Valid,
+    /// Fit anchors to the `train` list, and write anchors.txt
+    CalcAnchors,
+}
+
+/// Darknet's detector commands. Each flag may have one dash, as there, or two.
+#[derive(Parser)]
+#[command(name = "trainer detector", no_binary_name = true, rename_all = "snake_case")]
+struct Darknet {
+    action: Action,
+    /// The .data file
+    data: PathBuf,
+    #[arg(required_if_eq_any = ["train", "map", "test", "valid"].map(|a| ("action", a)))]
+    cfg: Option<PathBuf>,
+    #[arg(required_if_eq_any = ["map", "test", "valid"].map(|a| ("action", a)))]
+    weights: Option<PathBuf>,
+    image: Option<PathBuf>,
+    /// train: score the `valid` list as training goes, and keep the best weights
+    #[arg(long)]
+    map: bool,
+    /// train: start at step 0, however far the weights have been trained
+    #[arg(long)]
+    clear: bool,
+    /// Accepted for Darknet's sake: no window is ever opened
+    #[arg(long, alias = "show")]
+    dont_show: bool,
+    /// map, test: the score over which a detection counts
+    #[arg(long, default_value_t = Rules::default().confidence, value_parser = fraction)]
+    thresh: f32,
+    /// map: the IoU over which a detection hits
+    #[arg(long, default_value_t = Rules::default().iou, value_parser = fraction)]
+    iou_thresh: f32,
+    /// map: average precision at this many recalls; 0 takes the area
+    #[arg(long, default_value_t = 0, value_parser = eval::points)]
+    points: usize,
+    /// test: print each box in pixels
+    #[arg(long)]
+    ext_output: bool,
+    /// test: a JSON file to write. valid: the start of the result files' names
+    #[arg(long)]
+    out: Option<PathBuf>,
+    /// Letterbox the images, as letter_box=1 does
+    #[arg(long)]
+    letter_box: bool,
+    /// The GPU to use, counting GPUs only
+    #[arg(long, value_name = "N", conflicts_with_all = ["gpus", "device"])]
+    i: Option<usize>,
+    /// The GPUs to train on, such as 0,1
+    #[arg(long, value_name = "N,N", value_delimiter = ',', conflicts_with = "device")]
+    gpus: Vec<usize>,
+    /// calc_anchors: how many anchors to fit
+    #[arg(long, default_value_t = 5)]
+    num_of_clusters: usize,
+    /// calc_anchors: the input's width [default: the .cfg's]
+    #[arg(long, requires = "height")]
+    width: Option<u16>,
+    /// calc_anchors: the input's height
+    #[arg(long, requires = "width")]
+    height: Option<u16>,
+    #[command(flatten)]
+    options: Options,
+}
+
+pub fn run(args: Args) -> Result<()> {
+    let is_flag = |word: &&str| {
+        *word != "-h"
+            && word.strip_prefix('-').is_some_and(|name| name.starts_with(char::is_alphabetic))
+    };
+    let words = args.words.into_iter().map(|word| match word.to_str().filter(is_flag) {
+        Some(flag) => format!("-{flag}").into(),
+        None => word,
+    });
+    let mut darknet = Darknet::parse_from(words);
+    darknet.translate_options()?;
+    let data = DataFile::read(&darknet.data)?;
+    match darknet.action {
+        Action::Train => darknet.train(&data),
+        Action::Map => darknet.map(&data),
+        Action::Test => darknet.test(&data),
+        Action::Valid => darknet.valid(&data),
+        Action::CalcAnchors => darknet.calc_anchors(),
+    }
+}
+
+impl Darknet {
+    fn translate_options(&mut self) -> Result<()> {
+        if self.letter_box {
+            self.options.overrides.set.insert(0, "net.letterbox=true".into());
+        }
+        let wanted: Vec<usize> = self.i.iter().chain(&self.gpus).copied().collect();
+        if wanted.is_empty() {
+            return Ok(());
+        }
+        // Darknet numbers only GPUs. A machine without any has its other devices numbered instead.
+        let devices = crate::opencl::devices()?;
+        let has_gpu = devices.iter().any(|device| device.is_gpu());
+        let places: Vec<_> =
+            (0..devices.len()).filter(|&at| devices[at].is_gpu() == has_gpu).collect();
+        let place = |gpu: usize| {
+            let place = places.get(gpu).map(usize::to_string);
+            place.with_context(|| format!("there is no GPU {gpu}; `trainer devices` lists them"))
+        };
+        self.options.device = wanted.into_iter().map(place).collect::<Result<Vec<_>>>()?.join(",");
+        Ok(())
+    }
+
+    fn model(&self, data: &DataFile) -> ModelArgs {
+        ModelArgs {
+            path: self.cfg.clone().unwrap_or_default(),
+            weights: self.weights.clone(),
+            names: data.path("names"),
+            options: self.options.clone(),
+        }
+    }
+
+    fn train(self, data: &DataFile) -> Result<()> {
+        let seen = match self.weights.as_ref().filter(|_| !self.clear) {
+            Some(weights) => WeightsFile::open(weights)?.seen,
+            None => 0,
+        };
+        let folder = data.path("backup").unwrap_or("backup".into());
+        fs::create_dir_all(&folder)
+            .and_then(|()| tempfile::tempfile_in(&folder))
+            .with_context(|| format!("cannot write to the backup folder {}", folder.display()))?;
+        let backup = self.cfg.as_ref().and_then(|cfg| Some(folder.join(cfg.file_stem()?)));
+        let mut options = self.options;
+        if !self.map {
+            options.overrides.set.insert(0, "train.eval_every=0".into());
+        }
+        let (weights, resume) = if seen == 0 { (self.weights, None) } else { (None, self.weights) };
+        train::run(train::Args {
+            config: self.cfg,
+            data: Some(self.data),
+            out: None,
+            weights,
+            weights_cfg: None,
+            weights_layers: None,
+            resume,
+            stop_after: None,
+            options,
+            backup,
+        })
+    }
+
+    fn eval_args(&self, data: &DataFile) -> eval::Args {
+        let Rules { threshold, nms, .. } = Rules::default();
+        eval::Args {
+            model: self.model(data),
+            data: Some(self.data.clone()),
+            split: None,
+            threshold,
+            nms,
+            confidence: self.thresh,
+            iou: self.iou_thresh,
+            points: self.points,
+            coco: None,
+            out: None,
+        }
+    }
+
+    fn map(&self, data: &DataFile) -> Result<()> {
+        if self.options.json {
+            return eval::run(self.eval_args(data));
+        }
+        let evaluation = eval::evaluate(&self.eval_args(data))?;
+        let mut figures = evaluation.measures.iter().zip(&evaluation.values);
+        let (_, mean) = figures.find(|found| found.0.key == "darknet").context("not a detector")?;
+        print(evaluation.table())?;
+        // Worded as Darknet words it, for the scripts that look for this line.
+        let (iou, percent) = (self.iou_thresh, 100.0 * mean);
+        print(format_args!(" mean average precision (mAP@{iou:.2}) = {mean:.6}, or {percent:.2} %"))
+    }
+
+    fn calc_anchors(self) -> Result<()> {
+        let net = match self.width.zip(self.height) {
+            Some((width, height)) => {
+                ensure!(width.min(height) > 0, "-width and -height must be positive");
+                Net {
+                    width: width.into(),
+                    height: height.into(),
+                    channels: 3,
+                    letterbox: self.letter_box,
+                }
+            }
+            None => Config::load(self.cfg.as_ref().context("give -width and -height")?, &[])?.net,
+        };
+        let source = Data { path: Some(self.data), ..Data::default() };
+        let dataset = data::load(&source, Request { task: Some(Task::Detect), train: true })?;
+        let fit = data::anchors::fit(&dataset.train, &net, self.num_of_clusters, 1)?;
+        let whole = |side: f32| side.round().max(1.0);
+        let pairs: Vec<_> =
+            fit.sizes.iter().map(|&[w, h]| format!("{},{}", whole(w), whole(h))).collect();
+        let pairs = pairs.join(", ");
+        fs::write("anchors.txt", format!("{pairs}\n")).context("cannot write anchors.txt")?;
+        log::info!(
+            "mean IoU {:.3}; in input pixels, for [yolo]; saved to anchors.txt",
+            fit.mean_iou
+        );
+        print(format_args!("anchors = {pairs}"))
+    }
+}

@@ -1,0 +1,201 @@
+//! `detector test` and `detector valid`, whose output has Darknet's layout.
+
+use std::fmt::Write;
+use std::fs;
+use std::io::{IsTerminal, stdin};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use serde_json::json;
+
+use super::Darknet;
+use crate::cli::{eval, print};
+use crate::data::{self, Bounds, DataFile};
+use crate::eval::{Detection, Filter, Prediction, Predictor, Rules, printable};
+use crate::format::{Model, write_atomically};
+use crate::ops::Target;
+use crate::report::{pictures::Canvas, progress};
+
+/// The score over which `valid` writes a detection.
+const VALID_THRESHOLD: f32 = 0.001;
+const PICTURE: &str = "predictions.jpg";
+
+/// Hands `each` every image's detections in order. An image that cannot be read is an error only
+/// after the others have had their turn.
+fn predict(
+    (model, target): &(Model, Target),
+    images: &[PathBuf],
+    threshold: f32,
+    mut each: impl FnMut(&Path, Prediction) -> Result<()> + Send,
+) -> Result<()> {
+    let (filter, mut unreadable) = (Filter::Boxes { threshold, nms: Rules::default().nms }, 0);
+    let mut predictor = Predictor::new(target, &model.config, images.into(), filter, false)?;
+    predictor.run(
+        &model.weights,
+        |index, found| (index, found),
+        |(index, found)| match found {
+            Ok(found) => each(&images[index], found),
+            Err(error) => {
+                log::error!("{error:#}");
+                unreadable += 1;
+                Ok(())
+            }
+        },
+    )?;
+    ensure!(unreadable == 0, "{unreadable} of {} images could not be read", images.len());
+    Ok(())
+}
+
+/// A box's left, top, right and bottom edges in pixels.
+fn pixels(bounds: Bounds, image: &Prediction) -> [f32; 4] {
+    let (corners, sides) = (bounds.corners(), [image.width as f32, image.height as f32]);
+    std::array::from_fn(|edge| corners[edge] * sides[edge % 2])
+}
+
+impl Darknet {
+    fn open(&self, data: &DataFile) -> Result<(Model, Target)> {
+        let args = self.model(data);
+        let model = args.load()?;
+        ensure!(
+            !model.config.is_classifier(),
+            "this model is a classifier; use `trainer classify`"
+        );
+        let target = args.open(&model)?;
+        Ok((model, target))
+    }
+
+    pub(super) fn test(&self, data: &DataFile) -> Result<()> {
+        if let Some(out) = &self.out {
+            let old = crate::config::read_text(out, 1024).ok();
+            let is_free =
+                old.is_none_or(|old| old.contains("\"frame_id\"") || old.trim().len() < 4);
+            ensure!(
+                is_free,
+                "{} would be overwritten, and holds no earlier results",
+                out.display()
+            );
+        }
+        let (opened, mut frames) = (self.open(data)?, Vec::new());
+        let names = &opened.0.names;
+        let mut run = |images: &[PathBuf]| {
+            let mut last = None;
+            let outcome = predict(&opened, images, self.thresh, |image, found| {
+                print(self.describe(image, &found, names))?;
+                frames.extend(
+                    self.out.as_ref().map(|_| frame(frames.len() + 1, image, &found, names)),
+                );
+                last = Some((image.to_owned(), found));
+                Ok(())
+            });
+            if let Some((image, found)) = last.filter(|last| last.0 != Path::new(PICTURE)) {
+                let mut canvas = Canvas::new(data::decode(&image)?);
+                canvas.detections(&found.detections, names);
+                canvas.save(Path::new(PICTURE))?;
+            }
+            outcome
+        };
+        let lines = stdin().lines().map_while(Result::ok);
+        let lines = lines.map(|line| PathBuf::from(line.trim_start_matches('\u{feff}').trim()));
+        let mut typed = lines.filter(|path| !path.as_os_str().is_empty());
+        let outcome = match &self.image {
+            Some(image) => run(&data::find_images(std::slice::from_ref(image))?),
+            None if stdin().is_terminal() => {
+                log::info!("Enter image paths, one a line:");
+                typed.try_for_each(|image| run(&[image]))
+            }
+            None => {
+                let images: Vec<_> = typed.collect();
+                ensure!(!images.is_empty(), "name an image, or list some on standard input");
+                run(&images)
+            }
+        };
+        if let Some(out) = &self.out {
+            write_atomically(out, |file| Ok(serde_json::to_writer_pretty(file, &frames)?))?;
+        }
+        outcome
+    }
+
+    /// The image's name, then its detections from left to right.
+    fn describe(&self, image: &Path, found: &Prediction, names: &[String]) -> String {
+        let mut text = format!("{}: Predicted", printable(&image.to_string_lossy()));
+        let mut detections = found.detections.clone();
+        detections.sort_by(|a, b| a.bounds.corners()[0].total_cmp(&b.bounds.corners()[0]));
+        for Detection { class, score, bounds } in detections {
+            _ = write!(text, "\n{}: {:.0}%", printable(&names[class]), 100.0 * score);
+            if self.ext_output {
+                let [left, top, right, bottom] = pixels(bounds, found);
+                let (w, h) = (right - left, bottom - top);
+                _ = write!(
+                    text,
+                    "\t(left_x: {left:4.0}   top_y: {top:4.0}   width: {w:4.0}   height: {h:4.0})"
+                );
+            }
+        }
+        text
+    }
+
+    /// Writes COCO results under `eval = coco`, and else Pascal VOC's file for each class.
+    pub(super) fn valid(&self, data: &DataFile) -> Result<()> {
+        let folder = data.path("results").unwrap_or("results".into());
+        fs::create_dir_all(&folder)
+            .with_context(|| format!("cannot create {}", folder.display()))?;
+        let file = |default: &str, ending: &str| {
+            let mut path = folder.join(self.out.as_deref().unwrap_or(Path::new(default)));
+            path.as_mut_os_string().push(ending);
+            path
+        };
+        if data.get("eval") == Some("coco") {
+            let coco = file("coco_results", ".json");
+            let args = self.eval_args(data);
+            eval::evaluate(&eval::Args {
+                threshold: VALID_THRESHOLD,
+                coco: Some(coco.clone()),
+                ..args
+            })?;
+            return print(coco.display());
+        }
+        let list = data
+            .path("valid")
+            .with_context(|| format!("{} has no `valid`", self.data.display()))?;
+        let (images, opened) = (data::read_list(&list)?, self.open(data)?);
+        let (names, bar) = (&opened.0.names, progress::bar("images", images.len()));
+        let mut texts = vec![String::new(); names.len()];
+        let outcome = predict(&opened, &images, VALID_THRESHOLD, |image, found| {
+            bar.inc(1);
+            let id = image.file_stem().unwrap_or_default().display();
+            for &Detection { class, score, bounds } in &found.detections {
+                // VOC counts pixels from 1.
+                let [left, top, right, bottom] = pixels(bounds, &found).map(|edge| edge + 1.0);
+                let (left, top) = (left.max(1.0), top.max(1.0));
+                let (right, bottom) =
+                    (right.min(found.width as f32), bottom.min(found.height as f32));
+                writeln!(
+                    texts[class],
+                    "{id} {score:.6} {left:.6} {top:.6} {right:.6} {bottom:.6}"
+                )?;
+            }
+            Ok(())
+        });
+        let mut taken = std::collections::HashSet::new();
+        for (class, (name, text)) in names.iter().zip(texts).enumerate() {
+            let mut name = format!("{name:.50}")
+                .replace(|c: char| !c.is_alphanumeric() && !" -".contains(c), "_");
+            if !taken.insert(name.to_lowercase()) {
+                name = format!("{name}.{class}");
+            }
+            let path = file("comp4_det_test_", &format!("{name}.txt"));
+            write_atomically(&path, |file| Ok(file.write_all(text.as_bytes())?))?;
+            print(path.display())?;
+        }
+        outcome
+    }
+}
+
+fn frame(id: usize, image: &Path, found: &Prediction, names: &[String]) -> serde_json::Value {
+    let object = |&Detection { class, score, bounds: Bounds { x, y, w, h } }: &Detection| {
+        let place = json!({"center_x": x, "center_y": y, "width": w, "height": h});
+        json!({"class_id": class, "name": names[class], "relative_coordinates": place, "confidence": score})
+    };
+    let objects: Vec<_> = found.detections.iter().map(object).collect();
+    json!({"frame_id": id, "filename": image.to_string_lossy(), "objects": objects})
+}
