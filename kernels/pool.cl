@@ -34,8 +34,7 @@ __kernel void maxpool_forward(CONST_TENSOR(x), TENSOR(y), SLICE(WINNER, winners)
         int first_row = max(-top, 0), rows = min(window.rows.size, input.height - top);
         int first_column = max(-left, 0), columns = min(window.columns.size, input.width - left);
         int corner = pixel_at(input, at.image, top, left);
-        // A window that lies wholly in the padding gives zero.
-        float8 best = first_row < rows && first_column < columns ? -INFINITY : 0.0f;
+        float8 best = -INFINITY;
         int8 winner = 0;
         if (first_row == 0 && first_column == 0 && rows == 2 && columns == 2) {
             float8 cells[4];

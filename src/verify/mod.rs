@@ -7,12 +7,15 @@
 
 mod batchnorm;
 mod conv;
+mod head;
+pub mod layers;
 mod reduce;
 mod rig;
 mod stem;
 pub mod suite;
 #[cfg(test)]
 mod tests;
+mod update;
 
 use std::fmt::Display;
 use std::sync::Arc;
@@ -46,6 +49,39 @@ pub trait Case: Display + Send + Sync {
     /// A case that predicts the time of this one, and how many times smaller it is. `None` if this
     /// one is too small to be slow.
     fn preview(&self) -> Option<(Box<dyn Case>, usize)>;
+}
+
+/// A case of an operation that has no variants.
+trait Plain: Display + Send + Sync {
+    fn stage(&self, rig: &mut Rig) -> Result<()>;
+
+    /// The float64 results at every place.
+    fn expected(&self, target: &Target) -> Vec<Expected>;
+}
+
+/// The name of such an operation's one kernel.
+const PLAIN: &str = "standard";
+
+impl<T: Plain> Case for T {
+    fn candidates(&self, _: &Target) -> Vec<Candidate> {
+        vec![Candidate { variant: PLAIN, tilings: Ok(vec![Tiling::default()]) }]
+    }
+
+    fn stage(&self, rig: &mut Rig) -> Result<()> {
+        Plain::stage(self, rig)?;
+        let choice = Choice { variant: PLAIN.into(), tiling: Tiling::default() };
+        let (problem, shape) = (self.to_string(), Arc::new(()));
+        rig.plan.chosen.push(Chosen { layer: None, key: "", problem, shape, choice });
+        Ok(())
+    }
+
+    fn expected(&self, target: &Target, _: usize) -> Vec<Expected> {
+        Plain::expected(self, target)
+    }
+
+    fn preview(&self) -> Option<(Box<dyn Case>, usize)> {
+        None
+    }
 }
 
 pub struct Candidate {
@@ -256,7 +292,7 @@ fn time(rig: &Rig, replay: &mut Replay) -> Result<Timing> {
 }
 
 /// An activation and its derivative at `x`.
-fn activate(activation: crate::config::Activation, x: f64) -> (f64, f64) {
+pub fn activate(activation: crate::config::Activation, x: f64) -> (f64, f64) {
     use crate::config::Activation::*;
     let logistic = || 1.0 / (1.0 + (-x).exp());
     match activation {

@@ -7,13 +7,20 @@ use bytemuck::{Pod, Zeroable};
 use half::bf16;
 
 use crate::config::Shape;
-use crate::ops::{Arg, Clock, Plan, Replay, Slice, Target, Tensor};
+use crate::ops::{Arg, Clock, Plan, Replay, Slice, Target, Tensor, padded};
 use crate::{args, kernel};
 
 /// Values before and after every array. It keeps the alignment of the parameter arenas.
 const GUARD: usize = 256;
 /// What surrounds an output. An input is surrounded by NaN, so that a stray read shows too.
 const SENTINEL: f32 = -12288.0;
+
+/// The hash that kernels draw from.
+pub fn scramble(mut x: u32) -> u32 {
+    x = (x ^ x >> 16).wrapping_mul(0x85eb_ca6b);
+    x = (x ^ x >> 13).wrapping_mul(0xc2b2_ae35);
+    x ^ x >> 16
+}
 
 /// Uniform values that the host and `verify.cl` both work out from their index.
 #[derive(Clone, Copy, Debug)]
@@ -45,13 +52,15 @@ impl Noise {
 
     /// `index` counts along the rows, without padding.
     pub fn at(&self, index: usize) -> f64 {
-        let mut x = (index as u32).wrapping_add(self.seed.wrapping_mul(0x9e37_79b9));
-        x = (x ^ x >> 16).wrapping_mul(0x85eb_ca6b);
-        x = (x ^ x >> 13).wrapping_mul(0xc2b2_ae35);
-        x = (x ^ x >> 16) >> (32 - self.bits);
+        let key = (index as u32).wrapping_add(self.seed.wrapping_mul(0x9e37_79b9));
+        let x = scramble(key) >> (32 - self.bits);
         let unit = ((2 * x + 1) as i32 - (1 << self.bits)) as f32 / (1 << self.bits) as f32;
         let value = unit.mul_add(self.spread, self.centre);
         if self.is_bf16 { bf16::from_f32(value).to_f64() } else { value.into() }
+    }
+
+    pub fn first(&self, count: usize) -> Vec<f64> {
+        (0..count).map(|index| self.at(index)).collect()
     }
 }
 
@@ -116,6 +125,12 @@ pub struct Expected {
 }
 
 impl Expected {
+    /// Every place of an array, whose rows hold `channels` values each.
+    pub fn whole(name: &'static str, channels: usize, values: Vec<f64>, tolerance: f64) -> Self {
+        let places = (0..values.len()).map(|at| [(at / channels) as u32, (at % channels) as u32]);
+        Self { name, places: places.collect(), values, tolerance }
+    }
+
     /// The largest error of `found`, which fails if it is over the tolerance or NaN.
     pub fn compare(&self, found: impl IntoIterator<Item = f64>) -> Result<f64> {
         let finite = self.values.iter().filter(|value| value.is_finite());
@@ -166,6 +181,30 @@ impl Rig {
     /// An array that starts as `noise`. If that is poison, so is its padding.
     pub fn output(&mut self, name: &'static str, extent: Extent, noise: Noise) -> Array {
         self.array(name, extent, noise, SENTINEL)
+    }
+
+    /// [`Self::input`] as a view of a wider tensor.
+    pub fn input_view(
+        &mut self,
+        name: &'static str,
+        batch: usize,
+        shape: Shape,
+        noise: Noise,
+    ) -> Tensor {
+        let extent = Extent::pixels(batch, shape, padded(shape.channels), true);
+        self.input(name, extent, noise).tensor(batch, shape)
+    }
+
+    /// [`Self::output`] as a view of a wider tensor.
+    pub fn output_view(
+        &mut self,
+        name: &'static str,
+        batch: usize,
+        shape: Shape,
+        noise: Noise,
+    ) -> Tensor {
+        let extent = Extent::pixels(batch, shape, padded(shape.channels), true);
+        self.output(name, extent, noise).tensor(batch, shape)
     }
 
     fn array(&mut self, name: &'static str, extent: Extent, noise: Noise, guard: f32) -> Array {

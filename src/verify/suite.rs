@@ -16,7 +16,15 @@ pub fn awkward(target: &Target) -> Vec<Box<dyn Case>> {
         .chain(stems().into_iter().map(|case| Box::new(case) as _))
         .chain(norms)
         .chain(reductions().into_iter().map(|case| Box::new(case) as _))
+        .chain(plain())
         .collect()
+}
+
+/// The cases of the operations that have no variants.
+pub fn plain() -> impl Iterator<Item = Box<dyn Case>> {
+    let layers = super::layers::cases().into_iter().map(|case| Box::new(case) as _);
+    let heads = super::head::cases().into_iter().map(|case| Box::new(case) as _);
+    layers.chain(heads).chain(super::update::cases().into_iter().map(|case| Box::new(case) as _))
 }
 
 /// The passes that a convolution of this shape can have. An image needs no gradient.

@@ -1,0 +1,329 @@
+//! Whole networks against a float64 forward pass on the host, and its finite differences.
+//!
+//! A head's δ is not always a derivative, so the function differentiated is Σ δ·x over the heads'
+//! inputs x, with δ held as the device found it.
+
+use rand::{RngExt, SeedableRng};
+use rand_chacha::ChaCha8Rng;
+use trainer::config::{Activation, Config, LayerKind, Network, Node, Precision, Shape};
+use trainer::format::{BATCH_NORM_EPSILON, LayerWeights, Weights};
+use trainer::net::Arena;
+use trainer::ops::resample::Resample;
+use trainer::ops::{Clock, Truth};
+use trainer::verify::activate;
+use trainer::verify::layers::{Operation, index, place};
+
+use crate::rig::{Example, HeadState, Rig, cosine, has_bf16};
+
+/// The arrays that learn, as indices into [`LayerWeights::NAMES`].
+const LEARNT: [usize; 3] = [0, 1, 4];
+
+/// Each layer's arrays.
+type Parameters = Vec<[Vec<f64>; 5]>;
+
+fn clock() -> Clock {
+    Clock { seed: 3, step: 2, first_sample: 5, ..Clock::default() }
+}
+
+/// Channels-last values from NCHW ones.
+fn channels_last(values: &[f32], shape: Shape) -> Vec<f64> {
+    let value = |at| {
+        let [image, row, column, channel] = place(shape, at);
+        values[((image * shape.channels + channel) * shape.height + row) * shape.width + column]
+    };
+    (0..values.len()).map(|at| value(at).into()).collect()
+}
+
+/// A convolution or connected layer, before its activation.
+fn convolve(node: &Node, [biases, scales, .., weights]: &[Vec<f64>; 5], x: &[f64]) -> Vec<f64> {
+    let (shape, input, output) = (node.filters().unwrap(), node.input, node.output);
+    let (stride, padding, dilation, groups) = match &node.layer.kind {
+        LayerKind::Conv(conv) => (conv.stride, conv.padding, conv.dilation, conv.groups),
+        _ => (1, 0, 1, 1),
+    };
+    let tapped = |place: usize, tap: usize, side: usize| {
+        (place * stride + tap * dilation).checked_sub(padding * dilation).filter(|&at| at < side)
+    };
+    let (taps, fan_in) = (shape.height * shape.width, shape.fan_in());
+    let mut z = vec![0.0; x.len() / input.values() as usize * output.values() as usize];
+    for (pixel, z) in z.chunks_mut(shape.filters).enumerate() {
+        let [image, row, column, _] = place(output, pixel * shape.filters);
+        for tap in 0..taps {
+            let row = tapped(row, tap / shape.width, input.height);
+            let Some((row, column)) = row.zip(tapped(column, tap % shape.width, input.width))
+            else {
+                continue;
+            };
+            let x = &x[index(input, [image, row, column, 0])..];
+            for (filter, z) in z.iter_mut().enumerate() {
+                let x = &x[filter / (shape.filters / groups) * shape.channels..];
+                let weights = &weights[filter * fan_in + tap..];
+                (0..shape.channels).for_each(|channel| *z += x[channel] * weights[channel * taps]);
+            }
+        }
+    }
+    for (filter, bias) in biases.iter().enumerate() {
+        let own: Vec<_> = z[filter..].iter_mut().step_by(shape.filters).collect();
+        let (mut mean, mut factor, count) = (0.0, 1.0, own.len() as f64);
+        if shape.batch_norm {
+            mean = own.iter().map(|z| **z).sum::<f64>() / count;
+            let variance = own.iter().map(|z| (**z - mean).powi(2)).sum::<f64>() / count;
+            factor = scales[filter] / (variance + f64::from(BATCH_NORM_EPSILON)).sqrt();
+        }
+        own.into_iter().for_each(|z| *z = (*z - mean) * factor + bias);
+    }
+    z
+}
+
+/// The heads' inputs in training.
+fn forward(network: &Network, parameters: &Parameters, images: &[f64]) -> Vec<Vec<f64>> {
+    let (mut outputs, mut heads) = (Vec::<Vec<f64>>::new(), Vec::new());
+    let batch = images.len() / network.input.values() as usize;
+    for (layer, node) in network.nodes.iter().enumerate() {
+        let x = node.sources.first().map_or(images, |&source| &outputs[source]);
+        let mut y = vec![0.0; batch * node.output.values() as usize];
+        let mut add = |operation: Operation, term: usize| {
+            let (x, shape) = match node.sources.get(term) {
+                Some(&source) => (&outputs[source][..], network.nodes[source].output),
+                None => (images, network.input),
+            };
+            let links = operation.links(x, shape, node.output);
+            links.into_iter().for_each(|link| y[link.output] += link.weight * x[link.input]);
+        };
+        match node.layer.kind {
+            LayerKind::Conv(_) | LayerKind::Connected(_) => {
+                y = convolve(node, &parameters[layer], x)
+            }
+            LayerKind::MaxPool(pool) => add(Operation::MaxPool(pool), 0),
+            LayerKind::AvgPool => add(Operation::Resample(Resample::AvgPool), 0),
+            LayerKind::Reorg { stride } => add(Operation::Resample(Resample::Reorg { stride }), 0),
+            LayerKind::Upsample { stride, scale } => {
+                add(Operation::Resample(Resample::Upsample { stride, scale }), 0);
+            }
+            LayerKind::Dropout { probability } => {
+                add(Operation::Dropout { probability, layer, clock: clock() }, 0);
+            }
+            LayerKind::Shortcut { .. } => (0..2).for_each(|term| add(Operation::Shortcut, term)),
+            LayerKind::Route { groups, group_id, .. } => {
+                let mut to = 0;
+                for (term, &source) in node.sources.iter().enumerate() {
+                    let count = network.nodes[source].output.channels / groups;
+                    add(Operation::Copy { from: group_id * count, to, count }, term);
+                    to += count;
+                }
+            }
+            LayerKind::Softmax(_) | LayerKind::Region(_) | LayerKind::Yolo(_) => {
+                heads.push(x.to_vec())
+            }
+        }
+        let activation = match &node.layer.kind {
+            LayerKind::Conv(conv) => conv.activation,
+            LayerKind::Connected(connected) => connected.activation,
+            LayerKind::Shortcut { activation, .. } => *activation,
+            _ => Activation::Linear,
+        };
+        y.iter_mut().for_each(|y| *y = activate(activation, *y).0);
+        // Dropout works in place, unless it follows a route.
+        for before in (0..layer).rev() {
+            let [source, reader] = [before, before + 1].map(|at| &network.nodes[at].layer.kind);
+            if !matches!(reader, LayerKind::Dropout { .. })
+                || matches!(source, LayerKind::Route { .. })
+            {
+                break;
+            }
+            outputs[before].clone_from(&y);
+        }
+        outputs.push(y);
+    }
+    heads
+}
+
+/// A network with random weights and examples.
+struct Trial {
+    text: String,
+    config: Config,
+    weights: Weights,
+    examples: Vec<Example>,
+}
+
+/// `layers` is a `.cfg` with spaces for line ends. Each `HEAD` is a convolution and a yolo head.
+fn parse([width, height, batch]: [usize; 3], layers: &str, conv: &str) -> anyhow::Result<Config> {
+    let head = "[conv] filters=14 activation=linear [yolo] classes=2 num=2 anchors=3,4,7,5";
+    let net = format!("[net] width={width} height={height} channels=3 batch={batch}");
+    let text = format!("{net} {layers}").replace("HEAD", head).replace("BN", "batch_normalize=1");
+    let lines: Vec<_> = text.split_whitespace().collect();
+    let config = Config::parse(&lines.join("\n"), "x.cfg", &[format!("kernels.conv={conv}")])?;
+    config.network().map(|_| config)
+}
+
+impl Trial {
+    fn new(size: [usize; 3], layers: &str, conv: &str) -> Self {
+        let (config, mut random) =
+            (parse(size, layers, conv).unwrap(), ChaCha8Rng::seed_from_u64(1));
+        let network = config.network().unwrap();
+        let mut weights = Weights::random(&network, 1);
+        for LayerWeights { biases, scales, .. } in &mut weights.layers {
+            biases
+                .iter_mut()
+                .chain(scales)
+                .for_each(|value| *value += random.random_range(-0.3..0.3));
+        }
+        let example = |image: usize| {
+            let [x, y, w, h] = [0; 4].map(|_| random.random_range(0.1..0.9));
+            Example {
+                pixels: (0..network.input.values())
+                    .map(|_| random.random_range(-1.0..1.0))
+                    .collect(),
+                truths: vec![Truth { x, y, w, h, class: (image % network.classes) as u32 }],
+            }
+        };
+        let examples = (0..size[2]).map(example).collect();
+        Self { text: layers.into(), config, weights, examples }
+    }
+
+    /// The second of two passes, so that nothing may count on fresh memory.
+    fn run(&self, precision: Precision) -> (Vec<HeadState>, Weights) {
+        let mut rig = Rig::new(&self.config, precision, &self.weights);
+        rig.pass(&self.examples, &clock());
+        (rig.pass(&self.examples, &clock()), rig.download(Arena::Gradients))
+    }
+
+    /// Checks the heads' inputs, and each array's gradient along a random direction.
+    fn check(&self) {
+        let (network, (states, gradients)) =
+            (self.config.network().unwrap(), self.run(Precision::F32));
+        let widen = |array: &Vec<f32>| array.iter().map(|&value| f64::from(value)).collect();
+        let parameters: Parameters =
+            self.weights.layers.iter().map(|l| l.arrays().map(widen)).collect();
+        let images: Vec<_> =
+            self.examples.iter().flat_map(|e| channels_last(&e.pixels, network.input)).collect();
+        let heads = || states.iter().zip(network.nodes.iter().filter(|node| node.is_head()));
+        let inputs = heads().flat_map(|(state, node)| channels_last(&state.input, node.input));
+        for (found, wanted) in inputs.zip(forward(&network, &parameters, &images).concat()) {
+            let error = (found - wanted).abs() / (1.0 + wanted.abs());
+            assert!(error < 1e-4, "a head reads {found}, not {wanted}, in {}", self.text);
+        }
+
+        let deltas: Vec<_> =
+            heads().flat_map(|(state, node)| channels_last(&state.delta, node.input)).collect();
+        let size =
+            |array: &Vec<f32>| array.iter().map(|&g| f64::from(g).powi(2)).sum::<f64>().sqrt();
+        // An array whose terms cancel still has their rounding.
+        let floor =
+            1e-2 * gradients.layers.iter().map(|layer| size(&layer.weights)).fold(0.0, f64::max);
+        let (mut random, step) = (ChaCha8Rng::seed_from_u64(2), 1e-8);
+        for (layer, array) in
+            (0..parameters.len()).flat_map(|layer| LEARNT.map(|array| (layer, array)))
+        {
+            let gradient = gradients.layers[layer].arrays()[array];
+            if gradient.is_empty() {
+                continue;
+            }
+            let direction: Vec<f64> =
+                gradient.iter().map(|_| random.random_range(-1.0..1.0)).collect();
+            let [above, below] = [step, -step].map(|step| {
+                let mut moved = parameters.clone();
+                moved[layer][array].iter_mut().zip(&direction).for_each(|(w, d)| *w += step * d);
+                forward(&network, &moved, &images)
+                    .concat()
+                    .iter()
+                    .zip(&deltas)
+                    .map(|(x, d)| x * d)
+                    .sum::<f64>()
+            });
+            let found: f64 = gradient.iter().zip(&direction).map(|(&g, d)| f64::from(g) * d).sum();
+            let (wanted, name) = ((above - below) / (2.0 * step), LayerWeights::NAMES[array]);
+            assert!(
+                (found - wanted).abs() <= 1e-3 * (size(gradient) + floor) + 1e-5,
+                "layer {layer}'s {name} have a slope of {found}, not {wanted}, in {}",
+                self.text
+            );
+        }
+    }
+}
+
+/// Between them, every layer and activation, on sizes that suit no vector.
+const NETWORKS: [&str; 3] = [
+    "[conv] filters=6 size=3 pad=1 BN activation=leaky [maxpool] size=2 stride=2
+     [conv] filters=10 size=3 pad=1 BN activation=mish [route] layers=-1 groups=2 group_id=1
+     [conv] filters=5 size=3 pad=1 groups=5 activation=swish [route] layers=-1,-2,2
+     [maxpool] size=5 stride=1 [route] layers=-1,-2 [conv] filters=9 BN activation=leaky HEAD
+     [route] layers=8 [upsample] stride=2 [route] layers=-1,0 HEAD",
+    "[conv] filters=12 size=3 stride=2 pad=1 BN activation=leaky [dropout] probability=0.2
+     [conv] filters=7 size=3 pad=1 dilation=2 BN activation=linear [shortcut] from=-2 activation=relu
+     [conv] filters=19 activation=logistic [shortcut] from=-2 [maxpool] size=3 stride=2
+     [connected] output=11 BN activation=leaky [connected] output=5 activation=linear [softmax]",
+    "[conv] filters=8 size=3 pad=1 BN activation=leaky [conv] filters=16 BN activation=leaky
+     [route] layers=-1,-2 [conv] filters=12 groups=2 BN activation=leaky [reorg] stride=2
+     [route] layers=0 [maxpool] size=2 stride=2 [route] layers=-1,4 [maxpool] size=2 stride=1
+     [conv] filters=3 activation=linear [avgpool] [softmax]",
+];
+
+#[test]
+fn every_layer_has_its_true_gradient() {
+    NETWORKS.iter().for_each(|layers| Trial::new([10, 6, 3], layers, "auto").check());
+}
+
+/// Views, in-place layers and shared δ can meet in more ways than anyone would write down.
+#[test]
+fn random_wirings_have_their_true_gradients() {
+    let count = std::env::var("TRAINER_WIRINGS").map_or(60, |count| count.parse().unwrap());
+    for seed in 0..count {
+        let mut random = ChaCha8Rng::seed_from_u64(seed);
+        let mut any = |count: usize| random.random_range(0..count);
+        let (size, mut layers) = ([4, 2, 3], String::new());
+        let mut readable: Vec<usize> = Vec::new();
+        while readable.len() < 10 {
+            let [a, b, c] = [0; 3].map(|_| readable.iter().rev().nth(any(6)).copied().unwrap_or(0));
+            let (filters, groups) = ([8, 8, 16, 5, 12][any(5)], 1 + any(4) / 3);
+            let split = format!("groups={groups} group_id={}", any(groups));
+            let next = match any(20) {
+                0..=3 => format!("[conv] filters={filters} BN activation=leaky"),
+                4 => format!("[conv] filters={filters} activation=linear"),
+                5 => format!("[conv] filters={filters} activation=leaky"),
+                6 | 7 => format!("[route] layers={a} {split}"),
+                8..=10 => format!("[route] layers={a},{b} {split}"),
+                11 => format!("[route] layers={a},{b},{c}"),
+                12..=14 => {
+                    format!("[shortcut] from={a} activation={}", ["linear", "leaky"][any(4) / 3])
+                }
+                15 => "[dropout] probability=0.3".into(),
+                16 => format!("[maxpool] size=2 stride={}", 1 + any(2)),
+                17 => ["[upsample] stride=2", "[reorg] stride=2", "[avgpool]"][any(3)].into(),
+                18 => format!("[connected] output={filters} activation=linear"),
+                _ => format!("HEAD [route] layers={a}"),
+            };
+            let longer = format!("{layers} {next}");
+            let Ok(config) = parse(size, &longer, "naive") else { continue };
+            let last = config.network().unwrap().nodes.pop().unwrap();
+            // Batch norm over a few values magnifies rounding, and nothing here reads a head.
+            let is_touchy = next.contains("BN") && last.input.width == 1;
+            if last.output.values() <= 600
+                && !is_touchy
+                && !(layers.is_empty() && next.contains("HEAD"))
+            {
+                readable.push(config.layers.len() - 1);
+                layers = longer;
+            }
+        }
+        Trial::new(size, &format!("{layers} HEAD"), "naive").check();
+    }
+}
+
+#[test]
+fn bf16_gradients_point_where_f32_ones_do() {
+    if !has_bf16() {
+        return;
+    }
+    for layers in NETWORKS {
+        let trial = Trial::new([44, 36, 16], layers, "auto");
+        let [coarse, fine] =
+            [Precision::Bf16, Precision::F32].map(|precision| trial.run(precision).1);
+        for (layer, (coarse, fine)) in coarse.layers.iter().zip(&fine.layers).enumerate() {
+            let [a, b] =
+                [coarse, fine].map(|layer| LEARNT.map(|at| &layer.arrays()[at][..]).concat());
+            let cosine = if a.is_empty() { 1.0 } else { cosine(&a, &b) };
+            assert!(cosine >= 0.99, "layer {layer} has a cosine of {cosine} in {layers}");
+        }
+    }
+}

@@ -1,0 +1,135 @@
+//! A network on the test device, fed by hand, one mini-batch at a time.
+
+use trainer::config::{Config, Network, Precision};
+use trainer::format::Weights;
+use trainer::net::{self, Arena, Learner, Parameters, Setup};
+use trainer::opencl::test_device;
+use trainer::ops::head::{self, Head, LOSS_PARTS};
+use trainer::ops::{Batch, Clock, Plan, Replay, Target, Tensor, Truth};
+
+use crate::common::skip;
+
+const MAX_BOXES: usize = 32;
+
+/// One image in CHW order, and its labels.
+#[derive(Clone)]
+pub struct Example {
+    pub pixels: Vec<f32>,
+    pub truths: Vec<Truth>,
+}
+
+/// What a pass leaves at one head, in NCHW order.
+pub struct HeadState {
+    pub input: Vec<f32>,
+    pub delta: Vec<f32>,
+}
+
+pub struct Rig {
+    pub target: Target,
+    pub network: Network,
+    pub learner: Learner,
+}
+
+/// Whether the device trains in bf16 by default. If not, this reports the test as skipped.
+pub fn has_bf16() -> bool {
+    let config = Config::parse("[net]\nwidth=8\nheight=8\nchannels=3\n[avgpool]", "x.cfg", &[]);
+    let found = Target::new(&test_device(), &config.unwrap().kernels).unwrap().is_bf16();
+    if !found {
+        skip("it needs a GPU with bf16 tensor cores");
+    }
+    found
+}
+
+pub fn cosine(a: &[f32], b: &[f32]) -> f64 {
+    let dot = |a: &[f32], b: &[f32]| -> f64 {
+        a.iter().zip(b).map(|(&a, &b)| f64::from(a) * f64::from(b)).sum()
+    };
+    dot(a, b) / (dot(a, a) * dot(b, b)).sqrt()
+}
+
+/// Binds `plan`, keeping `tensors` for the host.
+pub fn bind(mut plan: Plan, tensors: impl IntoIterator<Item = Tensor>) -> Replay {
+    tensors.into_iter().for_each(|tensor| plan.keep(tensor.buffer));
+    Replay::new(plan).unwrap()
+}
+
+impl Rig {
+    pub fn new(config: &Config, precision: Precision, weights: &Weights) -> Self {
+        let mut kernels = config.kernels.clone();
+        kernels.precision = Some(precision);
+        let target = Target::new(&test_device(), &kernels).unwrap();
+        let network = config.network().unwrap();
+        let setup = Setup {
+            networks: std::slice::from_ref(&network),
+            train: &config.train,
+            mini_batch: config.train.batch / config.train.subdivisions.unwrap_or(1),
+            max_boxes: MAX_BOXES,
+            fresh: &vec![false; network.nodes.len()],
+        };
+        let learner = Learner::inspectable(&target, &setup).unwrap();
+        learner.parameters.upload(Arena::Values, weights).unwrap();
+        Self { target, network, learner }
+    }
+
+    fn feed(&self, examples: &[Example]) {
+        let (Batch { images, boxes, counts, .. }, queue) =
+            (&self.learner.batch, self.target.device.queue());
+        let channels = self.network.input.channels;
+        let padded = trainer::ops::padded_input(channels);
+        let mut values = Vec::new();
+        for (image, Example { pixels, truths }) in examples.iter().enumerate() {
+            let area = pixels.len() / channels;
+            let value = |at: usize| pixels.get(at % padded * area + at / padded).unwrap_or(&0.0);
+            values.extend((0..area * padded).map(value));
+            if !truths.is_empty() {
+                queue.write(boxes, image * MAX_BOXES * size_of::<Truth>(), truths).unwrap();
+            }
+            queue.write(counts, image * size_of::<u32>(), &[truths.len() as u32]).unwrap();
+        }
+        if self.target.is_bf16() {
+            let rounded: Vec<_> = values.into_iter().map(half::bf16::from_f32).collect();
+            queue.write(images, 0, &rounded).unwrap();
+        } else {
+            queue.write::<f32>(images, 0, &values).unwrap();
+        }
+    }
+
+    /// Runs forward and backward on one mini-batch.
+    pub fn pass(&mut self, examples: &[Example], clock: &Clock) -> Vec<HeadState> {
+        self.feed(examples);
+        self.learner.passes[0].run(clock).unwrap();
+        let read = |tensor| self.learner.passes[0].read_tensor(tensor).unwrap();
+        let state = |head: &Head| HeadState { input: read(head.x), delta: read(head.dx) };
+        self.learner.heads.iter().map(state).collect()
+    }
+
+    /// The cost of one head alone, given its input, on the mini-batch last passed.
+    pub fn cost(&self, layer: usize, input: &[f32], clock: &Clock) -> f32 {
+        let mut plan = Plan::new(&self.target);
+        let (batch, shape) = (&self.learner.batch, self.network.nodes[layer].input);
+        let [x, dx] = [0; 2].map(|_| plan.tensor(batch.size, shape));
+        let (truths, loss) = (batch.truths(&mut plan), plan.constant(&[0f32; LOSS_PARTS.len()]));
+        head::losses(&mut plan, &self.network, &[Head { layer, x, dx }], truths, loss).unwrap();
+        let mut replay = bind(plan, [x]);
+        replay.write_tensor(x, input).unwrap();
+        replay.run(clock).unwrap();
+        replay.read(loss).unwrap()[0]
+    }
+
+    /// Each head's input in inference, for one mini-batch.
+    pub fn infer(&self, weights: &Weights, examples: &[Example]) -> Vec<Vec<f32>> {
+        let parameters = Parameters::for_inference(&self.target, &self.network).unwrap();
+        parameters.upload(Arena::Values, weights).unwrap();
+        let mut plan = Plan::new(&self.target);
+        let images = self.learner.batch.images(&mut plan, self.network.input);
+        let heads = net::infer(&mut plan, &self.network, &parameters, images).unwrap();
+        let mut replay = bind(plan, heads.iter().map(|&(_, x)| x));
+        self.feed(examples);
+        replay.run(&Clock::default()).unwrap();
+        heads.iter().map(|&(_, x)| replay.read_tensor(x).unwrap()).collect()
+    }
+
+    pub fn download(&self, arena: Arena) -> Weights {
+        self.learner.parameters.download(arena).unwrap()
+    }
+}
