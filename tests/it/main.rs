@@ -8,6 +8,5 @@ mod export;
 mod golden;
 mod gradients;
 mod inference;
-mod inference;
 mod rig;
 mod train;
