@@ -51,10 +51,34 @@ INLINE float2 overlap(float4 a, float4 b) {
 }
 
 INLINE float iou(float4 a, float4 b) {
-    float2 sides = overlap(a, b);
-    if (!(sides.x > 0.0f && sides.y > 0.0f)) return 0.0f;
+    float2 sides = max(overlap(a, b), 0.0f);
     float both = sides.x * sides.y;
-    return both / (a.z * a.w + b.z * b.w - both);
+    return both > 0.0f ? both / (a.z * a.w + b.z * b.w - both) : 0.0f;
+}
+
+// What one pass over an image's truths tells a slot.
+typedef struct {
+    float best;      // the largest IoU with the slot's box
+    int nearest;     // the first truth that has it
+    int first, last; // every truth whose centre is within reach lies between these
+} Survey;
+
+// `reach` counts cells from the middle of the slot's. The loop has no branch, so its loads overlap.
+INLINE Survey survey(__global const Truth *truths, int count, float4 box, Slot slot, Cells cells, float reach) {
+    Survey found = {0.0f, 0, count, -1};
+    float2 grid = (float2)(cells.width, cells.height), middle = convert_float2(slot.cell) + 0.5f;
+#pragma unroll 4
+    for (int t = 0; t < count; t++) {
+        float4 truth = box_of(truths[t]);
+        float2 apart = fabs(min(max(truth.xy, 0.0f), 1.0f) * grid - middle);
+        float fit = iou(box, truth);
+        bool is_near = max(apart.x, apart.y) < reach + 0.01f;
+        found.nearest = fit > found.best ? t : found.nearest;
+        found.best = max(found.best, fit);
+        found.first = min(found.first, is_near ? t : count);
+        found.last = is_near ? t : found.last;
+    }
+    return found;
 }
 
 INLINE float shape_iou(float2 a, float2 b) { return iou((float4)(0.0f, 0.0f, a), (float4)(0.0f, 0.0f, b)); }
@@ -68,8 +92,35 @@ INLINE uint slot_number(Slot slot, Cells cells, uint first, uint slots) {
     return slot.image * slots + first + (slot.cell.y * cells.width + slot.cell.x) * cells.anchors + slot.anchor;
 }
 
+// Classes are taken eight at a time: a GPU then waits once for eight loads, and a CPU has a vector.
+#define EACH_EIGHT(first, classes) for (int first = 0; first < (classes); first += 8)
+#define EIGHT(first) ((first) + (int8)(0, 1, 2, 3, 4, 5, 6, 7))
+
+// The lanes past the last class repeat it.
+INLINE float8 load_classes(__global const stored *values, int first, int classes) {
+    int8 c = min(EIGHT(first), classes - 1);
+    return (float8)(load1(values + c.s0), load1(values + c.s1), load1(values + c.s2), load1(values + c.s3),
+                    load1(values + c.s4), load1(values + c.s5), load1(values + c.s6), load1(values + c.s7));
+}
+
+INLINE void store_classes(__global stored *values, int first, int classes, float8 eight) {
+    float lanes[8] = {eight.s0, eight.s1, eight.s2, eight.s3, eight.s4, eight.s5, eight.s6, eight.s7};
+#pragma unroll
+    for (int lane = 0; lane < 8; lane++)
+        if (first + lane < classes) store1(values + first + lane, lanes[lane]);
+}
+
+// The sum of the lanes that hold a class.
+INLINE float sum_classes(float8 eight, int first, int classes) {
+    eight = select((float8)0.0f, eight, EIGHT(first) < classes);
+    float4 four = eight.lo + eight.hi;
+    return (four.x + four.y) + (four.z + four.w);
+}
+
 INLINE float largest_score(__global const stored *scores, int classes) {
-    float largest = -INFINITY;
-    for (int c = 0; c < classes; c++) largest = fmax(largest, load1(scores + c));
-    return largest;
+    float8 eight = -INFINITY;
+#pragma unroll 2
+    EACH_EIGHT(first, classes) eight = fmax(eight, load_classes(scores, first, classes));
+    float4 four = fmax(eight.lo, eight.hi);
+    return fmax(fmax(four.x, four.y), fmax(four.z, four.w));
 }

@@ -12,19 +12,19 @@ typedef struct {
 // A slot's largest class score, and the reciprocal of the sum of exponentials relative to it.
 INLINE float2 softmax_terms(__global const stored *scores, int classes) {
     float largest = largest_score(scores, classes), sum = 0.0f;
-    for (int c = 0; c < classes; c++) sum += exp(load1(scores + c) - largest);
+    EACH_EIGHT(first, classes) sum += sum_classes(exp(load_classes(scores, first, classes) - largest), first, classes);
     return (float2)(largest, 1.0f / sum);
 }
 
-INLINE float probability(Region head, float score, float2 terms) {
-    return head.softmax ? exp(score - terms.x) * terms.y : score;
-}
+// Of one score, or a vector of them.
+#define probability(head, score, terms) (head.softmax ? exp((score) - terms.x) * terms.y : (score))
 
 // The anchor that answers for a truth of this size, in cells.
 INLINE int chosen_anchor(Region head, Cells cells, __global const float2 *anchors,
                          __global const stored *pixel, float2 size) {
     int chosen = 0;
     float best = 0.0f;
+#pragma unroll 4
     for (int anchor = 0; anchor < cells.anchors; anchor++) {
         float2 shape = anchors[anchor];
         if (!head.bias_match) shape *= exp(load_box(pixel + anchor * (5 + cells.classes)).zw);
@@ -51,32 +51,34 @@ __kernel GROUP(GROUP_SIZE, 1) void region_loss(LOSS_ARGUMENTS, SLICE(const float
         float4 raw = load_box(input), powers = exp((float4)(-raw.xy, raw.zw));
         float2 centre = 1.0f / (1.0f + powers.xy);
         float4 box = (float4)((cell + centre) / grid, powers.zw * anchor / grid);
-        float raw_object = load1(input + 4), object = logistic(raw_object), best = 0.0f;
+        float raw_object = load1(input + 4), object = logistic(raw_object);
+        Survey found = survey(truths, min(START(counts)[slot.image], max_boxes), box, slot, cells, 0.5f);
 
-        int owner = -1; // a later truth overwrites an earlier one
-        for (int t = 0, count = min(START(counts)[slot.image], max_boxes); t < count; t++) {
-            Truth truth = truths[t];
-            if (!is_usable(truth, cells)) continue;
-            best = max(best, iou(box, box_of(truth)));
-            if (lies_in(truth, slot, cells) &&
+        // A later truth overwrites an earlier one, so the slot belongs to the last that picks it.
+        int owner = found.last;
+        for (; owner >= found.first; owner--) {
+            Truth truth = truths[owner];
+            if (is_usable(truth, cells) && lies_in(truth, slot, cells) &&
                 chosen_anchor(head, cells, START(anchors), AT(x, slot.pixel, 0), box_of(truth).zw * grid) == slot.anchor)
-                owner = t;
+                break;
         }
 
         float4 target = (float4)(0.5f, 0.5f, 0.0f, 0.0f);
         float box_scale = clock.seen < PRIOR_IMAGES ? 0.01f : 0.0f;
-        float object_delta = best > head.thresh ? 0.0f : -head.noobject_scale * object;
-        if (owner >= 0) {
+        float object_delta = found.best > head.thresh ? 0.0f : -head.noobject_scale * object;
+        if (owner >= found.first) {
             Truth truth = truths[owner];
             float4 wanted = box_of(truth);
             target = (float4)(wanted.xy * grid - cell, log(wanted.zw * grid / anchor));
             box_scale = head.coord_scale;
             object_delta = head.object_scale * ((head.rescore ? iou(box, wanted) : 1.0f) - object);
             float2 terms = softmax_terms(input + 5, cells.classes);
-            for (int c = 0; c < cells.classes; c++) {
-                float class_delta = head.class_scale * ((c == truth.class) - probability(head, load1(input + 5 + c), terms));
-                store1(delta + 5 + c, class_delta);
-                cost.z += class_delta * class_delta;
+            EACH_EIGHT(first, cells.classes) {
+                float8 scores = load_classes(input + 5, first, cells.classes);
+                float8 one_hot = select((float8)0.0f, (float8)1.0f, EIGHT(first) == (int)truth.class);
+                float8 deltas = head.class_scale * (one_hot - probability(head, scores, terms));
+                store_classes(delta + 5, first, cells.classes, deltas);
+                cost.z += sum_classes(deltas * deltas, first, cells.classes);
             }
         }
         float4 box_delta = box_scale * (target - (float4)(centre, raw.zw));

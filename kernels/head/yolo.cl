@@ -38,23 +38,33 @@ INLINE float4 box_delta(Yolo head, Prediction p, float4 truth, float weight) {
     return clamp(select((float4)0.0f, delta, isfinite(delta)), -head.max_delta, head.max_delta);
 }
 
-// The first truth of a slot sets every class. A later one sets only its own, so both are wanted.
-INLINE void class_deltas(Yolo head, int classes, __global const stored *restrict scores,
-                         __global stored *restrict deltas, int class, float weight) {
-    float floor = 0.5f * head.label_smoothing;
-    if (load1(deltas + class) == 0.0f) {
-#pragma unroll 8
-        for (int c = 0; c < classes; c++) store1(deltas + c, floor - activated(head, load1(scores + c)));
-        weight *= head.cls_normalizer;
-    }
-    store1(deltas + class, weight * (1.0f - floor - activated(head, load1(scores + class))));
+// A slot's first truth gives every class the δ of an absent one, and then each truth sets its own.
+// To pass over the classes only once, the truths go first, and leave a zero as -0 to show that they
+// were there.
+INLINE void set_class(__global stored *delta, float value) { store1(delta, value == 0.0f ? -0.0f : value); }
+
+INLINE float absent_target(Yolo head) { return 0.5f * head.label_smoothing; }
+
+// Darknet takes a truth for its slot's first whenever its class has a δ of zero.
+INLINE bool starts_afresh(Yolo head, __global const stored *delta, float probability) {
+    float set = load1(delta);
+    return as_uint(set) ? set == 0.0f : probability == absent_target(head);
 }
 
-INLINE bool is_confident(Yolo head, int classes, __global const stored *scores) {
-    float largest = -INFINITY;
-#pragma unroll 8
-    for (int c = 0; c < classes; c++) largest = fmax(largest, load1(scores + c));
-    return activated(head, largest) > CONFIDENT;
+// Writes the δ of the classes that no truth set. Gives the sum of squares, and how many are over 0.
+INLINE float2 finish_classes(Yolo head, int classes, __global const stored *scores, __global stored *deltas) {
+    float2 sums = 0.0f;
+    float8 next_raw = load_classes(scores, 0, classes), next_set = load_classes(deltas, 0, classes);
+    EACH_EIGHT(first, classes) {
+        float8 raw = next_raw, set = next_set;
+        next_raw = load_classes(scores, first + 8, classes), next_set = load_classes(deltas, first + 8, classes);
+        float8 absent = absent_target(head) - (head.new_coords ? raw : logistic_value(raw));
+        float8 delta = select(absent, set, as_uint8(set) != 0);
+        store_classes(deltas, first, classes, delta);
+        sums.x += sum_classes(delta * delta, first, classes);
+        sums.y += sum_classes(select((float8)0.0f, (float8)1.0f, delta > 0.0f), first, classes);
+    }
+    return sums;
 }
 
 // Whether a slot's cell holds a truth's centre, or is one of the two `neighbours` nearest to it.
@@ -67,14 +77,14 @@ INLINE bool is_near(Yolo head, Truth truth, Slot slot, Cells cells) {
 
 // Whether the anchor numbered `own` answers for a truth of this size.
 INLINE bool answers_for(Yolo head, __global const float2 *anchors, int own, float2 size) {
-    int chosen = 0;
-    float best = 0.0f;
+    float fit = shape_iou(anchors[own], size);
+    bool is_best = true;
+#pragma unroll 3
     for (int anchor = 0; anchor < head.all_anchors; anchor++) {
-        float fit = shape_iou(anchors[anchor], size);
-        if (anchor == own && head.iou_thresh < 1.0f && fit > head.iou_thresh) return true;
-        if (fit > best) best = fit, chosen = anchor;
+        float other = shape_iou(anchors[anchor], size);
+        is_best &= anchor < own ? other < fit : anchor == own || other <= fit;
     }
-    return chosen == own;
+    return is_best || (head.iou_thresh < 1.0f && fit > head.iou_thresh);
 }
 
 // Reads   anchors of all heads, relative to the input; mask, this head's; class_weights[classes]
@@ -92,38 +102,34 @@ __kernel GROUP(GROUP_SIZE, 1) void yolo_loss(LOSS_ARGUMENTS, SLICE(const float2,
         __global const Truth *truths = START(truths) + slot.image * max_boxes;
         int own = START(mask)[slot.anchor], count = min(START(counts)[slot.image], max_boxes);
         Prediction p = predict(head, cells, slot, load_box(input), START(anchors)[own]);
-        float raw_object = load1(input + 4), object = activated(head, raw_object), best = 0.0f;
-
-        int nearest = 0, first_here = count, last_here = -1;
-        for (int t = 0; t < count; t++) {
-            Truth truth = truths[t];
-            if (!is_usable(truth, cells)) continue;
-            float fit = iou(p.box, box_of(truth));
-            if (fit > best) best = fit, nearest = t;
-            if (is_near(head, truth, slot, cells)) first_here = min(first_here, t), last_here = t;
-        }
+        float raw_object = load1(input + 4), object = activated(head, raw_object);
+        Survey found = survey(truths, count, p.box, slot, cells, head.neighbours ? 1.0f : 0.5f);
+        float best = found.best;
 
         float4 box = 0.0f;
         float object_delta = -head.obj_normalizer * object;
-        if (best > head.ignore_thresh && is_confident(head, cells.classes, input + 5))
+        if (best > head.ignore_thresh && activated(head, largest_score(input + 5, cells.classes)) > CONFIDENT)
             object_delta = head.objectness_smooth ? head.obj_normalizer * (best - object) : 0.0f;
 
         // A prediction past `truth_thresh` takes its nearest truth first, in a turn of its own.
         bool is_close = head.truth_thresh < 1.0f && best > head.truth_thresh, has_truth = false;
-        for (int t = first_here - is_close; t < first_here || t <= last_here; t++) {
-            bool by_overlap = t < first_here;
-            Truth truth = truths[by_overlap ? nearest : t];
-            if (!by_overlap && !(is_usable(truth, cells) && is_near(head, truth, slot, cells) &&
-                                 answers_for(head, START(anchors), own, box_of(truth).zw)))
+        for (int t = found.first - is_close; t < found.first || t <= found.last; t++) {
+            bool by_overlap = t < found.first;
+            Truth truth = truths[by_overlap ? found.nearest : t];
+            if (!is_usable(truth, cells)) continue;
+            if (!by_overlap && !(is_near(head, truth, slot, cells) && answers_for(head, START(anchors), own, box_of(truth).zw)))
                 continue;
-            float weight = START(class_weights)[truth.class];
+            float weight = START(class_weights)[truth.class], score = activated(head, load1(input + 5 + truth.class));
+            __global stored *class_delta = delta + 5 + truth.class;
+            bool is_first = !has_truth || starts_afresh(head, class_delta, score);
+            if (has_truth && is_first)
+                for (int c = 0; c < cells.classes; c++) store1(delta + 5 + c, 0.0f);
             has_truth = true;
+            set_class(class_delta, weight * (is_first ? head.cls_normalizer : 1.0f) * (1.0f - absent_target(head) - score));
             box += box_delta(head, p, box_of(truth), weight);
-            class_deltas(head, cells.classes, input + 5, delta + 5, truth.class, weight);
             if (by_overlap) {
                 object_delta = head.obj_normalizer * ((head.objectness_smooth ? best * best : 1.0f) - object);
-                if (head.objectness_smooth)
-                    store1(delta + 5 + truth.class, weight * (best * best - activated(head, load1(input + 5 + truth.class))));
+                if (head.objectness_smooth) set_class(class_delta, weight * (best * best - score));
                 continue;
             }
             float goal = head.rescore ? best : 1.0f;
@@ -133,14 +139,9 @@ __kernel GROUP(GROUP_SIZE, 1) void yolo_loss(LOSS_ARGUMENTS, SLICE(const float2,
         }
 
         if (has_truth) {
-            int wanted = 0;
-#pragma unroll 8
-            for (int c = 0; c < cells.classes; c++) {
-                float class_delta = load1(delta + 5 + c);
-                cost.z += class_delta * class_delta;
-                wanted += class_delta > 0.0f;
-            }
-            if (head.iou_thresh < 1.0f && wanted > 0) box /= (float)wanted;
+            float2 sums = finish_classes(head, cells.classes, input + 5, delta + 5);
+            cost.z += sums.x;
+            if (head.iou_thresh < 1.0f && sums.y > 0.0f) box /= sums.y;
             if (head.iou_loss == MSE) cost.x += squares(box);
         }
         store_slot(delta, box, object_delta);

@@ -106,13 +106,14 @@ pub fn update(
         jobs.push(Job::default()); // the record is still due
     }
     let (job_count, jobs) = (jobs.len(), plan.constant(&jobs));
-    let faults = plan.floats(job_count.min(8 * units));
     let source = kernel!("update.cl")
         .define("GROUP_SIZE", items)
         .define("OPTIMIZER", format!("{:?}", train.optimizer).to_uppercase());
 
     let Arenas { values, shadow, gradients, ref moments, average } = *arenas;
-    let args = args![gradients, jobs, job_count, faults];
+    let share = gradients.len.div_ceil(4 * units).next_multiple_of(1024);
+    let faults = plan.floats(gradients.len.div_ceil(share));
+    let args = args![gradients, gradients.len, share, faults];
     plan.launch(&source, "find_faults", Grid::linear(faults.len, items), args);
 
     let &Train { momentum, decay, beta1, beta2, epsilon, .. } = train;

@@ -76,7 +76,6 @@ impl UpdateCase {
 
     fn gradients(&self) -> Vec<f32> {
         let mut gradients: Vec<_> = (0..LEN).map(|at| Noise::new(6).at(at) as f32).collect();
-        gradients[300] = f32::NAN; // in a gap, so no fault
         self.fault.into_iter().for_each(|(at, value)| gradients[at] = value);
         gradients
     }

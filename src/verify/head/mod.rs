@@ -75,7 +75,8 @@ pub(super) fn cases() -> Vec<HeadCase> {
         change(&mut yolo);
         LayerKind::Yolo(yolo)
     };
-    let yolos: [(_, fn(&mut Yolo)); 9] = [
+    let yolos: [(_, fn(&mut Yolo)); 10] = [
+        ("yolo saturated", |y| y.new_coords = true),
         ("yolo mse", |_| {}),
         ("yolo mse new_coords", |y| (y.new_coords, y.label_smoothing) = (true, 0.1)),
         ("yolo iou", |y| y.iou_loss = IouLoss::Iou),
@@ -91,7 +92,7 @@ pub(super) fn cases() -> Vec<HeadCase> {
         case("softmax groups", softmax(3, 2.0, 0.1), [1, 1], 6),
         case("region", LayerKind::Region(usual), [7, 5], 20),
         HeadCase { seen: 12_799, ..case("region early", LayerKind::Region(region), [5, 3], 1) },
-        case("yolo", yolo(|y| y.mask = vec![4]), [1, 1], 80),
+        case("yolo", yolo(|y| y.mask = vec![4]), [1, 1], 83),
     ];
     cases.extend(yolos.map(|(label, change)| case(label, yolo(change), [7, 5], 3)));
     cases
@@ -126,11 +127,13 @@ fn classify(head: &Softmax, x: &[f64], truth: Option<&Truth>) -> Outcome {
 
 impl HeadCase {
     fn noise(&self, target: &Target) -> Noise {
-        let (centre, spread) = match &self.kind {
-            LayerKind::Yolo(yolo) if yolo.new_coords => (0.4, 0.39),
-            _ => (-0.5, 1.5),
+        let (bits, centre, spread) = match &self.kind {
+            // Probabilities of exactly 0.25 and 1, so that a present class can have a δ of zero.
+            LayerKind::Yolo(_) if self.label.contains("saturated") => (1, 0.625, 0.75),
+            LayerKind::Yolo(yolo) if yolo.new_coords => (23, 0.4, 0.39),
+            _ => (23, -0.5, 1.5),
         };
-        Noise { centre, spread, ..Noise::stored(target, 1) }
+        Noise { bits, centre, spread, ..Noise::stored(target, 1) }
     }
 
     /// `[images][MAX_BOXES]`, with one on the far edge and one without area.
