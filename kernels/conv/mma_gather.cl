@@ -76,11 +76,11 @@ INLINE void load_step(const Operands *o, Geometry g, int step, __local uint4 *st
         }
     }
 #else
+    int filters = k < o->length ? o->channels : 0;
     UNROLL for (int first = 0; first < TILE_N; first += ROWS_AT_ONCE) {
         int row = first + item / ROW_ITEMS, filter = o->first_channel + row;
         if (ROWS_AT_ONCE > TILE_N && row >= TILE_N) break;
-        copy_to_tile(stage + A_CHUNKS, TILE_K, row, column, PIECE, o->w + ((uint)filter * o->length + k),
-                     (k < o->length) & (filter < o->channels));
+        copy_to_tile(stage + A_CHUNKS, TILE_K, row, column, PIECE, o->w + ((uint)filter * o->length + k), filter < filters);
     }
 #endif
 }
