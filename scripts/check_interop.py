@@ -46,6 +46,12 @@ NETWORKS = {
         {type="reorg", stride=3}, {type="route", layers=[-1, 5], groups=3, group_id=2},
         {type="conv"}, {type="region", anchors=[1, 2, 3, 2], softmax=false}""",
     ),
+    "residual": (
+        "classifier",
+        False,
+        """{type="conv", filters=5}, {type="conv", filters=9, stride=2}, {type="shortcut", from=0},
+        {type="connected"}, {type="softmax"}""",
+    ),
     "connected": (
         "classifier",
         False,

@@ -104,7 +104,8 @@ impl Place<'_> {
         self.ensure(holds, key, message).map_err(|misfit| Misfit { from_size: true, ..misfit })
     }
 
-    /// The layers read, which must all be as wide and as high as each other.
+    /// The layers read, which must all be as wide and as high as each other. Only a shortcut's
+    /// `from` may be a whole number of times larger, as in a ResNet.
     fn sources(&self, network: &Network) -> Result<Vec<usize>, Misfit> {
         let (key, listed) = match &self.config.layers[self.index].kind {
             LayerKind::Route { layers, .. } => ("layers", layers.clone()),
@@ -121,12 +122,17 @@ impl Place<'_> {
         }
         for pair in sources.windows(2) {
             let [a, b] = [0, 1].map(|side| network.nodes[pair[side]].output);
-            self.ensure_size((a.width, a.height) == (b.width, b.height), key, || {
-                format!(
-                    "joins layer {} ({a}) and layer {} ({b}), whose sizes differ",
-                    pair[0], pair[1]
-                )
-            })?;
+            let step = if key == "from" { (b.width / a.width).max(1) } else { 1 };
+            self.ensure_size(
+                (a.width * step, a.height * step) == (b.width, b.height),
+                key,
+                || {
+                    format!(
+                        "joins layer {} ({a}) and layer {} ({b}), whose sizes differ",
+                        pair[0], pair[1]
+                    )
+                },
+            )?;
         }
         Ok(sources)
     }

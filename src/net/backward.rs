@@ -8,10 +8,10 @@ use super::forward::{After, Forward, Trace, enter, resample};
 use super::wiring::{Tensors, Wiring};
 use crate::config::{Activation, LayerKind};
 use crate::ops::conv::{Conv, Pass};
+use crate::ops::dropout::Dropout;
 use crate::ops::head::{self, Head, LOSS_PARTS};
 use crate::ops::{
-    BufferId, Phase, Plan, Slice, Tensor, Truths, activation, batchnorm, channels, dropout, pool,
-    shortcut,
+    BufferId, Phase, Plan, Slice, Tensor, Truths, activation, batchnorm, channels, pool, shortcut,
 };
 
 /// Adds the heads' losses and the gradients of all but the first `frozen` layers.
@@ -178,7 +178,7 @@ impl Backward<'_> {
             }
             (_, None) => {}
             (&LayerKind::Dropout { probability }, Some(source)) => {
-                dropout::apply(plan, probability, dy);
+                Dropout { layer, probability }.apply(plan, dy, None, dy);
                 if self.deltas.tensors.get(plan, wiring, source) != dy {
                     self.deltas.add(plan, (dy, 0), source, 0, dy.channels);
                 }
@@ -207,14 +207,19 @@ impl Backward<'_> {
                 Trace::Conv { after: After::BatchNorm(..), .. }
             );
         let taken = self.wanted[from] && previous != from && self.deltas.adopt(from, dy);
+        let dropout = self.forward.wiring.dropout_into_shortcut(previous);
         let shared = self.wanted[previous]
             && previous != from
+            && dropout.is_none()
             && (only_reads || !taken)
             && self.deltas.adopt(previous, dy);
         for (term, done) in [(previous, shared), (from, taken)] {
             if self.wanted[term] && !done {
                 let (dx, accumulate) = self.deltas.claim(plan, term);
-                shortcut::backward(plan, dy, dx, accumulate);
+                match dropout.filter(|_| term == previous) {
+                    Some(dropout) => dropout.apply(plan, dy, accumulate.then_some(dx), dx),
+                    None => shortcut::backward(plan, dy, dx, accumulate),
+                }
             }
         }
     }

@@ -8,9 +8,10 @@ use super::wiring::{Home, Tensors, Wiring};
 use crate::config::{Activation, LayerKind, Network, Node};
 use crate::ops::batchnorm::{self, BatchNorm, Saved};
 use crate::ops::conv::{Conv, Pass};
+use crate::ops::dropout::Dropout;
 use crate::ops::resample::Resample;
 use crate::ops::stem::{self, Shift, Stem};
-use crate::ops::{Plan, Slice, Tensor, activation, channels, dropout, head, pool, shortcut};
+use crate::ops::{Plan, Slice, Tensor, activation, channels, head, pool, shortcut};
 
 /// Adds the forward pass to `plan`, and returns each head's layer and input.
 /// `parameters` are [`Parameters::for_inference`].
@@ -34,7 +35,7 @@ pub(super) struct Training<'a> {
 /// What a layer leaves for the backward pass.
 pub(super) enum Trace {
     Nothing,
-    /// The layer before did this one's work too.
+    /// A neighbouring layer does this one's work too.
     Fused,
     Conv {
         conv: Conv,
@@ -155,7 +156,10 @@ impl<'a> Forward<'a> {
                 } else {
                     plan.tensor(y.batch, y.shape())
                 };
-                shortcut::forward(plan, x, from, sum);
+                match self.training.and(self.wiring.dropout_into_shortcut(layer - 1)) {
+                    Some(dropout) => dropout.apply(plan, x, Some(from), sum),
+                    None => shortcut::forward(plan, x, from, sum),
+                }
                 if sum != y {
                     activation::forward(plan, activation, sum, y);
                     return Ok(Trace::Activation(activation, sum));
@@ -167,12 +171,14 @@ impl<'a> Forward<'a> {
                     channels::copy(plan, (source, part.from), (y, part.to), part.count, false);
                 }
             }
+            LayerKind::Dropout { .. } if self.wiring.dropout_into_shortcut(layer).is_some() => {
+                return Ok(Trace::Fused);
+            }
             LayerKind::Dropout { probability } => {
-                if x != y {
-                    channels::copy(plan, (x, 0), (y, 0), x.channels, false);
-                }
                 if self.training.is_some() {
-                    dropout::apply(plan, probability, y);
+                    Dropout { layer, probability }.apply(plan, x, None, y);
+                } else if x != y {
+                    channels::copy(plan, (x, 0), (y, 0), x.channels, false);
                 }
             }
             LayerKind::AvgPool | LayerKind::Upsample { .. } | LayerKind::Reorg { .. } => {

@@ -1,6 +1,7 @@
 //! Decides which layers' outputs are views of others, so that routes cost no copies.
 
 use crate::config::{LayerKind, Network, Node};
+use crate::ops::dropout::Dropout;
 use crate::ops::{Plan, Tensor};
 
 /// Where a layer's output lies. Its δ lies in the same way.
@@ -94,6 +95,18 @@ impl<'a> Wiring<'a> {
             }
             Home::Within { .. } => None,
         }
+    }
+
+    /// The dropout at `layer`, if nothing sees it but a shortcut that can apply it while adding.
+    pub fn dropout_into_shortcut(&self, layer: usize) -> Option<Dropout> {
+        let [source, node, next] =
+            self.network.nodes.get(layer.checked_sub(1)?..)?.first_chunk()?;
+        let LayerKind::Dropout { probability } = node.layer.kind else { return None };
+        let fuses = source.filters().is_some()
+            && self.readers[layer - 1..=layer] == [1, 1]
+            && matches!(next.layer.kind, LayerKind::Shortcut { .. })
+            && self.network.nodes[next.sources[1]].output == node.output;
+        fuses.then_some(Dropout { layer, probability })
     }
 
     /// Whether `layer` feeds only a 2x2 max pool that tiles it exactly.

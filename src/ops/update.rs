@@ -94,7 +94,7 @@ pub fn update(
     segments: &[Segment],
     ring: Slice,
 ) -> Result<()> {
-    let (items, units) = (plan.target.team_size(), plan.target.info().compute_units as usize);
+    let (items, units) = (plan.target.team_size(), plan.target.info().compute_units);
     let total: usize = segments.iter().map(|segment| segment.len).sum();
     let longest = if plan.target.is_cpu() {
         16_384

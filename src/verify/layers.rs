@@ -8,8 +8,9 @@ use anyhow::Result;
 use super::rig::{Noise, scramble};
 use super::{Expected, Plain, Rig, activate, tolerances};
 use crate::config::{Activation, MaxPool, Shape};
+use crate::ops::dropout::Dropout;
 use crate::ops::resample::Resample;
-use crate::ops::{Clock, Target, activation, channels, dropout, padded, pool, shortcut};
+use crate::ops::{Clock, Target, activation, channels, padded, pool, shortcut};
 
 #[derive(Clone, Copy, Debug)]
 pub enum Operation {
@@ -22,11 +23,7 @@ pub enum Operation {
         to: usize,
         count: usize,
     },
-    Dropout {
-        probability: f32,
-        layer: usize,
-        clock: Clock,
-    },
+    Dropout(Dropout, Clock),
     Activation(Activation),
 }
 
@@ -102,7 +99,7 @@ impl Operation {
                     link(at(row, column, channel - to + from), 1.0);
                 }
                 Self::Shortcut | Self::Copy { .. } => {}
-                Self::Dropout { probability, layer, clock } => {
+                Self::Dropout(Dropout { layer, probability }, clock) => {
                     let place = (row * to.width + column) * padded(to.channels) + channel;
                     let share = f64::from(draw(clock, layer, image, place)) / 2f64.powi(32);
                     if share >= probability.into() {
@@ -153,7 +150,7 @@ pub(super) fn cases() -> Vec<LayerCase> {
         (copy(8, 16, 21), [5, 3, 29], [5, 3, 37]),
         (copy(3, 5, 18), [4, 3, 25], [4, 3, 30]),
         (copy(1, 8, 11), [1, 1, 13], [1, 1, 19]),
-        (Operation::Dropout { probability: 0.3, layer: 4, clock }, [7, 3, 13], [7, 3, 13]),
+        (Operation::Dropout(Dropout { layer: 4, probability: 0.3 }, clock), [7, 3, 13], [7, 3, 13]),
         (Operation::Activation(Activation::Logistic), [3, 5, 11], [3, 5, 11]),
         (Operation::Activation(Activation::Swish), [2, 3, 16], [2, 3, 16]),
     ];
@@ -163,22 +160,19 @@ pub(super) fn cases() -> Vec<LayerCase> {
         let case =
             LayerCase { operation, input: shape(input), output: shape(output), accumulate: false };
         cases.push(case);
-        cases.extend((!case.is_in_place()).then_some(LayerCase { accumulate: true, ..case }));
+        let can_add = !matches!(operation, Operation::Activation(_));
+        cases.extend(can_add.then_some(LayerCase { accumulate: true, ..case }));
     }
     cases
 }
 
 impl LayerCase {
-    fn is_in_place(&self) -> bool {
-        matches!(self.operation, Operation::Dropout { .. } | Operation::Activation(_))
-    }
-
     /// What x, y, dy and dx start as. x is coarse, so that a pool's contests have ties.
     fn noises(&self, target: &Target) -> [Noise; 4] {
         let [x, y, dy, dx] = [1, 2, 3, 4].map(|seed| Noise::stored(target, seed));
         let x = Noise { bits: 5, spread: 4.0, ..x };
         match self.operation {
-            Operation::Dropout { .. } => [x, x, dy, dy],
+            Operation::Dropout(..) => [x, x, dy, dx.or_poison(self.accumulate)],
             Operation::Activation(_) => [x, y.or_poison(false), dy, x],
             Operation::Copy { .. } => [x, y, dy, dx],
             _ => [x, y.or_poison(false), dy, dx.or_poison(self.accumulate)],
@@ -195,7 +189,7 @@ impl Display for LayerCase {
             Operation::Resample(Resample::Reorg { .. }) => write!(f, "reorg"),
             Operation::Shortcut => write!(f, "shortcut"),
             Operation::Copy { .. } => write!(f, "route"),
-            Operation::Dropout { .. } => write!(f, "dropout"),
+            Operation::Dropout(..) => write!(f, "dropout"),
             Operation::Activation(activation) => write!(f, "activation {}", activation.name()),
         }?;
         write!(
@@ -219,8 +213,8 @@ impl Plain for LayerCase {
             rig.input_view("dy", BATCH, self.output, dy),
             rig.output_view("y", BATCH, self.output, y),
         );
-        if let Operation::Dropout { layer, clock, .. } = self.operation {
-            (rig.plan.layer, rig.clock) = (Some(layer), clock);
+        if let Operation::Dropout(_, clock) = self.operation {
+            rig.clock = clock;
         }
         rig.operation(|plan| {
             match self.operation {
@@ -240,10 +234,9 @@ impl Plain for LayerCase {
                     channels::copy(plan, (x, from), (y, to), count, false);
                     channels::copy(plan, (dy, to), (dx, from), count, accumulate);
                 }
-                Operation::Dropout { probability, .. } => {
-                    [y, dx]
-                        .into_iter()
-                        .for_each(|values| dropout::apply(plan, probability, values));
+                Operation::Dropout(dropout, _) => {
+                    dropout.apply(plan, y, None, y);
+                    dropout.apply(plan, dy, accumulate.then_some(dx), dx);
                 }
                 Operation::Activation(kind) => {
                     activation::forward(plan, kind, x, y);

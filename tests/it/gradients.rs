@@ -8,6 +8,7 @@ use rand_chacha::ChaCha8Rng;
 use trainer::config::{Activation, Config, LayerKind, Network, Node, Precision, Shape};
 use trainer::format::{BATCH_NORM_EPSILON, LayerWeights, Weights};
 use trainer::net::Arena;
+use trainer::ops::dropout::Dropout;
 use trainer::ops::resample::Resample;
 use trainer::ops::{Clock, Truth};
 use trainer::verify::activate;
@@ -101,7 +102,7 @@ fn forward(network: &Network, parameters: &Parameters, images: &[f64]) -> Vec<Ve
                 add(Operation::Resample(Resample::Upsample { stride, scale }), 0);
             }
             LayerKind::Dropout { probability } => {
-                add(Operation::Dropout { probability, layer, clock: clock() }, 0);
+                add(Operation::Dropout(Dropout { layer, probability }, clock()), 0);
             }
             LayerKind::Shortcut { .. } => (0..2).for_each(|term| add(Operation::Shortcut, term)),
             LayerKind::Route { groups, group_id, .. } => {
@@ -256,6 +257,7 @@ const NETWORKS: [&str; 3] = [
     "[conv] filters=8 size=3 pad=1 BN activation=leaky [conv] filters=16 BN activation=leaky
      [route] layers=-1,-2 [conv] filters=12 groups=2 BN activation=leaky [reorg] stride=2
      [route] layers=0 [maxpool] size=2 stride=2 [route] layers=-1,4 [maxpool] size=2 stride=1
+     [conv] filters=8 BN activation=linear [dropout] [shortcut] from=6 [shortcut] from=2
      [conv] filters=3 activation=linear [avgpool] [softmax]",
 ];
 
@@ -277,7 +279,7 @@ fn random_wirings_have_their_true_gradients() {
             let [a, b, c] = [0; 3].map(|_| readable.iter().rev().nth(any(6)).copied().unwrap_or(0));
             let (filters, groups) = ([8, 8, 16, 5, 12][any(5)], 1 + any(4) / 3);
             let split = format!("groups={groups} group_id={}", any(groups));
-            let next = match any(20) {
+            let next = match any(22) {
                 0..=3 => format!("[conv] filters={filters} BN activation=leaky"),
                 4 => format!("[conv] filters={filters} activation=linear"),
                 5 => format!("[conv] filters={filters} activation=leaky"),
@@ -291,6 +293,9 @@ fn random_wirings_have_their_true_gradients() {
                 16 => format!("[maxpool] size=2 stride={}", 1 + any(2)),
                 17 => ["[upsample] stride=2", "[reorg] stride=2", "[avgpool]"][any(3)].into(),
                 18 => format!("[connected] output={filters} activation=linear"),
+                19 | 20 => format!(
+                    "[conv] filters={filters} activation=linear [dropout] [shortcut] from={a}"
+                ),
                 _ => format!("HEAD [route] layers={a}"),
             };
             let longer = format!("{layers} {next}");

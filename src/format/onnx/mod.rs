@@ -235,6 +235,10 @@ impl Graph {
             }
             LayerKind::Shortcut { activation, .. } => {
                 let (other, theirs) = (sources[1].0, sources[1].1.channels);
+                let step = sources[1].1.width / width;
+                let window = vec![ints("kernel_shape", &[1, 1]), ints("strides", &[step, step])];
+                let sampled = (step > 1).then(|| self.op("MaxPool", &[other], window));
+                let other = sampled.as_deref().unwrap_or(other);
                 let other = if theirs > channels {
                     self.slice(other, 1, 0..channels)
                 } else if theirs < channels {
