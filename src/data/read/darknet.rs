@@ -6,10 +6,10 @@ use std::path::{Path, PathBuf};
 use anyhow::{Result, bail};
 use rayon::prelude::*;
 
-use super::{Entry, Query, Source, is_split, numbered, yolo};
+use super::{Entry, Label, Query, Source, is_split, numbered, yolo};
 use crate::data::files::{self, Listed, MAX_CLASSES, SMALL_FILE};
 use crate::data::problem::quote;
-use crate::data::{Problem, Task};
+use crate::data::{Level, Problem, Task};
 
 /// The `key = value` lines of a `.data` file.
 #[derive(Debug)]
@@ -109,7 +109,8 @@ pub(super) fn read(path: &Path, query: Query) -> Result<Source, Problem> {
         true => entries(data.existing(train.unwrap_or("train"))?)?,
         false => Vec::new(),
     };
-    let valid = match valid.map(|key| data.existing(key)) {
+    let has_difficult = valid == Some("valid") && data.get("difficult").is_some() && !classifies;
+    let mut valid = match valid.map(|key| data.existing(key)) {
         // Darknet trains without reading this list, so projects often name one that they lack.
         Some(Err(missing)) if query.train && query.valid_split.is_none() => {
             let message = format!("{}; there will be no validation", missing.message);
@@ -119,8 +120,28 @@ pub(super) fn read(path: &Path, query: Query) -> Result<Source, Problem> {
         Some(list) => entries(list?)?,
         None => Vec::new(),
     };
+    if has_difficult && !valid.is_empty() {
+        add_difficult(&mut valid, &data.existing("difficult")?)?;
+    }
     let (format, valid) = ("Darknet", Some(valid));
     Ok(Source { format, classifies, classes, train, valid, problems, ..Source::default() })
+}
+
+/// Each line of `list` is an imaginary image beside the validation image of that line, whose label
+/// file holds the real one's difficult objects.
+fn add_difficult(valid: &mut [Entry], list: &Path) -> Result<(), Problem> {
+    let listed = files::listed(list, &[])?;
+    if listed.len() != valid.len() {
+        let message = format!("has {} lines, and `valid` has {}", listed.len(), valid.len());
+        return Err(Problem::error(list, None, message));
+    }
+    valid.par_iter_mut().zip(listed).for_each(|(entry, Listed { image, .. })| {
+        let twin = yolo::entry(entry.image.with_file_name(image.file_name().unwrap_or_default()));
+        let difficult = |label| Label { difficult: true, line: None, ..label };
+        entry.labels.extend(twin.labels.into_iter().map(difficult));
+        entry.problems.extend(twin.problems.into_iter().filter(|p| p.level == Level::Error));
+    });
+    Ok(())
 }
 
 /// Gives each image the class whose name occurs in its path.

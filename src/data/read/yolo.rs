@@ -24,7 +24,7 @@ pub(super) fn listed_entries(list: &Path, bases: &[PathBuf]) -> Result<Vec<Entry
     Ok(files::listed(list, bases)?.into_par_iter().map(entry).collect())
 }
 
-fn entry(image: PathBuf) -> Entry {
+pub(super) fn entry(image: PathBuf) -> Entry {
     let usual = label_paths(&image);
     let mut long_name = image.file_name().unwrap_or_default().to_owned();
     long_name.push(".txt");

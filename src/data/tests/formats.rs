@@ -165,6 +165,16 @@ fn every_layout_gives_the_same_data_whatever_junk_lies_about() {
 }
 
 #[test]
+fn darknets_difficult_list_marks_validation_objects() {
+    let folder = project(&["0 0.5 0.5 0.2 0.2"; 2]);
+    folder.file("x.data", "valid=all.list\nnames=x.names\ndifficult=hard.list");
+    folder.file("hard.list", "hard_0.png\nhard_1.png").file("hard_1.txt", "1 0.2 0.2 0.1 0.1");
+    let valid = folder.check_with("x.data", Data::default(), VALID).accept().unwrap().valid;
+    let marks = |sample: &Sample| Vec::from_iter(sample.objects.iter().map(|o| o.difficult));
+    assert_eq!([marks(&valid[0]), marks(&valid[1])], [vec![false], vec![false, true]]);
+}
+
+#[test]
 fn coco_keeps_its_ids_and_crowds() {
     let folder = Folder::new();
     folder
