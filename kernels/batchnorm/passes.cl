@@ -4,6 +4,7 @@
 // Defines  ACTIVATION
 //          POOL    1 if a 2x2 max pool follows
 //          RISING  1 if the activation never falls, so that its input decides the pool's winner
+//          LIFTS_ZERO  1 if the activation of zero is not zero
 // Matches  serial.cl
 
 #define CELLS (POOL ? 4 : 1)
@@ -47,17 +48,15 @@ KERNEL batchnorm_forward(CONST_TENSOR(z), uint width, TENSOR(y), TENSOR(winners)
         } else {
             s = get_statistics(START(statistics) + share.channel, w.padded);
         }
-        // The padding stays zero even where the activation of zero is not.
         const float order[16] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
         floats channel = PASTE(vload, WIDTH)(0, order) + (float)share.channel;
-        bool masked = ACTIVATE(0.0f) != 0.0f;
         EACH_ROUND(pixel, share, WINDOWS) {
             floats values[WINDOWS][CELLS];
             EACH(u, WINDOWS) EACH(cell, CELLS)
                 values[u][cell] = LOAD(AT(z, cell_pixel(nth(w, share, pixel, u), cell, width), share.channel));
             EACH(u, WINDOWS) {
                 floats best = winner(values[u], s).a, x = normalise(best, s), out = ACTIVATE(x);
-                if (masked) out = select((floats)0.0f, out, channel < (float)w.channels);
+                if (LIFTS_ZERO) out = select((floats)0.0f, out, channel < (float)w.channels);
                 if (inside(share, pixel, u)) {
                     STORE(AT(y, nth(w, share, pixel, u), share.channel), out);
                     if (POOL) STORE(AT(winners, nth(w, share, pixel, u), share.channel), best);

@@ -48,6 +48,10 @@ impl DeviceInfo {
 
     fn query(index: usize, platform: &Platform, handle: device::Device) -> opencl3::Result<Self> {
         let kind = match handle.dev_type()? {
+            // A simulator claims to be both. It gets the kernels for GPUs, and never preference.
+            bits if bits & CL_DEVICE_TYPE_CPU != 0 && bits & CL_DEVICE_TYPE_GPU != 0 => {
+                DeviceKind::Other
+            }
             bits if bits & CL_DEVICE_TYPE_CPU != 0 => DeviceKind::Cpu,
             bits if bits & CL_DEVICE_TYPE_GPU == 0 => DeviceKind::Other,
             _ if handle.host_unified_memory().unwrap_or(false) => DeviceKind::IntegratedGpu,

@@ -157,7 +157,7 @@ fn open(name: &str, nth: usize, kernels: &Kernels) -> Result<Target> {
     if name == "auto" && !info.is_gpu() {
         log::info!("There is no GPU, so the CPU will train. {GPU_DRIVER_HINT}");
     }
-    Target::new(&Device::open(info)?, kernels)
+    crate::tune::target(&Device::open(info)?, kernels)
 }
 
 fn join<T>(thread: ScopedJoinHandle<T>) -> T {

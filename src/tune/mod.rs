@@ -6,6 +6,8 @@ mod first_use;
 mod peak;
 mod search;
 pub mod step;
+#[cfg(test)]
+mod tests;
 
 use std::sync::Arc;
 

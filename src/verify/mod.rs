@@ -14,7 +14,7 @@ mod rig;
 mod stem;
 pub mod suite;
 #[cfg(test)]
-mod tests;
+pub(crate) mod tests;
 mod update;
 
 use std::fmt::Display;

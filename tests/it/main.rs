@@ -10,3 +10,4 @@ mod gradients;
 mod inference;
 mod rig;
 mod train;
+mod variants;

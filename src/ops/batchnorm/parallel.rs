@@ -113,6 +113,7 @@ impl BatchNorm {
         kernel!("batchnorm/formulas.cl", "batchnorm/walk.cl", "batchnorm/passes.cl")
             .activation(self.activation)
             .flag("POOL", self.pool)
+            .flag("LIFTS_ZERO", self.activation == Activation::Logistic)
             .flag("RISING", !matches!(self.activation, Activation::Swish | Activation::Mish))
     }
 
