@@ -42,8 +42,8 @@ KERNEL batchnorm_forward(CONST_TENSOR(z), uint width, TENSOR(y), TENSOR(winners)
     SCRATCH;
     EACH_SHARE(share, w) {
         Statistics s;
+        Pair merged = merge_moments(START(moments), parts, count, w, share, scratch);
         if (ITEMS > 1 && parts > 0) {
-            Pair merged = merge_moments(START(moments), parts, count, w, share, scratch);
             s = FINISH_STATISTICS(merged.a, merged.b, share.channel, w.padded, LEADS(share));
         } else {
             s = get_statistics(START(statistics) + share.channel, w.padded);
@@ -130,9 +130,8 @@ KERNEL batchnorm_backward(TENSOR(z), uint width, CONST_TENSOR(dy), SLICE(const f
     SCRATCH;
     EACH_SHARE(share, w) {
         Statistics s = get_statistics(START(statistics) + share.channel, w.padded);
-        Pair factors;
+        Pair factors, sums = merge_parts(START(partials), parts, w, share, scratch);
         if (ITEMS > 1 && parts > 0) {
-            Pair sums = merge_parts(START(partials), parts, w, share, scratch);
             factors = FINISH_SUMS(sums, s, share.channel, w.padded, LEADS(share));
         } else {
             factors = get_pair(START(coefficients) + share.channel, w.padded);

@@ -3,18 +3,20 @@
 // Each group writes one part. The kernel that needs the total adds the parts up itself where they
 // are few, and otherwise a small launch goes between.
 
-// Sums of the deviations from `origin`, and of their squares.
-INLINE Pair deviations(CONST_TENSOR(z), floats origin, Walk w, Share share, uint pixel) {
+// Sums of the deviations from `origin + centre`, and of their squares. The two are kept apart, as
+// a small centre would be lost beside a large origin.
+INLINE Pair deviations(CONST_TENSOR(z), floats origin, floats centre, Walk w, Share share, uint pixel) {
     floats values[UNROLL];
     EACH(u, UNROLL) values[u] = LOAD(AT(z, nth(w, share, pixel, u), share.channel));
     Pair sums = {(floats)0.0f, (floats)0.0f};
     EACH(u, UNROLL) {
-        floats apart = inside(share, pixel, u) ? values[u] - origin : (floats)0.0f;
+        floats apart = inside(share, pixel, u) ? values[u] - origin - centre : (floats)0.0f;
         sums.a += apart, sums.b = fma(apart, apart, sums.b);
     }
     return sums;
 }
-#define DEVIATIONS(origin) deviations(z_base, z_offset, z_stride, origin, w, share, pixel)
+#define DEVIATIONS(origin, centre) \
+    deviations(z_base, z_offset, z_stride, (floats)(origin), (floats)(centre), w, share, pixel)
 
 INLINE float round_size(Share share, uint pixel) {
     float size = 0.0f;
@@ -31,7 +33,7 @@ KERNEL fast_mean(CONST_TENSOR(z), SLICE(float, partials), Walk w) {
     EACH_SHARE(share, w) {
         floats origin = LOAD(AT(z, 0, share.channel));
         Pair sums = {(floats)0.0f, (floats)0.0f};
-        EACH_ROUND(pixel, share, UNROLL) sums.a += DEVIATIONS(origin).a;
+        EACH_ROUND(pixel, share, UNROLL) sums.a += DEVIATIONS(origin, 0.0f).a;
         put_part(START(partials), group_total(sums, w, scratch), w, share);
     }
 }
@@ -47,7 +49,7 @@ KERNEL fast_variance(CONST_TENSOR(z), SLICE(const float, partials), uint parts,
         floats total = merge_parts(START(partials), parts, w, share, scratch).a;
         floats mean = LOAD(AT(z, 0, share.channel)) + total * (1.0f / w.pixels);
         Pair sums = {(floats)0.0f, (floats)0.0f};
-        EACH_ROUND(pixel, share, UNROLL) sums.a += round_size(share, pixel), sums.b += DEVIATIONS(mean).b;
+        EACH_ROUND(pixel, share, UNROLL) sums.a += round_size(share, pixel), sums.b += DEVIATIONS(mean, 0.0f).b;
         sums = group_total(sums, w, scratch);
         __global float *to = START(moments) + PART * 3 * w.padded + share.channel;
         if (share.writes) {
@@ -62,17 +64,18 @@ KERNEL fast_variance(CONST_TENSOR(z), SLICE(const float, partials), uint parts,
 // Writes   moments[parts][3][padded]
 //
 // Tracks deviations from a running mean, because subtracting the squared mean from the mean square
-// loses a small variance under a large offset. The mean moves once a round.
+// loses a small variance under a large offset. The mean moves once a round, and until the end it is
+// measured from the first pixel, so that late, small moves are not rounded away.
 KERNEL welford_moments(CONST_TENSOR(z), SLICE(float, moments), Walk w) {
     SCRATCH;
     EACH_SHARE(share, w) {
         __global float *to = START(moments) + PART * 3 * w.padded + share.channel;
         float count = 0.0f;
-        floats mean = 0.0f, squares = 0.0f;
+        floats origin = LOAD(AT(z, 0, share.channel)), mean = 0.0f, squares = 0.0f;
         if (share.resumes) count = *to, mean = get(to + w.padded), squares = get(to + 2 * w.padded);
-        else if (share.first < share.end) mean = LOAD(AT(z, place(w, share.first), share.channel));
+        else if (share.first < share.end) mean = LOAD(AT(z, place(w, share.first), share.channel)) - origin;
         EACH_ROUND(pixel, share, UNROLL) {
-            Pair sums = DEVIATIONS(mean);
+            Pair sums = DEVIATIONS(origin, mean);
             count += round_size(share, pixel);
             floats shift = sums.a * (1.0f / count);
             mean += shift, squares += sums.b - shift * sums.a;
@@ -80,10 +83,11 @@ KERNEL welford_moments(CONST_TENSOR(z), SLICE(float, moments), Walk w) {
 #if ITEMS > 1
         Pair rough = group_total((Pair){(floats)count, count * mean}, w, scratch);
         float weight = 1.0f / fmax(rough.a.s0, 1.0f);
-        floats origin = rough.b * weight, apart = mean - origin;
+        floats centre = rough.b * weight, apart = mean - centre;
         Pair sums = group_total((Pair){count * apart, squares + count * apart * apart}, w, scratch);
-        count = rough.a.s0, mean = origin + sums.a * weight, squares = sums.b - sums.a * sums.a * weight;
+        count = rough.a.s0, mean = centre + sums.a * weight, squares = sums.b - sums.a * sums.a * weight;
 #endif
+        if (share.closes) mean += origin;
         if (share.writes) put(to, (floats)count), put(to + w.padded, mean), put(to + 2 * w.padded, squares);
     }
 }
@@ -95,7 +99,7 @@ KERNEL bias_sums(CONST_TENSOR(z), SLICE(float, sums), Clock clock, Walk w) {
     SCRATCH;
     EACH_SHARE(share, w) {
         Pair total = {(floats)0.0f, (floats)0.0f};
-        EACH_ROUND(pixel, share, UNROLL) total.a += DEVIATIONS((floats)0.0f).a;
+        EACH_ROUND(pixel, share, UNROLL) total.a += DEVIATIONS(0.0f, 0.0f).a;
         total = group_total(total, w, scratch);
         bool add = share.resumes || (get_num_groups(1) == 1 && clock.accumulate);
         if (share.writes) deposit(START(sums) + PART * w.padded + share.channel, total.a, add);

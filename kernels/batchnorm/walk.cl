@@ -17,6 +17,7 @@ typedef struct {
     uint channel, first, step, end;
     bool writes;  // this item writes its group's results for these channels
     bool resumes; // it has done so before in this launch
+    bool closes;  // it will not do so again
 } Share;
 
 #define KERNEL __kernel GROUP(ITEMS, 1) void
@@ -31,7 +32,7 @@ typedef struct {
 INLINE uint block_start(Walk w, uint part) { return (ulong)w.pixels * part / get_num_groups(1); }
 #define EACH_SHARE(share, w) \
     for (uint start = block_start(w, PART), stop = block_start(w, PART + 1), at = start; at < stop; at += w.rows) \
-        for (Share share = {0, at, 1, min(at + w.rows, stop), true, at > start}; \
+        for (Share share = {0, at, 1, min(at + w.rows, stop), true, at > start, at + w.rows >= stop}; \
              share.channel < w.padded; share.channel += WIDTH)
 #define EACH_PART(part, parts, w) for (uint part = 0; part < parts; part++)
 INLINE uint place(Walk w, uint pixel) { return pixel; }
@@ -45,7 +46,7 @@ INLINE Share item_share(Walk w) {
     uint channel = (get_group_id(0) * w.lanes + (uint)get_local_id(0) % w.lanes) * WIDTH;
     bool busy = ROW(w) < w.rows && channel < w.padded;
     return (Share){busy ? channel : 0, PART * w.rows + ROW(w), get_num_groups(1) * w.rows,
-                   busy ? w.pixels : 0, busy && ROW(w) == 0, false};
+                   busy ? w.pixels : 0, busy && ROW(w) == 0, false, true};
 }
 #define EACH_SHARE(share, w) Share share = item_share(w);
 #define EACH_PART(part, parts, w) \
@@ -91,7 +92,8 @@ INLINE void put_part(__global float *partials, Pair sums, Walk w, Share share) {
     if (share.writes) deposit(to, sums.a, share.resumes), deposit(to + w.padded, sums.b, share.resumes);
 }
 
-// The total of partials[parts][2][padded]. The whole group calls this.
+// The total of partials[parts][2][padded]. The whole group calls this, even with no parts to add:
+// some compilers mistranslate a barrier that is under a condition.
 INLINE Pair merge_parts(__global const float *partials, uint parts, Walk w, Share share,
                         __local float4 *scratch) {
     Pair sums = {(floats)0.0f, (floats)0.0f};
@@ -99,6 +101,7 @@ INLINE Pair merge_parts(__global const float *partials, uint parts, Walk w, Shar
         Pair next = get_pair(partials + part * 2 * w.padded + share.channel, w.padded);
         sums.a += next.a, sums.b += next.b;
     }
+    w.rows = min(w.rows, parts);
     return group_total(sums, w, scratch);
 }
 
@@ -113,6 +116,7 @@ INLINE Pair merge_moments(__global const float *moments, uint parts, float count
         floats apart = get(from + w.padded) - origin, weighted = get(from) * apart;
         sums.a += weighted, sums.b += fma(weighted, apart, get(from + 2 * w.padded));
     }
+    w.rows = min(w.rows, parts);
     sums = group_total(sums, w, scratch);
     floats shift = sums.a * (1.0f / count), variance = sums.b * (1.0f / count) - shift * shift;
     return (Pair){origin + shift, variance < 0.0f ? (floats)0.0f : variance};

@@ -65,7 +65,8 @@ impl BatchNormCase {
         let (bits, centre, spread) =
             if self.large_mean { (23, 1000.0, 3.0_f32.sqrt()) } else { (7, 0.5, 2.0) };
         let z = Noise { bits, centre, spread, ..Noise::stored(target, 1) };
-        let dy = Noise { centre: 0.25, ..Noise::stored(target, 2) };
+        let dy =
+            Noise { centre: if self.large_mean { 0.0 } else { 0.25 }, ..Noise::stored(target, 2) };
         [z, dy, Noise { centre: 0.5, ..Noise::new(3) }, Noise::new(4), Noise::new(5)]
     }
 

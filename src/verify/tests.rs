@@ -162,7 +162,12 @@ impl Case for Sabotaged {
         if rig.plan.chosen[0].choice.variant == self.variant {
             let results = rig.plan.launches().last().unwrap().args[1].clone();
             let (source, grid) = (Source::new(&[("faults.cl", FAULTS)]), Grid::linear(1, 1));
-            rig.plan.launch(&source, "plant", grid, args![results, self.at, self.factor, self.term]);
+            rig.plan.launch(
+                &source,
+                "plant",
+                grid,
+                args![results, self.at, self.factor, self.term],
+            );
         }
         Ok(())
     }
@@ -180,7 +185,7 @@ impl Case for Sabotaged {
 #[test]
 fn the_harness_names_planted_faults() {
     let faults = [
-        (0, 1.001, 0.0, "results[0][0] is 4."),
+        (0, 1.001, 0.0, "results[0][0] is 6."),
         (0, 1.0, f32::NAN, "results[0][0] is not finite"),
         (1, 0.0, 0.0, "results[1][0] was written"),
         (-1, 0.0, 0.0, "results[-1][0] was written"),

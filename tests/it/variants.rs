@@ -52,7 +52,8 @@ fn every_variant_trains_the_toy_detector_to_the_same_losses() {
         // `fused` comes first, where `auto` gives it a convolution that has the sums.
         let conv = convolutions.get(run.wrapping_sub(1)).unwrap_or(&"auto");
         let (norm, reduction) = (norms[run % norms.len()], reductions[run % reductions.len()]);
-        let published = if run == 6 { "--set kernels.tuning=filters/4 --set kernels.groups=1" } else { "" };
+        let published =
+            if run == 6 { "--set kernels.tuning=filters/4 --set kernels.groups=1" } else { "" };
         let words = format!(
             "train --out {run} --stop-after 10 --set train.batch=4 --set kernels.precision=f32 \
              --set kernels.conv={conv} --set kernels.batchnorm={norm} \
@@ -60,10 +61,12 @@ fn every_variant_trains_the_toy_detector_to_the_same_losses() {
         );
         trainer(&folder, &words).arg(repository("cfg/tiny.toml")).succeeds();
 
-        let read = |file| fs::read_to_string(folder.path().join(run.to_string()).join(file)).unwrap();
+        let read =
+            |file| fs::read_to_string(folder.path().join(run.to_string()).join(file)).unwrap();
         let (config, metrics) = (read("config.toml"), read("metrics.csv"));
         let record = config.split_once("# The kernels on").unwrap().1;
-        let ran = [reduction, if run < norms.len() { norm } else { "" }, conv.trim_start_matches("auto")];
+        let ran =
+            [reduction, if run < norms.len() { norm } else { "" }, conv.trim_start_matches("auto")];
         assert!(ran.iter().all(|name| record.contains(name)), "{words}\n{record}");
         let loss = |line: &str| line.split(',').nth(1).unwrap().parse::<f64>().unwrap();
         let losses: Vec<_> = metrics.lines().skip(1).map(loss).collect();
@@ -71,7 +74,8 @@ fn every_variant_trains_the_toy_detector_to_the_same_losses() {
         if run == 0 {
             first = losses.clone();
         }
-        let close = losses.iter().zip(&first).all(|(loss, first)| (loss / first - 1.0).abs() < 1e-3);
+        let close =
+            losses.iter().zip(&first).all(|(loss, first)| (loss / first - 1.0).abs() < 1e-3);
         assert!(close, "{words}\n{losses:?}\n{first:?}");
     }
 }
@@ -100,7 +104,10 @@ fn bench_times_steps_launches_and_variants() {
         assert!(result[key].as_f64().unwrap() > 0.0, "{key}");
     }
     let launches = result["layers"].as_array().unwrap();
-    assert_eq!((result["batch"].as_u64(), launches.last().unwrap()["kernel"].as_str()), (Some(3), Some("update")));
+    assert_eq!(
+        (result["batch"].as_u64(), launches.last().unwrap()["kernel"].as_str()),
+        (Some(3), Some("update"))
+    );
     let forward = bench("--layers --forward-only").succeeds();
     assert!(forward.stdout.contains("TFLOP/s") && !forward.stdout.contains("backward"));
     assert!(!forward.stderr.contains("before their first use"), "the verdict is remembered");
@@ -109,7 +116,9 @@ fn bench_times_steps_launches_and_variants() {
     let rows = result["variants"].as_array().unwrap();
     assert!(rows.len() > 1 && rows.iter().filter(|row| row["auto"] == true).count() == 1);
     for row in rows {
-        assert!(row["error"].as_f64().unwrap() < 1e-5 && row["share_of_peak"].as_f64().unwrap() > 0.0);
+        assert!(
+            row["error"].as_f64().unwrap() < 1e-5 && row["share_of_peak"].as_f64().unwrap() > 0.0
+        );
     }
 }
 
@@ -143,6 +152,9 @@ fn selftest_names_what_passed_and_what_was_skipped() {
     let words = "selftest kahan tensor --set kernels.portable=true";
     let report = trainer(".", words).succeeds().stdout;
     let line = |name| report.lines().find(|line| line.contains(name)).unwrap();
-    assert!(line("kahan").ends_with("ok") && line("tensor").contains("skipped: it needs"), "{report}");
+    assert!(
+        line("kahan").ends_with("ok") && line("tensor").contains("skipped: it needs"),
+        "{report}"
+    );
     trainer(".", "selftest nonesuch").fails_with("no check matches `nonesuch`");
 }
