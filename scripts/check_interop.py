@@ -7,6 +7,7 @@ options those leave out. Images have the network's size, so resizing plays no pa
 """
 
 import json
+import re
 import subprocess
 import sys
 import tempfile
@@ -24,8 +25,9 @@ Array = NDArray[np.float32]
 GOLDEN = Path(__file__).resolve().parent.parent / "tests" / "golden"
 OPENCV_TOLERANCE = 1e-3
 ONNX_TOLERANCE = 1e-4
-# OpenCV zeroes the scores under 0.2.
-THRESHOLD = 0.21
+THRESHOLD = 0.1
+# OpenCV always runs this NMS inside a region head.
+OPENCV_REGION_NMS = 0.4
 
 # Each is trained for a few steps on a golden case's data: the layers, and whether OpenCV has them.
 NETWORKS = {
@@ -96,14 +98,14 @@ def trained_case(name: str, scratch: Path) -> Case:
     return Case(name, [str(run)], GOLDEN / data, fits_opencv)
 
 
-def ours(case: Case, images: list[Path], is_classifier: bool) -> list[Array]:
+def ours(case: Case, images: list[Path], is_classifier: bool, nms: float = 1) -> list[Array]:
     """Per image: its class probabilities, or a row of class, score and box per detection."""
     common = [*case.model, *images, "--json", "--set", "kernels.precision=f32"]
     if is_classifier:
         lines = map(json.loads, trainer("classify", *common).splitlines())
         ranked = [sorted(line["top"], key=lambda found: found["class"]) for line in lines]
         return [np.array([found["score"] for found in image], np.float32) for image in ranked]
-    text = trainer("detect", *common, "--threshold", THRESHOLD, "--nms", 1)
+    text = trainer("detect", *common, "--threshold", THRESHOLD, "--nms", nms)
     keys = ["class", "score", "x", "y", "w", "h"]
     found = [json.loads(line)["detections"] for line in text.splitlines()]
     return [np.array([[one[key] for key in keys] for one in image], np.float32) for image in found]
@@ -134,10 +136,10 @@ def with_onnx(file: Path, batch: Array, names: list[str]) -> list[list[Array]]:
 
 
 def with_opencv(weights: Path, batch: Array, is_classifier: bool) -> list[list[Array]]:
-    # OpenCV runs NMS inside a region head unless told not to.
+    # OpenCV's heads zero low scores and run NMS, unless told not to.
     cfg = weights.with_name("opencv.cfg")
-    text = weights.with_suffix(".cfg").read_text()
-    cfg.write_text(text.replace("[region]", "[region]\nnms_threshold=0"))
+    text = re.sub(r"\nthresh=.*", "", weights.with_suffix(".cfg").read_text())
+    cfg.write_text(re.sub(r"\[(region|yolo)\]", r"[\1]\nthresh=0\nnms_threshold=0", text))
     net = cv2.dnn.readNetFromDarknet(str(cfg), str(weights))
     results = []
     for image in batch:
@@ -159,13 +161,16 @@ def check(case: Case, scratch: Path) -> bool:
     for target in file, weights:
         trainer("export", *case.model, "--to", target)
     names = (case.data / "x.names").read_text().split()
-    peers = [("ONNX Runtime", with_onnx(file, batch, names), ONNX_TOLERANCE)]
+    peers = [("ONNX Runtime", expected, with_onnx(file, batch, names), ONNX_TOLERANCE)]
     if case.fits_opencv:
-        peers.append(("OpenCV", with_opencv(weights, batch, is_classifier), OPENCV_TOLERANCE))
+        if "[region]" in weights.with_suffix(".cfg").read_text():
+            expected = ours(case, images, is_classifier, OPENCV_REGION_NMS)
+        results = with_opencv(weights, batch, is_classifier)
+        peers.append(("OpenCV", expected, results, OPENCV_TOLERANCE))
     else:
         print(f"{case.name:14} {'OpenCV':13} skipped: it lacks some of these layer options")
     passed = True
-    for peer, results, tolerance in peers:
+    for peer, expected, results, tolerance in peers:
         errors = [
             abs(own - theirs[0]).max() if is_classifier else detection_error(own, *theirs)
             for own, theirs in zip(expected, results, strict=True)
