@@ -8,6 +8,13 @@
 #define UNROLL _Pragma("unroll")
 #define ROLLED _Pragma("nounroll")
 
+// OpenCL's own `prefetch` does nothing on some CPU runtimes.
+#if __has_builtin(__builtin_prefetch)
+#define PREFETCH(p) __builtin_prefetch((const void *)(size_t)(p), 0, 2)
+#else
+#define PREFETCH(p) prefetch(p, 1)
+#endif
+
 // Calls `function` with the vectors that `columns` need as a constant, so that it can unroll.
 #define BY_VECTORS(columns, function, ...)                 \
     if ((columns) > 2 * LANES) function(3, __VA_ARGS__);   \
@@ -131,13 +138,15 @@ __kernel GROUP(1, 1) void conv_simd_product(
                       tallies[v], end - first);
 }
 
-// ROWS filters' sums over `count` pixels, against one gathered panel.
+// ROWS filters' sums over `count` pixels, against one gathered panel. Meanwhile the next run's δ,
+// and a line of each of its pixels from `ahead` on, come into the cache.
 INLINE void correlate_block(int vectors, __global const float *delta, int stride,
                             const lanes *panel, int count, __global float *out, int out_stride,
-                            int room, bool add) {
+                            int room, bool add, __global const float *ahead, int ahead_stride) {
     lanes sums[VECTORS][ROWS];
     EACH_SUM(vectors) sums[v][i] = 0.0f;
-    ROLLED for (int k = 0; k < count; k++, delta += stride, panel += VECTORS) {
+    ROLLED for (int k = 0; k < count; k++, delta += stride, panel += VECTORS, ahead += ahead_stride) {
+        PREFETCH(delta + RUN * stride), PREFETCH(ahead);
         EACH_SUM(vectors) sums[v][i] += delta[i] * panel[v];
     }
     if (room >= vectors * LANES) {
@@ -177,32 +186,44 @@ __kernel GROUP(1, 1) void conv_simd_correlation(CONST_TENSOR(from), CONST_TENSOR
 
     lanes panel[RUN * VECTORS];
     for (int i = 0; i < RUN * VECTORS; i++) panel[i] = 0.0f;
-    Cell cell = cell_at(g, first), one = {0, 0, 1};
+    Cell cell = cell_at(g, first);
     for (int at = first; at == first || at < end; at += RUN) {
-        int count = min(RUN, end - at), rows[RUN], columns[RUN], offsets[RUN];
-        ROLLED for (int k = 0; k < count; k++, cell = add_cells(g, cell, one)) {
-            rows[k] = source_row(g, cell);
-            columns[k] = source_column(g, cell);
-            offsets[k] = source_pixel(g, cell) * from_stride;
+        int count = min(RUN, end - at), rows[RUN + 16], columns[RUN + 16], offsets[RUN + 16];
+        for (int k = 0; k < count;) { // the rest of a row of cells at a time
+            int length = min(count - k, g.columns - cell.column);
+            for (int i = 0; i < length; i += 16) {
+                int16 steps = (i + (int16)(0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15)) * g.from_step;
+                vstore16((int16)(source_row(g, cell)), 0, rows + k + i);
+                vstore16(source_column(g, cell) + steps, 0, columns + k + i);
+                vstore16((source_pixel(g, cell) + steps) * (int)from_stride, 0, offsets + k + i);
+            }
+            Cell hop = {0, 0, length};
+            cell = add_cells(g, cell, hop), k += length;
         }
         for (int column = first_column; column < end_column; column += PANEL) {
             int room = min(PANEL, gathered - column);
             ROLLED for (int j = 0; j < room; j += unit) {
                 Tap tap = tap_at(g, column + j);
                 __global const float *tapped = source + tap_offset(g, tap, from_stride);
-#define GATHER(type, load)                                                          \
-    ROLLED for (int k = 0; k < count; k++)                                          \
-        *(type *)((float *)panel + k * PANEL + j) =                                 \
+#define GATHER(type, load)                                                                     \
+    ROLLED              for (int k = 0; k < count; k++)                                        \
+        *(type *)((float *)panel + k * PANEL + j) =                                            \
             is_inside(g, rows[k] + tap.down, columns[k] + tap.across) ? load(tapped + offsets[k]) \
                                                                       : (type)(0.0f)
                 if (unit == LANES) GATHER(lanes, load_lanes);
                 else if (unit == 8) GATHER(float8, load8);
                 else GATHER(float4, load4);
             }
+            __global const float *ahead[VECTORS];
+            UNROLL for (int v = 0; v < VECTORS; v++) {
+                Tap tap = tap_at(g, column + min(v * LANES, room - 4));
+                ahead[v] = source + (source_pixel(g, cell) * (int)from_stride + tap_offset(g, tap, from_stride));
+            }
             for (int filter = 0; filter < g.to_padded; filter += ROWS) {
                 BY_VECTORS(room, correlate_block, AT(to, at, plane * to_plane + filter), to_stride,
                            panel, count, sums + filter * gathered + column, gathered, room,
-                           at > first || adds(update, clock));
+                           at > first || adds(update, clock), ahead[filter / ROWS % VECTORS],
+                           g.from_step * from_stride);
             }
         }
     }
