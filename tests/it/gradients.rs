@@ -169,14 +169,20 @@ impl Trial {
                 .chain(scales)
                 .for_each(|value| *value += random.random_range(-0.3..0.3));
         }
+        // Noise, with a box that is brighter in the channel of its class.
         let example = |image: usize| {
-            let [x, y, w, h] = [0; 4].map(|_| random.random_range(0.1..0.9));
-            Example {
-                pixels: (0..network.input.values())
-                    .map(|_| random.random_range(-1.0..1.0))
-                    .collect(),
-                truths: vec![Truth { x, y, w, h, class: (image % network.classes) as u32 }],
-            }
+            let (Shape { width, height, .. }, class) =
+                (network.input, image % network.classes.min(3));
+            let [x, y, w, h] = [0; 4].map(|_| random.random_range(0.2..0.8));
+            let pixel = |at: usize| {
+                let across = (at % width) as f32 / width as f32 - x;
+                let down = (at / width % height) as f32 / height as f32 - y;
+                let is_lit =
+                    at / width / height == class && across.abs() < w / 2.0 && down.abs() < h / 2.0;
+                random.random_range(0.0..0.5) + 0.5 * f32::from(is_lit)
+            };
+            let pixels = (0..3 * width * height).map(pixel).collect();
+            Example { pixels, truths: vec![Truth { x, y, w, h, class: class as u32 }] }
         };
         let examples = (0..size[2]).map(example).collect();
         Self { text: layers.into(), config, weights, examples }
@@ -320,15 +326,17 @@ fn bf16_gradients_point_where_f32_ones_do() {
     if !has_bf16() {
         return;
     }
-    for layers in NETWORKS {
-        let trial = Trial::new([44, 36, 16], layers, "auto");
+    let conv = |filters| format!("[conv] filters={filters} size=3 pad=1 BN activation=leaky");
+    let detector = [16, 32, 64, 128].map(conv).join(" [maxpool] size=2 stride=2 ")
+        + " [conv] filters=16 activation=linear [region] classes=3 num=2 anchors=2,3,5,4 softmax=1";
+    for layers in NETWORKS.into_iter().chain([&*detector]) {
+        let trial = Trial::new([64, 48, 32], layers, "auto");
         let [coarse, fine] =
             [Precision::Bf16, Precision::F32].map(|precision| trial.run(precision).1);
-        for (layer, (coarse, fine)) in coarse.layers.iter().zip(&fine.layers).enumerate() {
-            let [a, b] =
-                [coarse, fine].map(|layer| LEARNT.map(|at| &layer.arrays()[at][..]).concat());
-            let cosine = if a.is_empty() { 1.0 } else { cosine(&a, &b) };
-            assert!(cosine >= 0.99, "layer {layer} has a cosine of {cosine} in {layers}");
-        }
+        let learnt = |layer: &LayerWeights| LEARNT.map(|at| &layer.arrays()[at][..]).concat();
+        let pairs = coarse.layers.iter().zip(&fine.layers).filter(|(a, _)| !a.weights.is_empty());
+        let cosines: Vec<_> = pairs.map(|(a, b)| cosine(&learnt(a), &learnt(b))).collect();
+        println!("cosines: {cosines:.4?}");
+        assert!(cosines.iter().all(|&cosine| cosine >= 0.99), "{layers}");
     }
 }
