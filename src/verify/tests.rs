@@ -215,3 +215,10 @@ fn planted_race() {
     replay.run(&Clock::default()).unwrap();
     assert!(replay.read::<f32>(values).unwrap().iter().all(|value| *value >= 0.0));
 }
+
+#[test]
+fn heads_updates_and_layers_without_weights_match_float64() {
+    for target in [Precision::F32, Precision::Bf16].map(target) {
+        suite::plain().for_each(|case| assert_eq!(check(&target, &*case, ""), 1));
+    }
+}
