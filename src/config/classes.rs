@@ -56,10 +56,12 @@ impl Config {
     /// The head whose channels are this layer's filters.
     pub fn head_fed_by(&self, index: usize) -> Option<usize> {
         use LayerKind::*;
+        if !matches!(self.layers[index].kind, Conv(_) | Connected(_)) {
+            return None;
+        }
         let passes = |kind: &LayerKind| matches!(kind, AvgPool | MaxPool(_) | Dropout { .. });
         let next = (index + 1..self.layers.len()).find(|&next| !passes(&self.layers[next].kind))?;
-        let has_filters = matches!(self.layers[index].kind, Conv(_) | Connected(_));
-        (has_filters && self.layers[next].kind.is_head()).then_some(next)
+        self.layers[next].kind.is_head().then_some(next)
     }
 
     /// Each layer that feeds a head, with that head.

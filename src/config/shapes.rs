@@ -172,7 +172,7 @@ impl Place<'_> {
                 let mut total = 0;
                 for &source in &sources {
                     let channels = network.nodes[source].output.channels;
-                    self.ensure(channels % groups == 0, "groups", || {
+                    self.ensure(channels.is_multiple_of(groups), "groups", || {
                         format!("has {groups} groups, which must divide layer {source}'s {channels} channels")
                     })?;
                     total += channels / groups;

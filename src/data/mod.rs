@@ -26,7 +26,7 @@ pub use check::{Report, SKIP_HINT, check, load};
 pub use decode::{MAX_PIXELS, decode};
 pub use files::{find_images, read_list, read_names};
 pub use problem::{Level, Problem, Repair};
-pub use read::DataFile;
+pub use read::{DataFile, numbered};
 pub use rules::MAX_BOXES;
 pub use view::{Fit, View};
 

@@ -109,7 +109,10 @@ impl WeightsFile {
                 name(feeder)
             )
         } else if let Some(index) = self.fill(count, &network, &mut Weights::zeros(&network))? {
-            format!("It stops making sense at {}: that or the one before differs", name(index))
+            format!(
+                "It stops making sense at {}: that layer or an earlier one differs",
+                name(index)
+            )
         } else if count < network.nodes.len() {
             let (has, needs) = (self.body - end, bytes(&network.nodes[count]));
             format!("It ends inside {}, with {has} of that layer's {needs} bytes", name(count))

@@ -12,7 +12,7 @@ mod weights;
 
 pub use atomic::{PARTIAL, write_atomically};
 pub use checkpoint::{BEST, Checkpoint, LAST, TrainState};
-pub use model::{Model, ModelOptions};
+pub use model::{Model, ModelOptions, is_ours};
 pub use transfer::{Source, transfer};
 pub use weights::*;
 

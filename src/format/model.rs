@@ -7,7 +7,7 @@ use anyhow::{Context, Result, bail, ensure};
 use super::{BEST, Checkpoint, LAST, Weights, darknet::WeightsFile};
 use crate::{
     config::{Config, Kernels, has_extension},
-    data,
+    data::{self, numbered},
 };
 
 #[derive(Clone, Debug, PartialEq)]
@@ -31,7 +31,7 @@ pub struct ModelOptions {
 }
 
 /// Whether `path` is a run folder or a checkpoint. Darknet's files go by any name, such as `.conv.29`.
-pub(super) fn is_ours(path: &Path) -> bool {
+pub fn is_ours(path: &Path) -> bool {
     path.is_dir() || has_extension(path, "safetensors")
 }
 
@@ -122,8 +122,4 @@ impl Model {
     pub fn is_named(&self) -> bool {
         self.names != numbered(self.names.len())
     }
-}
-
-fn numbered(classes: usize) -> Vec<String> {
-    (0..classes).map(|class| class.to_string()).collect()
 }

@@ -7,7 +7,7 @@ use anyhow::{Context, Result, bail, ensure};
 use serde::{Deserialize, Serialize};
 
 use super::Request;
-use crate::config::{Config, has_extension};
+use crate::config::Config;
 use crate::data::{self, Dataset, Task};
 use crate::format::{self, Checkpoint, LAST, Loaded, Model, TrainState, Weights, darknet};
 use crate::ops::Choice;
@@ -43,7 +43,7 @@ pub struct Start {
 
 impl Origin {
     pub fn read(request: &Request) -> Result<Self> {
-        let ours = |path: &&PathBuf| path.is_dir() || has_extension(path, "safetensors");
+        let ours = |path: &&PathBuf| format::is_ours(path);
         let (mut origin, data) = match (request.resume.as_ref().filter(ours), &request.config) {
             (Some(path), _) => (Self::resume(path, request)?, request.data.clone()),
             (None, Some(path)) => {
@@ -126,7 +126,8 @@ fn compare(path: &Path, overrides: &[String], model: &Model) -> Result<()> {
 }
 
 fn begin(mut config: Config, names: Vec<String>, request: &Request) -> Result<Checkpoint> {
-    if request.weights.is_some() {
+    // Darknet's backup files are read back with the user's own .cfg, so they must keep its classes.
+    if request.weights.is_some() && request.backup.is_none() {
         config.forget_classes();
     }
     config.set_classes(names.len())?;

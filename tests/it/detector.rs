@@ -36,6 +36,7 @@ fn train_writes_and_continues_darknets_backup_files() {
     train("backup/net_last.weights -clear --set train.steps=2").succeeds();
     assert_eq!(step("net_final.weights"), 2);
     assert_eq!(read("net_final.1.weights"), first, "an earlier run's file is kept");
+    train("before.weights -clear --set net.classes=80").fails_with("80 classes and the data has 3");
 }
 
 #[test]

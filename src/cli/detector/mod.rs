@@ -19,6 +19,7 @@ use crate::format::darknet::WeightsFile;
 #[derive(clap::Args)]
 #[command(disable_help_flag = true)]
 pub struct Args {
+    /// ACTION X.data [X.cfg] [X.weights] and flags; `trainer detector -h` lists them
     #[arg(allow_hyphen_values = true, trailing_var_arg = true)]
     words: Vec<OsString>,
 }
@@ -45,10 +46,13 @@ struct Darknet {
     action: Action,
     /// The .data file
     data: PathBuf,
+    /// The network
     #[arg(required_if_eq_any = ["train", "map", "test", "valid"].map(|a| ("action", a)))]
     cfg: Option<PathBuf>,
+    /// Its weights; training starts from random ones without them
     #[arg(required_if_eq_any = ["map", "test", "valid"].map(|a| ("action", a)))]
     weights: Option<PathBuf>,
+    /// test: an image, or a folder of them
     image: Option<PathBuf>,
     /// train: score the `valid` list as training goes, and keep the best weights
     #[arg(long)]

@@ -131,7 +131,7 @@ impl Query<'_> {
 }
 
 /// Names for classes that have none.
-pub(super) fn numbered(classes: usize) -> Vec<String> {
+pub fn numbered(classes: usize) -> Vec<String> {
     (0..classes).map(|class| class.to_string()).collect()
 }
 
