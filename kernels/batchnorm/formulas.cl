@@ -52,19 +52,21 @@ INLINE floats input_delta(floats z, floats g, Statistics s, Pair coefficients) {
 #define FORWARD_ARRAYS \
     SLICE(const float, scales), SLICE(const float, biases), SLICE(float, mean_sum), \
     SLICE(float, variance_sum), SLICE(float, statistics), uint fresh, float count, Clock clock
+#define PARAMETERS(channel) ((Pair){get(START(scales) + channel), get(START(biases) + channel)})
 #define FINISH_STATISTICS(mean, variance, channel, padded, writes) \
-    finish_statistics(mean, variance, START(scales) + channel, START(biases) + channel, \
-                      START(mean_sum) + channel, START(variance_sum) + channel, \
-                      START(statistics) + channel, padded, count, \
+    FINISH_STATISTICS_WITH(PARAMETERS(channel), mean, variance, channel, padded, writes)
+// For a kernel that has loaded the scales and biases early.
+#define FINISH_STATISTICS_WITH(parameters, mean, variance, channel, padded, writes) \
+    finish_statistics(mean, variance, parameters, START(mean_sum) + channel, \
+                      START(variance_sum) + channel, START(statistics) + channel, padded, count, \
                       fresh ? clock.rolling_weight[1] : clock.rolling_weight[0], clock.accumulate, writes)
 
 // The one item that `writes` these channels also stores the result and the rolling sums.
-INLINE Statistics finish_statistics(floats mean, floats variance, __global const float *scales,
-                                    __global const float *biases, __global float *mean_sum,
+INLINE Statistics finish_statistics(floats mean, floats variance, Pair parameters, __global float *mean_sum,
                                     __global float *variance_sum, __global float *to, uint padded,
                                     float count, float weight, bool add, bool writes) {
     floats inverse = rsqrt(variance + EPSILON);
-    Statistics s = {mean, get(scales) * inverse, get(biases), inverse};
+    Statistics s = {mean, parameters.a * inverse, parameters.b, inverse};
     if (writes) {
         put(to, s.mean), put(to + padded, s.gain);
         put(to + 2 * padded, s.bias), put(to + 3 * padded, s.inverse);

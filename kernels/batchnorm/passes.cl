@@ -8,7 +8,10 @@
 // Matches  serial.cl
 
 #define CELLS (POOL ? 4 : 1)
-#define WINDOWS (POOL ? (UNROLL + 3) / 4 : UNROLL)
+// The pixels of y in a round of a pass that reads z, that reads z and δy, and of the sums.
+#define FORWARD (UNROLL / CELLS)
+#define BACKWARD (POOL ? UNROLL / 4 : UNROLL / 2)
+#define SUMMED (UNROLL / 2)
 
 #if RISING
 #define RANK(x) (x)
@@ -20,13 +23,23 @@ INLINE uint cell_pixel(uint pixel, uint cell, uint width) {
     return POOL ? window_pixel(window_start(pixel, width), cell, width) : pixel;
 }
 
-// The z of a window's first maximum, and its cell.
-INLINE Pair winner(const floats z[CELLS], Statistics s) {
-    Pair best = {z[0], (floats)0.0f};
-    floats first = normalise(z[0], s), top = RANK(first);
+// Like `fetch`, for the cells of z behind each pixel.
+INLINE Round fetch_windows(CONST_TENSOR(z), uint width, Share share, uint n, uint count) {
+    Round round;
+    EACH(u, count) EACH(cell, CELLS) {
+        uint pixel = cell_pixel(nth(share, n + u), cell, width);
+        round.at[u * CELLS + cell] = n + u < share.count ? load_packed(AT(z, pixel, share.channel)) : (packed)0;
+    }
+    return round;
+}
+
+// The z of the first maximum in the `u`th window of a round, and its cell.
+INLINE Pair winner(Round z, uint u, Statistics s) {
+    Pair best = {unpack(z.at[u * CELLS]), (floats)0.0f};
+    floats first = normalise(best.a, s), top = RANK(first);
     EACH(cell, CELLS - 1) {
-        floats next = normalise(z[cell + 1], s), rank = RANK(next);
-        best.a = select(best.a, z[cell + 1], rank > top);
+        floats value = unpack(z.at[u * CELLS + cell + 1]), x = normalise(value, s), rank = RANK(x);
+        best.a = select(best.a, value, rank > top);
         best.b = select(best.b, (floats)(cell + 1.0f), rank > top);
         top = select(top, rank, rank > top);
     }
@@ -41,25 +54,24 @@ KERNEL batchnorm_forward(CONST_TENSOR(z), uint width, TENSOR(y), TENSOR(winners)
                          SLICE(const float, moments), uint parts, FORWARD_ARRAYS, Walk w) {
     SCRATCH;
     EACH_SHARE(share, w) {
+        Round next = fetch_windows(PASS(z), width, share, 0, FORWARD);
+        Pair parameters = PARAMETERS(share.channel);
         Statistics s;
+        if (ITEMS == 1 || parts == 0) s = get_statistics(START(statistics) + share.channel, w.padded);
         Pair merged = merge_moments(START(moments), parts, count, w, share, scratch);
-        if (ITEMS > 1 && parts > 0) {
-            s = FINISH_STATISTICS(merged.a, merged.b, share.channel, w.padded, LEADS(share));
-        } else {
-            s = get_statistics(START(statistics) + share.channel, w.padded);
-        }
+        if (ITEMS > 1 && parts > 0)
+            s = FINISH_STATISTICS_WITH(parameters, merged.a, merged.b, share.channel, w.padded, LEADS(share));
         const float order[16] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
         floats channel = PASTE(vload, WIDTH)(0, order) + (float)share.channel;
-        EACH_ROUND(pixel, share, WINDOWS) {
-            floats values[WINDOWS][CELLS];
-            EACH(u, WINDOWS) EACH(cell, CELLS)
-                values[u][cell] = LOAD(AT(z, cell_pixel(nth(w, share, pixel, u), cell, width), share.channel));
-            EACH(u, WINDOWS) {
-                floats best = winner(values[u], s).a, x = normalise(best, s), out = ACTIVATE(x);
+        for (uint n = 0; n < share.count; n += FORWARD) {
+            Round now = next;
+            next = fetch_windows(PASS(z), width, share, n + FORWARD, FORWARD);
+            EACH(u, FORWARD) {
+                floats best = winner(now, u, s).a, x = normalise(best, s), out = ACTIVATE(x);
                 if (LIFTS_ZERO) out = select((floats)0.0f, out, channel < (float)w.channels);
-                if (inside(share, pixel, u)) {
-                    STORE(AT(y, nth(w, share, pixel, u), share.channel), out);
-                    if (POOL) STORE(AT(winners, nth(w, share, pixel, u), share.channel), best);
+                if (n + u < share.count) {
+                    STORE(AT(y, nth(share, n + u), share.channel), out);
+                    if (POOL) STORE(AT(winners, nth(share, n + u), share.channel), best);
                 }
             }
         }
@@ -67,46 +79,43 @@ KERNEL batchnorm_forward(CONST_TENSOR(z), uint width, TENSOR(y), TENSOR(winners)
 }
 
 // One item's part of the backward sums. `winners` is z where there is no pool.
-INLINE Pair share_sums(CONST_TENSOR(winners), CONST_TENSOR(dy), Statistics s, Walk w, Share share) {
+INLINE Pair share_sums(CONST_TENSOR(winners), CONST_TENSOR(dy), Statistics s, Share share) {
     Pair sums = {(floats)0.0f, (floats)0.0f};
-    EACH_ROUND(pixel, share, UNROLL) {
-        floats z[UNROLL], delta[UNROLL];
-        EACH(u, UNROLL) {
-            z[u] = LOAD(AT(winners, nth(w, share, pixel, u), share.channel));
-            delta[u] = LOAD(AT(dy, nth(w, share, pixel, u), share.channel));
-        }
-        EACH(u, UNROLL) {
-            floats x = normalise(z[u], s), g = delta[u] * SLOPE(x) * (float)inside(share, pixel, u);
-            sums.a += g, sums.b = fma(g, z[u] - s.mean, sums.b);
+    Round next_z = fetch(PASS(winners), share, 0, SUMMED), next_dy = fetch(PASS(dy), share, 0, SUMMED);
+    for (uint n = 0; n < share.count; n += SUMMED) {
+        Round z = next_z, delta = next_dy;
+        next_z = fetch(PASS(winners), share, n + SUMMED, SUMMED);
+        next_dy = fetch(PASS(dy), share, n + SUMMED, SUMMED);
+        EACH(u, SUMMED) {
+            floats value = unpack(z.at[u]), x = normalise(value, s), g = unpack(delta.at[u]) * SLOPE(x);
+            sums.a += g, sums.b = fma(g, value - s.mean, sums.b);
         }
     }
     return sums;
 }
 
-// Overwrites one item's part of z with its δ.
-INLINE void share_deltas(TENSOR(z), uint width, CONST_TENSOR(dy), Statistics s, Pair coefficients,
-                         Walk w, Share share) {
-    EACH_ROUND(pixel, share, WINDOWS) {
-        floats values[WINDOWS][CELLS], delta[WINDOWS];
-        EACH(u, WINDOWS) {
-            uint at = nth(w, share, pixel, u);
-            EACH(cell, CELLS) values[u][cell] = LOAD(AT(z, cell_pixel(at, cell, width), share.channel));
-            delta[u] = LOAD(AT(dy, at, share.channel));
-        }
-        EACH(u, WINDOWS) {
-            Pair best = winner(values[u], s);
-            floats x = normalise(best.a, s), g = delta[u] * SLOPE(x);
+typedef struct { Round z, dy; } Inputs;
+INLINE Inputs fetch_inputs(CONST_TENSOR(z), uint width, CONST_TENSOR(dy), Share share, uint n) {
+    return (Inputs){fetch_windows(PASS(z), width, share, n, BACKWARD), fetch(PASS(dy), share, n, BACKWARD)};
+}
+
+// Overwrites one item's part of z with its δ. `next` is the first round.
+INLINE void share_deltas(TENSOR(z), uint width, CONST_TENSOR(dy), Inputs next, Statistics s,
+                         Pair coefficients, Share share) {
+    for (uint n = 0; n < share.count; n += BACKWARD) {
+        Inputs now = next;
+        next = fetch_inputs(PASS(z), width, PASS(dy), share, n + BACKWARD);
+        EACH(u, BACKWARD) {
+            Pair best = winner(now.z, u, s);
+            floats x = normalise(best.a, s), g = unpack(now.dy.at[u]) * SLOPE(x);
             EACH(cell, CELLS) {
                 floats mine = select((floats)0.0f, g, best.b == (float)cell);
-                if (inside(share, pixel, u))
-                    STORE(AT(z, cell_pixel(nth(w, share, pixel, u), cell, width), share.channel),
-                          input_delta(values[u][cell], mine, s, coefficients));
+                floats delta = input_delta(unpack(now.z.at[u * CELLS + cell]), mine, s, coefficients);
+                if (n + u < share.count) STORE(AT(z, cell_pixel(nth(share, n + u), cell, width), share.channel), delta);
             }
         }
     }
 }
-
-#define PASS(x) x##_base, x##_offset, x##_stride
 
 // fast_mean_variance_delta: the backward counterpart of both fast_mean and fast_variance, which
 // need the same two sums and so share one pass.
@@ -117,7 +126,7 @@ KERNEL fast_mean_variance_delta(CONST_TENSOR(winners), CONST_TENSOR(dy),
     SCRATCH;
     EACH_SHARE(share, w) {
         Statistics s = get_statistics(START(statistics) + share.channel, w.padded);
-        Pair sums = share_sums(PASS(winners), PASS(dy), s, w, share);
+        Pair sums = share_sums(PASS(winners), PASS(dy), s, share);
         put_part(START(partials), group_total(sums, w, scratch), w, share);
     }
 }
@@ -130,13 +139,12 @@ KERNEL batchnorm_backward(TENSOR(z), uint width, CONST_TENSOR(dy), SLICE(const f
     SCRATCH;
     EACH_SHARE(share, w) {
         Statistics s = get_statistics(START(statistics) + share.channel, w.padded);
-        Pair factors, sums = merge_parts(START(partials), parts, w, share, scratch);
-        if (ITEMS > 1 && parts > 0) {
-            factors = FINISH_SUMS(sums, s, share.channel, w.padded, LEADS(share));
-        } else {
-            factors = get_pair(START(coefficients) + share.channel, w.padded);
-        }
-        share_deltas(PASS(z), width, PASS(dy), s, factors, w, share);
+        Inputs first = fetch_inputs(PASS(z), width, PASS(dy), share, 0);
+        Pair factors;
+        if (ITEMS == 1 || parts == 0) factors = get_pair(START(coefficients) + share.channel, w.padded);
+        Pair sums = merge_parts(START(partials), parts, w, share, scratch);
+        if (ITEMS > 1 && parts > 0) factors = FINISH_SUMS(sums, s, share.channel, w.padded, LEADS(share));
+        share_deltas(PASS(z), width, PASS(dy), first, s, factors, share);
     }
 }
 
@@ -149,9 +157,11 @@ KERNEL batchnorm_backward_whole(TENSOR(z), uint width, CONST_TENSOR(winners), CO
     SCRATCH;
     EACH_SHARE(share, w) {
         Statistics s = get_statistics(START(statistics) + share.channel, w.padded);
-        Pair sums = group_total(share_sums(PASS(winners), PASS(dy), s, w, share), w, scratch);
+        Pair sums = share_sums(PASS(winners), PASS(dy), s, share);
+        Inputs first = fetch_inputs(PASS(z), width, PASS(dy), share, 0);
+        sums = group_total(sums, w, scratch);
         Pair factors = FINISH_SUMS(sums, s, share.channel, w.padded, LEADS(share));
-        share_deltas(PASS(z), width, PASS(dy), s, factors, w, share);
+        share_deltas(PASS(z), width, PASS(dy), first, s, factors, share);
     }
 }
 #endif

@@ -3,26 +3,22 @@
 // Each group writes one part. The kernel that needs the total adds the parts up itself where they
 // are few, and otherwise a small launch goes between.
 
-// Sums of the deviations from `origin + centre`, and of their squares. The two are kept apart, as
-// a small centre would be lost beside a large origin.
-INLINE Pair deviations(CONST_TENSOR(z), floats origin, floats centre, Walk w, Share share, uint pixel) {
-    floats values[UNROLL];
-    EACH(u, UNROLL) values[u] = LOAD(AT(z, nth(w, share, pixel, u), share.channel));
+// Walks a share of z, with the round that starts at its `n`th pixel as `now`.
+#define FIRST_ROUND Round now, next = fetch(PASS(z), share, 0, UNROLL)
+#define EACH_ROUND(n) \
+    for (uint n = 0; n < share.count && (now = next, next = fetch(PASS(z), share, n + UNROLL, UNROLL), true); n += UNROLL)
+
+// Sums of the deviations from `origin + centre` in a round, and of their squares. The two are kept
+// apart, as a small centre would be lost beside a large origin.
+INLINE Pair deviations(Round round, uint left, floats origin, floats centre) {
     Pair sums = {(floats)0.0f, (floats)0.0f};
     EACH(u, UNROLL) {
-        floats apart = inside(share, pixel, u) ? values[u] - origin - centre : (floats)0.0f;
-        sums.a += apart, sums.b = fma(apart, apart, sums.b);
+        floats apart = unpack(round.at[u]) - origin - centre;
+        if (u < left) sums.a += apart, sums.b = fma(apart, apart, sums.b);
     }
     return sums;
 }
-#define DEVIATIONS(origin, centre) \
-    deviations(z_base, z_offset, z_stride, (floats)(origin), (floats)(centre), w, share, pixel)
-
-INLINE float round_size(Share share, uint pixel) {
-    float size = 0.0f;
-    EACH(u, UNROLL) size += inside(share, pixel, u);
-    return size;
-}
+#define DEVIATIONS(origin, centre) deviations(now, share.count - n, (floats)(origin), (floats)(centre))
 
 // fast_mean: each item sums a strided share of a channel, and the group combines the shares.
 //
@@ -31,9 +27,10 @@ INLINE float round_size(Share share, uint pixel) {
 KERNEL fast_mean(CONST_TENSOR(z), SLICE(float, partials), Walk w) {
     SCRATCH;
     EACH_SHARE(share, w) {
+        FIRST_ROUND;
         floats origin = LOAD(AT(z, 0, share.channel));
         Pair sums = {(floats)0.0f, (floats)0.0f};
-        EACH_ROUND(pixel, share, UNROLL) sums.a += DEVIATIONS(origin, 0.0f).a;
+        EACH_ROUND(n) sums.a += DEVIATIONS(origin, 0.0f).a;
         put_part(START(partials), group_total(sums, w, scratch), w, share);
     }
 }
@@ -46,10 +43,11 @@ KERNEL fast_variance(CONST_TENSOR(z), SLICE(const float, partials), uint parts,
                      SLICE(float, moments), Walk w) {
     SCRATCH;
     EACH_SHARE(share, w) {
+        FIRST_ROUND;
         floats total = merge_parts(START(partials), parts, w, share, scratch).a;
         floats mean = LOAD(AT(z, 0, share.channel)) + total * (1.0f / w.pixels);
-        Pair sums = {(floats)0.0f, (floats)0.0f};
-        EACH_ROUND(pixel, share, UNROLL) sums.a += round_size(share, pixel), sums.b += DEVIATIONS(mean, 0.0f).b;
+        Pair sums = {(floats)share.count, (floats)0.0f};
+        EACH_ROUND(n) sums.b += DEVIATIONS(mean, 0.0f).b;
         sums = group_total(sums, w, scratch);
         __global float *to = START(moments) + PART * 3 * w.padded + share.channel;
         if (share.writes) {
@@ -70,13 +68,14 @@ KERNEL welford_moments(CONST_TENSOR(z), SLICE(float, moments), Walk w) {
     SCRATCH;
     EACH_SHARE(share, w) {
         __global float *to = START(moments) + PART * 3 * w.padded + share.channel;
+        FIRST_ROUND;
         float count = 0.0f;
         floats origin = LOAD(AT(z, 0, share.channel)), mean = 0.0f, squares = 0.0f;
         if (share.resumes) count = *to, mean = get(to + w.padded), squares = get(to + 2 * w.padded);
-        else if (share.first < share.end) mean = LOAD(AT(z, place(w, share.first), share.channel)) - origin;
-        EACH_ROUND(pixel, share, UNROLL) {
+        else if (share.count > 0) mean = unpack(next.at[0]) - origin;
+        EACH_ROUND(n) {
             Pair sums = DEVIATIONS(origin, mean);
-            count += round_size(share, pixel);
+            count += min(share.count - n, (uint)UNROLL);
             floats shift = sums.a * (1.0f / count);
             mean += shift, squares += sums.b - shift * sums.a;
         }
@@ -98,8 +97,9 @@ KERNEL welford_moments(CONST_TENSOR(z), SLICE(float, moments), Walk w) {
 KERNEL bias_sums(CONST_TENSOR(z), SLICE(float, sums), Clock clock, Walk w) {
     SCRATCH;
     EACH_SHARE(share, w) {
+        FIRST_ROUND;
         Pair total = {(floats)0.0f, (floats)0.0f};
-        EACH_ROUND(pixel, share, UNROLL) total.a += DEVIATIONS(0.0f, 0.0f).a;
+        EACH_ROUND(n) total.a += DEVIATIONS(0.0f, 0.0f).a;
         total = group_total(total, w, scratch);
         bool add = share.resumes || (get_num_groups(1) == 1 && clock.accumulate);
         if (share.writes) deposit(START(sums) + PART * w.padded + share.channel, total.a, add);

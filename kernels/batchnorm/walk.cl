@@ -1,7 +1,7 @@
 // How work-items divide a tensor between them, and how they add up what they found.
 //
 // Defines  ITEMS   the size of a work-group. 1 selects the layout for CPUs.
-//          UNROLL  pixels that an item loads before it uses the first
+//          UNROLL  the loads that an item keeps in flight, a multiple of 4
 // Launch   [blocks of `lanes` vectors, parts] work-groups
 // Order    fixed for one launch size, with no atomics
 //
@@ -12,9 +12,9 @@
 // Mirrors `Walk` in src/ops/batchnorm/walk.rs.
 typedef struct { uint pixels, channels, padded, lanes, rows, reversed; } Walk;
 
-// The pixels first, first + step, … below end, of one vector of channels.
+// The `count` pixels first, first + step, … of one vector of channels.
 typedef struct {
-    uint channel, first, step, end;
+    uint channel, first, step, count;
     bool writes;  // this item writes its group's results for these channels
     bool resumes; // it has done so before in this launch
     bool closes;  // it will not do so again
@@ -32,10 +32,9 @@ typedef struct {
 INLINE uint block_start(Walk w, uint part) { return (ulong)w.pixels * part / get_num_groups(1); }
 #define EACH_SHARE(share, w) \
     for (uint start = block_start(w, PART), stop = block_start(w, PART + 1), at = start; at < stop; at += w.rows) \
-        for (Share share = {0, at, 1, min(at + w.rows, stop), true, at > start, at + w.rows >= stop}; \
+        for (Share share = {0, at, 1, min(w.rows, stop - at), true, at > start, at + w.rows >= stop}; \
              share.channel < w.padded; share.channel += WIDTH)
 #define EACH_PART(part, parts, w) for (uint part = 0; part < parts; part++)
-INLINE uint place(Walk w, uint pixel) { return pixel; }
 INLINE Pair group_total(Pair mine, Walk w, __local float4 *scratch) { return mine; }
 
 #else
@@ -45,14 +44,17 @@ INLINE Pair group_total(Pair mine, Walk w, __local float4 *scratch) { return min
 INLINE Share item_share(Walk w) {
     uint channel = (get_group_id(0) * w.lanes + (uint)get_local_id(0) % w.lanes) * WIDTH;
     bool busy = ROW(w) < w.rows && channel < w.padded;
-    return (Share){busy ? channel : 0, PART * w.rows + ROW(w), get_num_groups(1) * w.rows,
-                   busy ? w.pixels : 0, busy && ROW(w) == 0, false, true};
+    uint first = PART * w.rows + ROW(w), step = get_num_groups(1) * w.rows;
+    uint count = busy ? (w.pixels + step - 1 - first) / step : 0;
+    // A pass that starts where the last one ended finds its first pixels in the cache.
+    if (w.reversed) first = w.pixels - 1 - first, step = -step;
+    return (Share){busy ? channel : 0, first, step, count, busy && ROW(w) == 0, false, true};
 }
 #define EACH_SHARE(share, w) Share share = item_share(w);
+// In rounds of three, of which the last may run past the end.
 #define EACH_PART(part, parts, w) \
-    _Pragma("unroll 4") for (uint part = ROW(w); part < parts; part += w.rows)
-// A pass that starts where the last one ended finds its first pixels in the cache.
-INLINE uint place(Walk w, uint pixel) { return w.reversed ? w.pixels - 1 - pixel : pixel; }
+    for (uint start = ROW(w); start < parts; start += 3 * w.rows) \
+        EACH(u, 3) for (uint part = start + u * w.rows, once = 1; once; once = 0)
 
 // Sums over the rows of the group by a tree, and gives every item its lane's total.
 INLINE Pair group_total(Pair mine, Walk w, __local float4 *scratch) {
@@ -77,13 +79,31 @@ INLINE Pair group_total(Pair mine, Walk w, __local float4 *scratch) {
 
 #endif
 
-// A share is walked in rounds of `count` pixels. Those past its end repeat the round's first, so
-// that no load waits behind a branch.
-#define EACH_ROUND(pixel, share, count) \
-    for (uint pixel = share.first; pixel < share.end; pixel += (count) * share.step)
-INLINE bool inside(Share share, uint pixel, uint u) { return pixel + u * share.step < share.end; }
-INLINE uint nth(Walk w, Share share, uint pixel, uint u) {
-    return place(w, inside(share, pixel, u) ? pixel + u * share.step : pixel);
+// A vector as it lies in memory, which in bf16 takes half the registers.
+#if BF16 && WIDTH == 8
+typedef uint4 packed;
+INLINE packed load_packed(__global const stored *p) { return *(__global const uint4 *)p; }
+INLINE floats unpack(packed v) {
+    return (floats)(unpack_bf16(v.x), unpack_bf16(v.y), unpack_bf16(v.z), unpack_bf16(v.w));
+}
+#else
+typedef floats packed;
+#define load_packed LOAD
+#define unpack(v) (v)
+#endif
+
+// A share is walked in rounds. Each is fetched while the one before is used, and the first while
+// the constants are found: left to itself, a compiler waits for memory several times a round.
+typedef struct { packed at[UNROLL]; } Round;
+#define PASS(x) x##_base, x##_offset, x##_stride
+INLINE uint nth(Share share, uint n) { return share.first + n * share.step; }
+
+// `count` pixels of the share from its `n`th on; zeros past its end.
+INLINE Round fetch(CONST_TENSOR(x), Share share, uint n, uint count) {
+    Round round;
+    EACH(u, count)
+        round.at[u] = n + u < share.count ? load_packed(AT(x, nth(share, n + u), share.channel)) : (packed)0;
+    return round;
 }
 
 // Stores a group's sums in partials[parts][2][padded].
@@ -98,8 +118,9 @@ INLINE Pair merge_parts(__global const float *partials, uint parts, Walk w, Shar
                         __local float4 *scratch) {
     Pair sums = {(floats)0.0f, (floats)0.0f};
     EACH_PART(part, parts, w) {
-        Pair next = get_pair(partials + part * 2 * w.padded + share.channel, w.padded);
-        sums.a += next.a, sums.b += next.b;
+        Pair next = get_pair(partials + min(part, parts - 1) * 2 * w.padded + share.channel, w.padded);
+        floats counts = (float)(part < parts);
+        sums.a = fma(next.a, counts, sums.a), sums.b = fma(next.b, counts, sums.b);
     }
     w.rows = min(w.rows, parts);
     return group_total(sums, w, scratch);
@@ -112,9 +133,10 @@ INLINE Pair merge_moments(__global const float *moments, uint parts, float count
     floats origin = get(moments + w.padded + share.channel);
     Pair sums = {(floats)0.0f, (floats)0.0f};
     EACH_PART(part, parts, w) {
-        __global const float *from = moments + part * 3 * w.padded + share.channel;
+        __global const float *from = moments + min(part, parts - 1) * 3 * w.padded + share.channel;
         floats apart = get(from + w.padded) - origin, weighted = get(from) * apart;
-        sums.a += weighted, sums.b += fma(weighted, apart, get(from + 2 * w.padded));
+        floats squares = fma(weighted, apart, get(from + 2 * w.padded)), counts = (float)(part < parts);
+        sums.a = fma(weighted, counts, sums.a), sums.b = fma(squares, counts, sums.b);
     }
     w.rows = min(w.rows, parts);
     sums = group_total(sums, w, scratch);
