@@ -30,6 +30,12 @@ typedef struct {
     float rate, ema, adam_correction[2], rolling_weight[2], rolling_keep[2];
 } Clock;
 
+// Division by multiplication. Mirrors `Divisor` in src/ops/walk.rs.
+typedef struct { uint value, multiplier, shift; } Divisor;
+
+// `n` is under 2^31.
+INLINE uint quotient(uint n, Divisor d) { return mul_hi(2 * n, d.multiplier) >> d.shift; }
+
 // Two floats as bf16, rounded to nearest even, `low` in the low half.
 INLINE uint pack_bf16(float low, float high) {
 #if NVIDIA_SM >= 80

@@ -4,12 +4,6 @@
 //         item per row, which needs no division
 // Edges   any shape
 
-// Division by multiplication. Mirrors `Divisor` in src/ops/walk.rs.
-typedef struct { uint value, multiplier, shift; } Divisor;
-
-// `n` is under 2^31.
-INLINE uint quotient(uint n, Divisor d) { return mul_hi(2 * n, d.multiplier) >> d.shift; }
-
 typedef struct { Divisor vectors, width, height; uint batch; } Walk;
 typedef struct { int image, row, column, pixel, channel; } Place;
 

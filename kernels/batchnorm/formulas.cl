@@ -98,8 +98,7 @@ INLINE Pair finish_sums(Pair sums, Statistics s, __global float *scale_gradient,
     return coefficients;
 }
 
-// The top left pixel of the 2x2 window of a pooled pixel. `width` is the width before pooling.
-INLINE uint window_start(uint pixel, uint width) { return 2 * pixel + pixel / (width / 2) * width; }
-INLINE uint window_pixel(uint start, uint cell, uint width) {
-    return start + cell / 2 * width + cell % 2;
+// The pixel of z in a cell of the 2x2 window of a pixel of y. `width` is that of y.
+INLINE uint window_pixel(uint pixel, uint cell, Divisor width) {
+    return 2 * (pixel + (quotient(pixel, width) + cell / 2) * width.value) + cell % 2;
 }

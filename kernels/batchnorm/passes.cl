@@ -19,18 +19,23 @@
 #define RANK(x) ACTIVATE(x)
 #endif
 
-INLINE uint cell_pixel(uint pixel, uint cell, uint width) {
-    return POOL ? window_pixel(window_start(pixel, width), cell, width) : pixel;
+INLINE uint cell_pixel(uint pixel, uint cell, Divisor width) {
+    return POOL ? window_pixel(pixel, cell, width) : pixel;
 }
 
 // Like `fetch`, for the cells of z behind each pixel.
-INLINE Round fetch_windows(CONST_TENSOR(z), uint width, Share share, uint n, uint count) {
+INLINE Round fetch_windows(CONST_TENSOR(z), Divisor width, Share share, uint n, uint count) {
     Round round;
     EACH(u, count) EACH(cell, CELLS) {
         uint pixel = cell_pixel(nth(share, n + u), cell, width);
         round.at[u * CELLS + cell] = n + u < share.count ? load_packed(AT(z, pixel, share.channel)) : (packed)0;
     }
     return round;
+}
+
+INLINE void hint_windows(CONST_TENSOR(z), Divisor width, Share share, uint n, uint count) {
+    EACH(u, AHEAD ? count : 0) EACH(cell, CELLS)
+        if (n + u < share.count) hint_at(AT(z, cell_pixel(nth(share, n + u), cell, width), share.channel));
 }
 
 // The z of the first maximum in the `u`th window of a round, and its cell.
@@ -50,11 +55,12 @@ INLINE Pair winner(Round z, uint u, Statistics s) {
 //
 // Reads    moments[parts][3][padded], or if `parts` is 0 the finished statistics
 // Writes   y; with a pool, the z of each winner
-KERNEL batchnorm_forward(CONST_TENSOR(z), uint width, TENSOR(y), TENSOR(winners),
+KERNEL batchnorm_forward(CONST_TENSOR(z), Divisor width, TENSOR(y), TENSOR(winners),
                          SLICE(const float, moments), uint parts, FORWARD_ARRAYS, Walk w) {
     SCRATCH;
     EACH_SHARE(share, w) {
         Round next = fetch_windows(PASS(z), width, share, 0, FORWARD);
+        hint_windows(PASS(z), width, share, 0, AHEAD * FORWARD);
         Pair parameters = PARAMETERS(share.channel);
         Statistics s;
         if (ITEMS == 1 || parts == 0) s = get_statistics(START(statistics) + share.channel, w.padded);
@@ -64,7 +70,8 @@ KERNEL batchnorm_forward(CONST_TENSOR(z), uint width, TENSOR(y), TENSOR(winners)
         const float order[16] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
         floats channel = PASTE(vload, WIDTH)(0, order) + (float)share.channel;
         for (uint n = 0; n < share.count; n += FORWARD) {
-            Round now = next;
+            Round now = PIPE ? next : fetch_windows(PASS(z), width, share, n, FORWARD);
+            hint_windows(PASS(z), width, share, n + AHEAD * FORWARD, FORWARD);
             next = fetch_windows(PASS(z), width, share, n + FORWARD, FORWARD);
             EACH(u, FORWARD) {
                 floats best = winner(now, u, s).a, x = normalise(best, s), out = ACTIVATE(x);
@@ -82,8 +89,10 @@ KERNEL batchnorm_forward(CONST_TENSOR(z), uint width, TENSOR(y), TENSOR(winners)
 INLINE Pair share_sums(CONST_TENSOR(winners), CONST_TENSOR(dy), Statistics s, Share share) {
     Pair sums = {(floats)0.0f, (floats)0.0f};
     Round next_z = fetch(PASS(winners), share, 0, SUMMED), next_dy = fetch(PASS(dy), share, 0, SUMMED);
+    hint(PASS(winners), share, 0, AHEAD * SUMMED), hint(PASS(dy), share, 0, AHEAD * SUMMED);
     for (uint n = 0; n < share.count; n += SUMMED) {
-        Round z = next_z, delta = next_dy;
+        Round z = PIPE ? next_z : fetch(PASS(winners), share, n, SUMMED), delta = PIPE ? next_dy : fetch(PASS(dy), share, n, SUMMED);
+        hint(PASS(winners), share, n + AHEAD * SUMMED, SUMMED), hint(PASS(dy), share, n + AHEAD * SUMMED, SUMMED);
         next_z = fetch(PASS(winners), share, n + SUMMED, SUMMED);
         next_dy = fetch(PASS(dy), share, n + SUMMED, SUMMED);
         EACH(u, SUMMED) {
@@ -95,15 +104,16 @@ INLINE Pair share_sums(CONST_TENSOR(winners), CONST_TENSOR(dy), Statistics s, Sh
 }
 
 typedef struct { Round z, dy; } Inputs;
-INLINE Inputs fetch_inputs(CONST_TENSOR(z), uint width, CONST_TENSOR(dy), Share share, uint n) {
+INLINE Inputs fetch_inputs(CONST_TENSOR(z), Divisor width, CONST_TENSOR(dy), Share share, uint n) {
     return (Inputs){fetch_windows(PASS(z), width, share, n, BACKWARD), fetch(PASS(dy), share, n, BACKWARD)};
 }
 
 // Overwrites one item's part of z with its δ. `next` is the first round.
-INLINE void share_deltas(TENSOR(z), uint width, CONST_TENSOR(dy), Inputs next, Statistics s,
+INLINE void share_deltas(TENSOR(z), Divisor width, CONST_TENSOR(dy), Inputs next, Statistics s,
                          Pair coefficients, Share share) {
     for (uint n = 0; n < share.count; n += BACKWARD) {
-        Inputs now = next;
+        Inputs now = PIPE ? next : fetch_inputs(PASS(z), width, PASS(dy), share, n);
+        hint_windows(PASS(z), width, share, n + AHEAD * BACKWARD, BACKWARD), hint(PASS(dy), share, n + AHEAD * BACKWARD, BACKWARD);
         next = fetch_inputs(PASS(z), width, PASS(dy), share, n + BACKWARD);
         EACH(u, BACKWARD) {
             Pair best = winner(now.z, u, s);
@@ -134,12 +144,13 @@ KERNEL fast_mean_variance_delta(CONST_TENSOR(winners), CONST_TENSOR(dy),
 // batchnorm_backward: overwrites z with its δ.
 //
 // Reads    partials[parts][2][padded], or if `parts` is 0 the finished coefficients
-KERNEL batchnorm_backward(TENSOR(z), uint width, CONST_TENSOR(dy), SLICE(const float, partials),
+KERNEL batchnorm_backward(TENSOR(z), Divisor width, CONST_TENSOR(dy), SLICE(const float, partials),
                           uint parts, BACKWARD_ARRAYS, Walk w) {
     SCRATCH;
     EACH_SHARE(share, w) {
         Statistics s = get_statistics(START(statistics) + share.channel, w.padded);
         Inputs first = fetch_inputs(PASS(z), width, PASS(dy), share, 0);
+        hint_windows(PASS(z), width, share, 0, AHEAD * BACKWARD), hint(PASS(dy), share, 0, AHEAD * BACKWARD);
         Pair factors;
         if (ITEMS == 1 || parts == 0) factors = get_pair(START(coefficients) + share.channel, w.padded);
         Pair sums = merge_parts(START(partials), parts, w, share, scratch);
@@ -152,7 +163,7 @@ KERNEL batchnorm_backward(TENSOR(z), uint width, CONST_TENSOR(dy), SLICE(const f
 // batchnorm_backward_whole: both of those in one launch, for a small tensor.
 //
 // Launch   one part, so that a group has all the pixels of its channels
-KERNEL batchnorm_backward_whole(TENSOR(z), uint width, CONST_TENSOR(winners), CONST_TENSOR(dy),
+KERNEL batchnorm_backward_whole(TENSOR(z), Divisor width, CONST_TENSOR(winners), CONST_TENSOR(dy),
                                 BACKWARD_ARRAYS, Walk w) {
     SCRATCH;
     EACH_SHARE(share, w) {

@@ -4,10 +4,10 @@
 // Launch   one item per padded channel for the sums, and per value of y for the rest
 // Order    pixel by pixel
 
-typedef struct { uint pixels, channels, padded, width, pool; } Layout; // `pixels` of y
+typedef struct { uint pixels, channels, padded, pool; Divisor width; } Layout; // `pixels` of y
 
 INLINE uint cell_pixel(Layout l, uint pixel, uint cell) {
-    return l.pool ? window_pixel(window_start(pixel, l.width), cell, l.width) : pixel;
+    return l.pool ? window_pixel(pixel, cell, l.width) : pixel;
 }
 
 // The pixel of z that gives this pixel of y.

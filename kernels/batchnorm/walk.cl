@@ -53,8 +53,8 @@ INLINE Share item_share(Walk w) {
 #define EACH_SHARE(share, w) Share share = item_share(w);
 // In rounds of three, of which the last may run past the end.
 #define EACH_PART(part, parts, w) \
-    for (uint start = ROW(w); start < parts; start += 3 * w.rows) \
-        EACH(u, 3) for (uint part = start + u * w.rows, once = 1; once; once = 0)
+    for (uint start = ROW(w); start < parts; start += MERGE * w.rows) \
+        EACH(u, MERGE) for (uint part = start + u * w.rows, once = 1; once; once = 0)
 
 // Sums over the rows of the group by a tree, and gives every item its lane's total.
 INLINE Pair group_total(Pair mine, Walk w, __local float4 *scratch) {
@@ -142,4 +142,14 @@ INLINE Pair merge_moments(__global const float *moments, uint parts, float count
     sums = group_total(sums, w, scratch);
     floats shift = sums.a * (1.0f / count), variance = sums.b * (1.0f / count) - shift * shift;
     return (Pair){origin + shift, variance < 0.0f ? (floats)0.0f : variance};
+}
+
+// Asks for those pixels to be brought into the cache, which takes no registers.
+INLINE void hint_at(__global const stored *p) {
+#if NVIDIA_SM
+    asm volatile("prefetch.global.L2 [%0];" ::"l"(p));
+#endif
+}
+INLINE void hint(CONST_TENSOR(x), Share share, uint n, uint count) {
+    EACH(u, AHEAD ? count : 0) if (n + u < share.count) hint_at(AT(x, nth(share, n + u), share.channel));
 }

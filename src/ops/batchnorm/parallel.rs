@@ -5,6 +5,7 @@ use super::walk::{self, Walk};
 use super::{BatchNorm, Moments, Planner, Problem, Saved};
 use crate::config::Activation;
 use crate::opencl::Source;
+use crate::ops::walk::Divisor;
 use crate::ops::{Arg, Plan, Slice, Target, Tensor, Tiling, Variant, conv};
 use crate::{args, kernel};
 
@@ -144,8 +145,10 @@ impl BatchNorm {
             (statistics, statistics, 0)
         };
         let winners = if self.pool { plan.tensor(y.batch, y.shape()) } else { z };
-        let args =
-            [args![z, z.width, y, winners, partials, parts], self.forward_arrays(statistics)];
+        let args = [
+            args![z, Divisor::new(y.width), y, winners, partials, parts],
+            self.forward_arrays(statistics),
+        ];
         let traffic = bytes(plan, z) + bytes(plan, y) * (1 + u64::from(self.pool));
         walk.launch(plan, self.passes(), "batchnorm_forward", args.concat()).bytes = traffic;
         Saved { statistics, winners: Some(winners), tilings: tilings.map(Tiling::clone) }
@@ -196,14 +199,14 @@ impl BatchNorm {
         let mut coefficients = plan.floats(2 * z.padded);
         let whole = walk.whole(if self.pool { 11 } else { 5 }).filter(|_| summing == writing);
         let (walk, kernel, args) = if let Some(whole) = whole {
-            (whole, "batchnorm_backward_whole", args![z, z.width, winners, dy])
+            (whole, "batchnorm_backward_whole", args![z, Divisor::new(dy.width), winners, dy])
         } else {
             let mut sums = self.backward_sums(plan, statistics, winners, dy, Some(summing));
             if !walk.can_merge(sums.1) {
                 coefficients = self.coefficients(plan, statistics, sums);
                 sums = (coefficients, 0);
             }
-            (walk, "batchnorm_backward", args![z, z.width, dy, sums.0, sums.1])
+            (walk, "batchnorm_backward", args![z, Divisor::new(dy.width), dy, sums.0, sums.1])
         };
         let args = [args, self.backward_arrays(statistics, coefficients)].concat();
         walk.launch(plan, self.passes(), kernel, args).bytes = traffic;

@@ -1,7 +1,10 @@
 //! The definition of batch norm.
 
+use bytemuck::bytes_of;
+
 use super::{BatchNorm, Moments, Planner, Problem, Saved};
 use crate::opencl::Source;
+use crate::ops::walk::Divisor;
 use crate::ops::{Arg, Plan, Slice, Tensor, Tiling, Variant};
 use crate::{args, kernel};
 
@@ -17,8 +20,9 @@ pub const VARIANT: Variant<Problem, Planner> = Variant {
 /// The program, and the `Layout` that its kernels take.
 fn program(norm: &BatchNorm, y: Tensor) -> (Source, Arg) {
     let source = kernel!("batchnorm/formulas.cl", "batchnorm/serial.cl").define("WIDTH", 1);
-    let layout = [y.pixels(), y.channels, y.padded, norm.z.width, norm.pool.into()];
-    (source.activation(norm.activation), Arg::value(layout.map(|size| size as u32)))
+    let sizes = [y.pixels(), y.channels, y.padded, norm.pool.into()].map(|size| size as u32);
+    let layout = [bytes_of(&sizes), bytes_of(&Divisor::new(y.width))].concat();
+    (source.activation(norm.activation), Arg::Value(layout))
 }
 
 fn forward(plan: &mut Plan, norm: &BatchNorm, _: Option<Moments>, y: Tensor, _: &Tiling) -> Saved {

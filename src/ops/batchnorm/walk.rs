@@ -38,14 +38,33 @@ pub fn tilings(target: &Target, pixels: usize, channels: usize) -> Vec<Tiling> {
         all.extend([4, 1, 16].map(on_cpu));
         all.extend((size > 1).then(|| on_gpu((size.min(64), 4, 4, 8))));
     } else {
-        let waves = if target.info().nvidia_sm.is_some() { 2 } else { 4 };
-        all.extend([waves, 1, 2, 3, 4, 8].map(|waves| on_gpu((size, 4, waves, 8))));
-        all.extend(
-            [(2, 4, 8), (8, 2, 8), (4, 2, 4), (4, 2, 32)]
-                .map(|(unroll, waves, span)| on_gpu((size, unroll, waves, span))),
-        );
         if target.info().nvidia_sm.is_some() {
-            all.extend([4, 8].map(|unroll| on_gpu((512, unroll, 1, 8))));
+            let tried = [
+                (512, 4, 1, 8, 1, 0, 2),
+                (512, 4, 1, 8, 1, 3, 2),
+                (512, 4, 1, 8, 0, 2, 2),
+                (512, 4, 1, 8, 0, 4, 3),
+                (512, 8, 1, 8, 0, 1, 3),
+                (512, 8, 1, 8, 1, 0, 1),
+                (512, 4, 1, 4, 1, 0, 2),
+                (512, 4, 1, 4, 0, 2, 2),
+                (256, 4, 2, 8, 0, 2, 1),
+                (256, 4, 3, 8, 0, 2, 1),
+                (256, 4, 3, 8, 1, 0, 1),
+            ];
+            all.extend(tried.map(|(items, unroll, waves, span, pipe, ahead, merge)| {
+                let mut tiling = on_gpu((items, unroll, waves, span));
+                tiling
+                    .0
+                    .extend(Tiling::from([("PIPE", pipe), ("AHEAD", ahead), ("MERGE", merge)]).0);
+                tiling
+            }));
+        } else {
+            all.extend([4, 2, 8, 16].map(|waves| on_gpu((size, 4, waves, 8))));
+            all.extend(
+                [(8, 4, 8), (4, 4, 4), (4, 4, 32)]
+                    .map(|(unroll, waves, span)| on_gpu((size, unroll, waves, span))),
+            );
         }
     }
     let first_of_its_kind = |at: &usize| !all[..*at].contains(&all[*at]);
@@ -79,6 +98,7 @@ pub struct Walk {
     over: Tensor,
     items: usize,
     unroll: usize,
+    loading: [usize; 3],
     width: usize,
     lanes: usize,
     rows: usize,
@@ -96,7 +116,9 @@ impl Walk {
             _ => ((items / tiling["tuning"]).min(over.padded / width), tiling["tuning"]),
         };
         let parts = tiling["groups"].min(over.pixels().div_ceil(rows));
-        Self { over, items, unroll, width, lanes, rows, parts, reversed: false }
+        let loading = [("PIPE", 1), ("AHEAD", 0), ("MERGE", 2)]
+            .map(|(name, usual)| *tiling.0.get(name).unwrap_or(&usual));
+        Self { over, items, unroll, loading, width, lanes, rows, parts, reversed: false }
     }
 
     #[must_use]
@@ -136,8 +158,19 @@ impl Walk {
         kernel: &'static str,
         mut args: Vec<Arg>,
     ) -> &'a mut Launch {
-        let Self { over, items, unroll, width, lanes, rows, parts, reversed } = self;
+        let Self {
+            over,
+            items,
+            unroll,
+            loading: [pipe, ahead, merge],
+            width,
+            lanes,
+            rows,
+            parts,
+            reversed,
+        } = self;
         let source = source.define("ITEMS", items).define("UNROLL", unroll).define("WIDTH", width);
+        let source = source.define("PIPE", pipe).define("AHEAD", ahead).define("MERGE", merge);
         let walk = [over.pixels(), over.channels, over.padded, lanes, rows, reversed.into()];
         args.push(Arg::value(walk.map(|size| size as u32)));
         let groups = [(over.padded / width).div_ceil(lanes), parts, 1];
