@@ -64,6 +64,7 @@ impl Document {
         let root = DeTable::parse(text).map_err(|error| {
             let line = error.span().map_or(1, line);
             let source = text.lines().nth(line - 1).unwrap_or_default().trim();
+            let source = source.replace(char::is_control, " ");
             anyhow!("{}: {} in `{source:.80}`", document.at(line), error.message())
         })?;
         for (key, value) in root.into_inner() {
