@@ -1,64 +1,3 @@
-// Convolution for CPUs: each work-group is one item, which keeps a block of ROWS x VECTORS
-// vectors in registers and multiplies broadcast values of one matrix by vectors of the other.
-//
-// Defines  LANES, ROWS (4 or 8), RUN (pixels that a weight gradient gathers at a time), ACTIVATION
-
-#define VECTORS 3
-#define PANEL (VECTORS * LANES)
-#define UNROLL _Pragma("unroll")
-#define ROLLED _Pragma("nounroll")
-
-// OpenCL's own `prefetch` does nothing on some CPU runtimes.
-#if __has_builtin(__builtin_prefetch)
-#define PREFETCH(p) __builtin_prefetch((const void *)(size_t)(p), 0, 2)
-#else
-#define PREFETCH(p) prefetch(p, 1)
-#endif
-
-// Calls `function` with the vectors that `columns` need as a constant, so that it can unroll.
-#define BY_VECTORS(columns, function, ...)                 \
-    if ((columns) > 2 * LANES) function(3, __VA_ARGS__);   \
-    else if ((columns) > LANES) function(2, __VA_ARGS__);  \
-    else function(1, __VA_ARGS__)
-
-#define EACH_SUM(vectors)                   \
-    UNROLL for (int i = 0; i < ROWS; i++)   \
-        UNROLL for (int v = 0; v < VECTORS; v++) if (v < (vectors))
-
-// The cells of one register block, by where their first taps read.
-typedef struct {
-    int row[ROWS], column[ROWS], pixel[ROWS];
-} Block;
-
-// A block's product with one panel. No tap of an `interior` block is in the padding.
-INLINE void multiply_block(int vectors, bool interior, Gather g, const Block *block,
-                           __global const float *from, int stride, __global const float *zeros,
-                           __global const float *panel, lanes result[VECTORS][ROWS]) {
-    lanes sums[VECTORS][ROWS];
-    EACH_SUM(vectors) sums[v][i] = 0.0f;
-    __global const float *left[ROWS];
-    UNROLL for (int i = 0; i < ROWS; i++) left[i] = from + block->pixel[i] * stride;
-    ROLLED for (int down = 0; down < g.taps_down; down++) {
-        ROLLED for (int across = 0; across < g.taps_across; across++) {
-            Tap tap = {down * g.tap_step, across * g.tap_step, 0};
-            ptrdiff_t k = tap_offset(g, tap, stride);
-            if (!interior) {
-                UNROLL for (int i = 0; i < ROWS; i++) {
-                    bool inside = is_inside(g, block->row[i] + tap.down, block->column[i] + tap.across);
-                    left[i] = inside ? from + block->pixel[i] * stride + k : zeros;
-                }
-                k = 0;
-            }
-            __global const float *right = panel;
-            ROLLED for (ptrdiff_t end = k + g.from_channels; k < end; k++, right += PANEL) {
-                EACH_SUM(vectors) sums[v][i] += left[i][k] * load_lanes(right + v * LANES);
-            }
-            panel += g.from_padded * PANEL;
-        }
-    }
-    EACH_SUM(vectors) result[v][i] = sums[v][i];
-}
-
 // conv_simd_product: `to` = the gathered `from` times `packed`, which is a forward pass or one
 // phase of an input gradient.
 //
@@ -105,6 +44,13 @@ __kernel GROUP(1, 1) void conv_simd_product(
             }
         }
 
+        // This block's destination, and what the block after next is the first to read.
+        for (int i = 0; i < ROWS; i++)
+            for (int j = 0; j < columns; j += 16) PREFETCH(AT(to, target[i], plane * to_plane + first_channel + j));
+        int span = ROWS * g.from_step * from_stride;
+        __global const float *ahead = source + (block.pixel[0] + last_down * g.from_width + last_across) * (int)from_stride;
+        for (int j = 0; j < min(span, 1024); j += 16) PREFETCH(ahead + 2 * span + j);
+
         lanes sums[VECTORS][ROWS];
         if (interior) {
             BY_VECTORS(columns, multiply_block, true, g, &block, source, from_stride, 0, panel, sums);
@@ -136,36 +82,6 @@ __kernel GROUP(1, 1) void conv_simd_product(
     for (int v = 0; has_moments && v * LANES < columns; v++)
         store_moments(START(moments), get_group_id(1), g.to_padded, first_channel + v * LANES,
                       tallies[v], end - first);
-}
-
-// ROWS filters' sums over `count` pixels, against one gathered panel. Meanwhile the next run's δ,
-// and a line of each of its pixels from `ahead` on, come into the cache.
-INLINE void correlate_block(int vectors, __global const float *delta, int stride,
-                            const lanes *panel, int count, __global float *out, int out_stride,
-                            int room, bool add, __global const float *ahead, int ahead_stride) {
-    lanes sums[VECTORS][ROWS];
-    EACH_SUM(vectors) sums[v][i] = 0.0f;
-    ROLLED for (int k = 0; k < count; k++, delta += stride, panel += VECTORS, ahead += ahead_stride) {
-        PREFETCH(delta + RUN * stride), PREFETCH(ahead);
-        EACH_SUM(vectors) sums[v][i] += delta[i] * panel[v];
-    }
-    if (room >= vectors * LANES) {
-        EACH_SUM(vectors) {
-            __global float *place = out + i * out_stride + v * LANES;
-            if (add) sums[v][i] += PASTE(vload, LANES)(0, place);
-            PASTE(vstore, LANES)(sums[v][i], 0, place);
-        }
-        return;
-    }
-    lanes rows[ROWS][VECTORS];
-    EACH_SUM(vectors) rows[i][v] = sums[v][i];
-    ROLLED for (int i = 0; i < ROWS; i++) {
-        ROLLED for (int column = 0; column < room; column += 4) {
-            __global float *place = out + i * out_stride + column;
-            float4 sum = ((const float4 *)rows[i])[column / 4];
-            store4(place, add ? load4(place) + sum : sum);
-        }
-    }
 }
 
 // conv_simd_correlation: the transpose of `to` times the gathered `from`, which is a weight gradient.
@@ -223,7 +139,7 @@ __kernel GROUP(1, 1) void conv_simd_correlation(CONST_TENSOR(from), CONST_TENSOR
                 BY_VECTORS(room, correlate_block, AT(to, at, plane * to_plane + filter), to_stride,
                            panel, count, sums + filter * gathered + column, gathered, room,
                            at > first || adds(update, clock), ahead[filter / ROWS % VECTORS],
-                           g.from_step * from_stride);
+                           max(g.from_step * (int)from_stride, 1));
             }
         }
     }

@@ -93,7 +93,7 @@ impl Gather {
             && self.grid == self.from_size
     }
 
-    fn flops(&self) -> u64 {
+    pub fn flops(&self) -> u64 {
         let depth = self.taps[0] * self.taps[1] * self.from_channels;
         2 * self.cells() as u64 * u64::from(depth) * u64::from(self.to_channels)
     }

@@ -60,6 +60,7 @@ pub static VARIANTS: &[Variant<Problem, Planner>] = &[
     neuron::VARIANT,
     wgmma::VARIANT,
     mma::VARIANT,
+    simd::CACHED_WINOGRAD,
     simd::WINOGRAD,
     simd::DIRECT,
     tiled::WINOGRAD,

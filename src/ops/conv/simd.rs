@@ -1,7 +1,8 @@
 //! Dense convolution for CPUs: explicit vectors across channels, and no barriers.
 
-use super::gather::{self, Epilogue, Gather, Multiplier, Operands, Panels, Update};
-use super::{Planner, Problem, winograd};
+use super::gather::{self, Epilogue, Gather, Job, Multiplier, Operands, Panels, Update};
+use super::winograd::{self, PART, PLANES, Transforms};
+use super::{Conv, Planner, Problem};
 use crate::config::Activation;
 use crate::opencl::{Grid, Source};
 use crate::ops::batchnorm::Moments;
@@ -24,20 +25,41 @@ pub const WINOGRAD: Variant<Problem, Planner> = Variant {
     tilings: |target, problem| {
         let blocks = if winograd::applies(target, problem) { tilings(target) } else { vec![] };
         let sized = |block: Tiling| {
-            [8, 2, 32].map(|mib| winograd::tiling(block.clone(), mib, block["LANES"]))
+            [16, 4, 64].map(|mib| winograd::tiling(block.clone(), mib, block["LANES"]))
         };
         blocks.into_iter().flat_map(sized).collect()
     },
     preferred: |_, Problem { shape, .. }| {
-        shape.padded_channels.min(shape.filters) >= 32 && winograd::tiles(shape) >= 32
+        shape.padded_channels.min(shape.filters) >= 48 && winograd::tiles(shape) >= 32
     },
     plan: winograd::plan::<Simd>,
+};
+
+pub const CACHED_WINOGRAD: Variant<Problem, Planner> = Variant {
+    name: "simd/winograd-cached",
+    summary: "Winograd F(4x4, 3x3) in one launch, a few tiles at a time in each core's cache",
+    runs_on,
+    tilings: |target, problem| {
+        let (channels, filters) = (problem.shape.padded_channels, problem.shape.padded_filters());
+        let able = winograd::applies(target, problem) && channels * filters <= 256 * 256;
+        let fills = |block: &Tiling| (channels | filters).is_multiple_of(block["LANES"]);
+        tilings(target).into_iter().filter(|block| able && fills(block)).collect()
+    },
+    preferred: |target, Problem { shape, .. }| {
+        let (channels, filters) = (shape.padded_channels, shape.padded_filters());
+        (channels | filters).is_multiple_of(tilings(target)[0]["LANES"])
+            && (16 * 32..=128 * 128).contains(&(channels * filters))
+            && winograd::tiles(shape) >= 2 * BATCH * target.info().compute_units
+    },
+    plan: plan_cached_winograd,
 };
 
 /// The vectors across a register block, as in the kernel.
 const VECTORS: usize = 3;
 /// The cells that a weight gradient gathers at a time: a panel of them fits a first-level cache.
 const RUN: usize = 128;
+/// The tiles that the cached Winograd transforms at a time.
+const BATCH: usize = 16;
 /// The values that one group should revisit: a share of a second-level cache.
 const CACHED: usize = 64 << 10;
 /// Enough groups for each core that the last ones end close together.
@@ -73,7 +95,8 @@ impl Simd {
 
 impl Multiplier for Simd {
     fn new(target: &Target, tiling: &Tiling) -> Self {
-        let source = kernel!("conv/gather.cl", "conv/lanes.cl", "conv/simd.cl");
+        let source =
+            kernel!("conv/gather.cl", "conv/lanes.cl", "conv/simd_blocks.cl", "conv/simd.cl");
         Self {
             source: source.tiling(tiling).define("RUN", RUN).activation(Activation::Linear),
             rows: tiling["ROWS"],
@@ -130,5 +153,53 @@ impl Multiplier for Simd {
         let grid = Grid { groups: [gather.depth().div_ceil(span), parts, planes], items: [1; 3] };
         let args = [operands.correlation_args(out, update), args![chunk, span]];
         operands.count(plan.launch(&self.source, "conv_simd_correlation", grid, args.concat()));
+    }
+}
+
+fn plan_cached_winograd(plan: &mut Plan, conv: &Conv, tiling: &Tiling) -> Option<Moments> {
+    let simd = Simd::new(&plan.target, tiling);
+    let transforms = Transforms::new(conv, tiling["LANES"]);
+    let source = kernel!(
+        "conv/gather.cl",
+        "conv/lanes.cl",
+        "conv/simd_blocks.cl",
+        "conv/winograd_tiles.cl",
+        "conv/simd_winograd.cl"
+    );
+    let source =
+        source.tiling(tiling).define("RUN", RUN).define("PART", PART).define("BATCH", BATCH);
+
+    // Each group brings its own scratch memory into the cache, so there are few of them.
+    let matrix = transforms.matrix;
+    let share = matrix.cells().div_ceil(simd.wanted_groups / 4).next_multiple_of(BATCH);
+    let groups = matrix.cells().div_ceil(share);
+    let steps = [matrix.depth(), matrix.width()].map(|padded| gather::staggered(BATCH * padded));
+    let scratch = plan.floats(groups * PLANES * (steps[0] + steps[1]));
+    let shared = args![matrix, transforms.sheets.clone(), scratch, steps[0], steps[1], share];
+    let launch = |plan: &mut Plan, kernel, activation, args: Vec<_>| {
+        let (source, grid) = (source.clone().activation(activation), Grid::linear(groups, 1));
+        let launch = plan.launch(&source, kernel, grid, [args, shared.clone()].concat());
+        launch.flops = PLANES as u64 * matrix.flops();
+    };
+    match Job::from(conv) {
+        Job::Product { from, to, epilogue } => {
+            let panels = simd.panels(&matrix);
+            let packed = transforms.weights(plan, panels);
+            let (moments, output) = transforms.output(plan, to, epilogue, packed);
+            let args = [output, args![from, packed, panels.plane_step()]].concat();
+            launch(plan, "winograd_simd_product", epilogue.activation, args);
+            moments
+        }
+        Job::Correlation { gradient } => {
+            let sums = plan.floats(groups * PLANES * matrix.depth() * matrix.width());
+            launch(
+                plan,
+                "winograd_simd_correlation",
+                Activation::Linear,
+                args![conv.x, conv.y, sums],
+            );
+            transforms.gradient(plan, sums, groups, gradient);
+            None
+        }
     }
 }

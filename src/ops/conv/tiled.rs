@@ -17,7 +17,7 @@ pub const DIRECT: Variant<Problem, Planner> = Variant {
             return vec![];
         }
         let gather = Phase::all(problem)[0].gather;
-        ranked(target, problem.direction, &gather, 1).map(Tiling::from).collect()
+        ranked(target, problem.direction, &gather, 1, usize::MAX).map(Tiling::from).collect()
     },
     preferred: |_, _| true,
     plan: gather::direct::<Tiled>,
@@ -31,22 +31,22 @@ pub const WINOGRAD: Variant<Problem, Planner> = Variant {
         if !winograd::applies(target, problem) {
             return vec![];
         }
-        let mut all = vec![];
-        for (scratch_mib, lanes, take) in [(256, 1, 99), (256, 2, 1), (32, 1, 1), (1024, 1, 1)] {
-            let matrix = winograd::chunk_matrix(problem, scratch_mib);
-            let tiles = ranked(target, problem.direction, &matrix, winograd::PLANES)
-                .filter(|t| t.depth >= 8);
-            all.extend(
-                tiles.take(take).map(|tile| winograd::tiling(tile.into(), scratch_mib, lanes)),
-            );
-        }
-        all
+        // Slices multiply the sums to write, of which the planes already make many.
+        let matrix = winograd::chunk_matrix(problem, SCRATCH_MIB);
+        let tiles = ranked(target, problem.direction, &matrix, winograd::PLANES, 1);
+        tiles.map(|tile| winograd::tiling(tile.into(), SCRATCH_MIB, 1)).collect()
     },
+    // With fewer channels the transforms cost what the products save; with less work, the launches.
     preferred: |_, Problem { shape, .. }| {
-        shape.padded_channels.min(shape.filters) >= 48 && winograd::tiles(shape) >= 64
+        shape.padded_channels.min(shape.filters) >= 32
+            && shape.flops() >= 1 << 27
+            && winograd::tiles(shape) >= 8
     },
     plan: winograd::plan::<Tiled>,
 };
+
+/// Winograd's planes. Chunks that fit a cache lose more in their launches' tails than they gain.
+const SCRATCH_MIB: usize = 256;
 
 /// The shape of a work-group's share of a product. `kernels/conv/tiled.cl` explains the sizes.
 #[derive(Clone, Copy, Debug)]
@@ -61,50 +61,29 @@ const fn tile(items: [usize; 2], block: [usize; 2], depth: usize, slices: usize)
     Tile { items, block, depth, slices }
 }
 
-const PRODUCT_TILES: &[Tile] = &[
-    tile([16, 16], [8, 8], 16, 1),
-    tile([16, 16], [8, 8], 8, 1),
-    tile([8, 16], [16, 8], 16, 1),
-    tile([8, 16], [16, 8], 8, 1),
-    tile([16, 8], [8, 16], 8, 1),
-    tile([16, 8], [8, 8], 16, 1),
-    tile([16, 8], [8, 8], 8, 1),
-    tile([8, 16], [8, 8], 16, 1),
-    tile([16, 8], [16, 8], 8, 1),
-    tile([8, 8], [8, 8], 8, 1),
-    tile([8, 8], [8, 8], 16, 1),
-    tile([32, 4], [8, 8], 8, 1),
-    tile([16, 4], [8, 8], 8, 1),
-    tile([16, 4], [8, 8], 16, 1),
-    tile([16, 8], [8, 4], 16, 1),
-    tile([32, 4], [8, 4], 8, 1),
-    tile([16, 4], [8, 4], 16, 1),
-    tile([32, 2], [8, 8], 8, 1),
-    tile([32, 4], [8, 4], 4, 1),
-    tile([8, 8], [4, 4], 16, 1),
+/// Each with its TFLOP/s on an H200, on products that fill it. None needs over 32 KB of local
+/// memory, and every width has one of 64 items.
+const PRODUCT_TILES: &[(Tile, usize)] = &[
+    (tile([8, 16], [8, 8], 16, 1), 44),
+    (tile([8, 8], [8, 8], 16, 1), 43),
+    (tile([8, 16], [16, 8], 16, 1), 41),
+    (tile([16, 16], [8, 8], 16, 1), 37),
+    (tile([16, 8], [8, 4], 16, 1), 36),
+    (tile([16, 4], [8, 8], 8, 1), 35),
+    (tile([8, 8], [4, 4], 16, 1), 32),
+    (tile([16, 4], [8, 4], 16, 1), 30),
 ];
 
-const CORRELATION_TILES: &[Tile] = &[
-    tile([16, 16], [8, 8], 16, 1),
-    tile([16, 16], [8, 8], 8, 1),
-    tile([8, 16], [16, 8], 16, 1),
-    tile([8, 16], [16, 8], 8, 1),
-    tile([16, 8], [8, 8], 16, 1),
-    tile([8, 16], [8, 8], 16, 1),
-    tile([8, 8], [8, 8], 8, 1),
-    tile([8, 8], [8, 8], 16, 1),
-    tile([8, 8], [8, 12], 16, 1),
-    tile([8, 12], [8, 12], 16, 1),
-    tile([4, 24], [8, 12], 8, 1),
-    tile([4, 8], [8, 12], 16, 2),
-    tile([4, 12], [8, 12], 16, 2),
-    tile([4, 4], [8, 8], 32, 4),
-    tile([8, 4], [8, 8], 16, 2),
-    tile([2, 3], [8, 12], 32, 16),
-    tile([4, 3], [4, 12], 32, 8),
-    tile([4, 3], [8, 12], 32, 8),
-    tile([4, 9], [4, 4], 32, 8),
-    tile([8, 8], [4, 4], 16, 1),
+const CORRELATION_TILES: &[(Tile, usize)] = &[
+    (tile([8, 16], [16, 8], 8, 1), 46),
+    (tile([8, 16], [8, 8], 16, 1), 45),
+    (tile([16, 8], [8, 8], 16, 1), 44),
+    (tile([16, 16], [8, 8], 16, 1), 42),
+    (tile([8, 8], [8, 8], 8, 1), 41),
+    (tile([8, 8], [4, 4], 16, 1), 29),
+    (tile([4, 8], [8, 12], 16, 2), 29),
+    (tile([4, 12], [8, 12], 16, 2), 26),
+    (tile([2, 3], [8, 12], 32, 16), 18),
 ];
 
 impl Tile {
@@ -145,32 +124,34 @@ fn ranked(
     direction: Direction,
     gather: &Gather,
     planes: usize,
+    most_slices: usize,
 ) -> impl Iterator<Item = Tile> {
-    let info = target.info();
-    let (table, size, depth) = match direction {
-        Direction::WeightGradient => {
-            (CORRELATION_TILES, [gather.width(), gather.depth()], gather.cells())
-        }
-        _ => (PRODUCT_TILES, [gather.cells(), gather.width()], gather.depth()),
+    let (info, is_split) = (target.info(), direction == Direction::WeightGradient);
+    let cost = |tile: &Tile, speed: usize| {
+        let [rows, columns] = tile.size();
+        let work = if is_split {
+            tile.count([gather.width(), gather.depth()]) * rows * columns
+        } else {
+            // That of the busiest unit, which is no faster for holding under 256 items.
+            let groups = (tile.count([gather.cells(), gather.width()]) * planes)
+                .div_ceil(info.compute_units);
+            let depth = gather.depth().max(1).next_multiple_of(tile.depth);
+            (groups * tile.group_size()).max(256) * tile.block[0] * tile.block[1] * depth
+        };
+        work as f64 / speed as f64
     };
-    let cost = |tile: &Tile| {
-        let [m, n] = tile.size().map(|side| side as f64);
-        let busy = if direction == Direction::WeightGradient { 1 } else { info.compute_units };
-        let tiles = (tile.count(size) * planes).next_multiple_of(busy) as f64;
-        let block = 2.0 / tile.block[0] as f64 + 2.0 / tile.block[1] as f64;
-        tiles
-            * m
-            * n
-            * depth.max(1).next_multiple_of(tile.depth) as f64
-            * (1.0 + block + 8.0 / m + 8.0 / n)
+    let fits = |tile: &Tile| {
+        tile.group_size() <= info.max_work_group
+            && tile.local_bytes() <= info.local_bytes
+            && tile.slices <= most_slices
     };
-    let fits = |tile: &&Tile| {
-        tile.group_size() <= info.max_work_group && tile.local_bytes() <= info.local_bytes
-    };
-    let mut tiles: Vec<_> = table.iter().filter(fits).map(|tile| (cost(tile), *tile)).collect();
+    let table = if is_split { CORRELATION_TILES } else { PRODUCT_TILES };
+    let mut tiles: Vec<_> = (table.iter().filter(|(tile, _)| fits(tile)))
+        .map(|(tile, speed)| (cost(tile, *speed), *tile))
+        .collect();
     tiles.sort_by(|a, b| a.0.total_cmp(&b.0));
     let least = tiles.first().map_or(0.0, |best| best.0);
-    tiles.into_iter().filter(move |(cost, _)| *cost <= 1.6 * least).map(|(_, tile)| tile)
+    tiles.into_iter().filter(move |(cost, _)| *cost <= 2.0 * least).map(|(_, tile)| tile)
 }
 
 struct Tiled {

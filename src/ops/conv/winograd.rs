@@ -9,7 +9,7 @@ use bytemuck::{Pod, Zeroable};
 use super::gather::{self, Epilogue, Gather, Job, Multiplier, Operands, Panels, Update};
 use super::{Conv, ConvShape, Direction, Pass, Problem};
 use crate::config::Activation;
-use crate::opencl::Source;
+use crate::opencl::{Grid, Source};
 use crate::ops::batchnorm::Moments;
 use crate::ops::{Arg, Plan, Slice, Target, Tensor, Tiling};
 use crate::{args, kernel};
@@ -17,7 +17,7 @@ use crate::{args, kernel};
 /// The values of a transformed tile.
 pub const PLANES: usize = 36;
 /// The tiles that share a part of the batch-norm statistics.
-const RUN: usize = 4;
+pub const PART: usize = 4;
 /// Each chunk passes over all the transformed weights, so none is cut smaller than this.
 const LEAST_CHUNK: usize = 256;
 
@@ -32,16 +32,21 @@ pub fn applies(target: &Target, problem: &Problem) -> bool {
         && bytes as u64 <= target.info().max_buffer_bytes
 }
 
-/// The matrix that each plane multiplies, for as many tiles as `scratch_mib` holds.
-pub fn chunk_matrix(Problem { direction, shape }: &Problem, scratch_mib: usize) -> Gather {
-    let (channels, filters, tiles) = (shape.padded_channels, shape.padded_filters(), tiles(shape));
-    let room = (scratch_mib << 20) / (PLANES * (channels + filters) * size_of::<f32>());
-    let chunks = tiles.div_ceil(room.max(LEAST_CHUNK));
-    let chunk = tiles.div_ceil(chunks).next_multiple_of(LEAST_CHUNK / 2).min(tiles);
+/// What each plane multiplies, for this many tiles.
+fn matrix(Problem { direction, shape }: &Problem, tiles: usize) -> Gather {
+    let (channels, filters) = (shape.padded_channels, shape.padded_filters());
     match direction {
-        Direction::InputGradient => Gather::matrix(chunk, filters, channels),
-        _ => Gather::matrix(chunk, channels, filters),
+        Direction::InputGradient => Gather::matrix(tiles, filters, channels),
+        _ => Gather::matrix(tiles, channels, filters),
     }
+}
+
+/// The same for one of as few equal chunks as keep the planes near `scratch_mib`.
+pub fn chunk_matrix(problem: &Problem, scratch_mib: usize) -> Gather {
+    let (shape, tiles) = (problem.shape, tiles(&problem.shape));
+    let tile_bytes = PLANES * (shape.padded_channels + shape.padded_filters()) * size_of::<f32>();
+    let chunks = tiles.div_ceil(((scratch_mib << 20) / tile_bytes).max(LEAST_CHUNK));
+    matrix(problem, tiles.div_ceil(chunks).next_multiple_of(LEAST_CHUNK / 2).min(tiles))
 }
 
 /// The 4x4 tiles that cover the whole batch.
@@ -49,7 +54,7 @@ pub fn tiles(shape: &ConvShape) -> usize {
     Sheets::new(shape).tiles(shape.batch)
 }
 
-/// How images are laid side by side. `kernels/conv/winograd.cl` explains it.
+/// How images are laid side by side. `kernels/conv/winograd_tiles.cl` explains it.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 struct Sheets {
@@ -91,6 +96,11 @@ impl Planes {
         Self { values: plan.floats(PLANES * step), padded, step }
     }
 
+    /// The bytes that a transform moves: each tile's 16 pixels, and its planes.
+    fn traffic(&self, chunk: &Range<usize>) -> u64 {
+        ((16 + PLANES) * chunk.len() * self.padded * size_of::<f32>()) as u64
+    }
+
     /// The first plane, as a row of pixels.
     fn tensor(&self, tiles: usize) -> Tensor {
         let (Slice { buffer, offset, .. }, padded) = (self.values, self.padded);
@@ -107,16 +117,6 @@ impl Planes {
     }
 }
 
-struct Winograd<'a, M> {
-    conv: &'a Conv,
-    multiplier: M,
-    source: Source,
-    lanes: usize,
-    sheets: Sheets,
-    /// The product of one plane of a full chunk.
-    matrix: Gather,
-}
-
 /// Adds to a multiplier's tiling the size of a chunk, and the channels that a transform takes at once.
 pub fn tiling(mut tiling: Tiling, scratch_mib: usize, lanes: usize) -> Tiling {
     tiling.0.extend([("scratch_mib".into(), scratch_mib), ("lanes".into(), lanes)]);
@@ -125,134 +125,131 @@ pub fn tiling(mut tiling: Tiling, scratch_mib: usize, lanes: usize) -> Tiling {
 
 /// Plans a pass with a [`tiling`].
 pub fn plan<M: Multiplier>(plan: &mut Plan, conv: &Conv, tiling: &Tiling) -> Option<Moments> {
-    let matrix = chunk_matrix(&conv.problem(), tiling["scratch_mib"]);
-    let lanes = tiling["lanes"].min(1 << (matrix.depth() | matrix.width()).trailing_zeros());
-    let source = kernel!("conv/lanes.cl", "conv/winograd.cl").define("LANES", lanes);
-    let (multiplier, sheets) = (M::new(&plan.target, tiling), Sheets::new(&conv.shape));
-    let source = source.activation(Activation::Linear);
-    let winograd = Winograd { conv, multiplier, source, lanes, sheets, matrix };
+    let (transforms, multiplier) =
+        (Transforms::new(conv, tiling["lanes"]), M::new(&plan.target, tiling));
+    let (tiles, matrix) =
+        (transforms.matrix.cells(), chunk_matrix(&conv.problem(), tiling["scratch_mib"]));
+    let chunks =
+        (0..tiles).step_by(matrix.cells()).map(|first| first..tiles.min(first + matrix.cells()));
+    let [left, right] =
+        [matrix.depth(), matrix.width()].map(|padded| Planes::new(plan, matrix.cells(), padded));
+    let operands = |count: usize| Operands {
+        gather: Gather::matrix(count, left.padded, right.padded),
+        from: left.tensor(count),
+        to: right.tensor(count),
+        planes: PLANES,
+        from_plane: left.step,
+        to_plane: right.step,
+    };
     match Job::from(conv) {
-        Job::Product { from, to, epilogue } => winograd.product(plan, from, to, epilogue),
+        Job::Product { from, to, epilogue } => {
+            let packed = transforms.weights(plan, multiplier.panels(&matrix));
+            let (moments, output) = transforms.output(plan, to, epilogue, packed);
+            let run = if moments.is_some() { PART } else { 1 };
+            let source = transforms.source.clone().activation(epilogue.activation);
+            for chunk in chunks {
+                transforms.spread(plan, "winograd_input", from, left, &chunk);
+                multiplier.multiply(plan, &operands(chunk.len()), packed, Epilogue::NONE);
+                let args = [output.clone(), transforms.chunk_args(right, &chunk), args![run]];
+                let grid = plan.items(chunk.len().div_ceil(run) * to.padded / transforms.lanes);
+                plan.launch(&source, "winograd_output", grid, args.concat()).bytes =
+                    right.traffic(&chunk);
+            }
+            moments
+        }
         Job::Correlation { gradient } => {
-            winograd.correlation(plan, gradient);
+            let parts = multiplier.parts(&matrix, PLANES);
+            let sums = plan.floats(parts * PLANES * left.padded * right.padded);
+            for chunk in chunks {
+                transforms.spread(plan, "winograd_input", conv.x, left, &chunk);
+                transforms.spread(plan, "winograd_delta", conv.y, right, &chunk);
+                let update = if chunk.start == 0 { Update::Overwrite } else { Update::Add };
+                multiplier.correlate(plan, &operands(chunk.len()), sums, parts, update);
+            }
+            transforms.gradient(plan, sums, parts, gradient);
             None
         }
     }
 }
 
-impl<M: Multiplier> Winograd<'_, M> {
-    fn product(
-        &self,
-        plan: &mut Plan,
-        from: Tensor,
-        to: Tensor,
-        epilogue: Epilogue,
-    ) -> Option<Moments> {
-        let packed = self.transform_weights(plan);
-        let [left, result] = self.scratch(plan);
-        let moments = epilogue.moments(plan, self.tiles().div_ceil(RUN), to.padded);
-        let run = if moments.is_some() { RUN } else { 1 };
-        let source = self.source.clone().activation(epilogue.activation);
-        for tiles in self.chunks() {
-            self.transform(plan, "winograd_input", from, left, &tiles);
-            let operands = self.operands(left, result, tiles.len());
-            self.multiplier.multiply(plan, &operands, packed, Epilogue::NONE);
-            let args = [
-                self.args(to, result, &tiles),
-                epilogue.args(moments, packed),
-                args![to.channels, run],
-            ];
-            let grid = plan.items(tiles.len().div_ceil(run) * to.padded / self.lanes);
-            plan.launch(&source, "winograd_output", grid, args.concat()).bytes =
-                traffic(result, &tiles);
-        }
-        moments
+/// The launches of one pass, other than its products.
+pub struct Transforms<'a> {
+    conv: &'a Conv,
+    source: Source,
+    lanes: usize,
+    pub sheets: Arg,
+    /// What each plane multiplies.
+    pub matrix: Gather,
+}
+
+impl<'a> Transforms<'a> {
+    /// They take up to `lanes` channels at once.
+    pub fn new(conv: &'a Conv, lanes: usize) -> Self {
+        let matrix = matrix(&conv.problem(), tiles(&conv.shape));
+        let lanes = lanes.min(1 << (matrix.depth() | matrix.width()).trailing_zeros());
+        let source = kernel!("conv/lanes.cl", "conv/winograd_tiles.cl", "conv/winograd.cl");
+        let source = source.define("LANES", lanes).activation(Activation::Linear);
+        Self { conv, source, lanes, sheets: Arg::value(Sheets::new(&conv.shape)), matrix }
     }
 
-    fn correlation(&self, plan: &mut Plan, gradient: Slice) {
-        let (filters, channels) = (self.matrix.width(), self.matrix.depth());
-        let parts = self.multiplier.parts(&self.matrix, PLANES);
-        let sums = plan.floats(parts * PLANES * filters * channels);
-        let [patches, deltas] = self.scratch(plan);
-        for tiles in self.chunks() {
-            self.transform(plan, "winograd_input", self.conv.x, patches, &tiles);
-            self.transform(plan, "winograd_delta", self.conv.y, deltas, &tiles);
-            let update = if tiles.start == 0 { Update::Overwrite } else { Update::Add };
-            let operands = self.operands(patches, deltas, tiles.len());
-            self.multiplier.correlate(plan, &operands, sums, parts, update);
-        }
-        let args = args![sums, gradient, parts, filters, channels, Arg::Clock];
-        plan.launch(
-            &self.source,
-            "winograd_gradient",
-            plan.items(filters * channels / self.lanes),
-            args,
-        );
-    }
-
-    fn transform_weights(&self, plan: &mut Plan) -> Slice {
-        let panels = self.multiplier.panels(&self.matrix);
+    /// Transforms the weights into `panels` for each plane.
+    pub fn weights(&self, plan: &mut Plan, panels: Panels) -> Slice {
         let (Panels { count, depth, width }, step) = (panels, panels.plane_step());
-        let (packed, forward) =
-            (plan.floats(PLANES * step), matches!(self.conv.pass, Pass::Forward { .. }));
+        let packed = plan.floats(PLANES * step);
+        let forward = matches!(self.conv.pass, Pass::Forward { .. });
         let (rows, columns) = (self.matrix.depth(), self.matrix.width());
         let args =
             args![self.conv.weights, packed, step, forward, rows, columns, count, depth, width];
-        plan.launch(
-            &self.source,
-            "winograd_weights",
-            plan.items(panels.len() / 8 / self.lanes),
-            args,
-        );
+        let grid = small_groups(plan, panels.len() / 8 / self.lanes);
+        plan.launch(&self.source, "winograd_weights", grid, args);
         packed
     }
 
-    fn transform(
+    /// The moments of `y` if they are wanted, and the kernels' `OUTPUT`.
+    pub fn output(
+        &self,
+        plan: &mut Plan,
+        y: Tensor,
+        epilogue: Epilogue,
+        unused: Slice,
+    ) -> (Option<Moments>, Vec<Arg>) {
+        let moments = epilogue.moments(plan, self.matrix.cells().div_ceil(PART), y.padded);
+        (moments, [args![y], epilogue.args(moments, unused), args![y.channels]].concat())
+    }
+
+    /// Turns `sums[parts][PLANES][filters][channels]` into the weight gradient.
+    pub fn gradient(&self, plan: &mut Plan, sums: Slice, parts: usize, gradient: Slice) {
+        let (filters, channels) = (self.matrix.width(), self.matrix.depth());
+        let args = args![sums, gradient, parts, filters, channels, Arg::Clock];
+        let grid = small_groups(plan, filters * channels / self.lanes);
+        plan.launch(&self.source, "winograd_gradient", grid, args);
+    }
+
+    fn spread(
         &self,
         plan: &mut Plan,
         kernel: &'static str,
-        tensor: Tensor,
+        x: Tensor,
         planes: Planes,
-        tiles: &Range<usize>,
+        chunk: &Range<usize>,
     ) {
-        let grid = plan.items(tiles.len() * planes.padded / self.lanes);
-        plan.launch(&self.source, kernel, grid, self.args(tensor, planes, tiles)).bytes =
-            traffic(planes, tiles);
+        let grid = plan.items(chunk.len() * planes.padded / self.lanes);
+        let args = [args![x], self.chunk_args(planes, chunk)];
+        plan.launch(&self.source, kernel, grid, args.concat()).bytes = planes.traffic(chunk);
     }
 
-    /// A tensor, and the kernels' `PLANES`.
-    fn args(&self, tensor: Tensor, planes: Planes, tiles: &Range<usize>) -> Vec<Arg> {
-        let Planes { values, padded, step } = planes;
-        args![tensor, values, step, Arg::value(self.sheets), tiles.start, tiles.len(), padded]
-    }
-
-    fn operands(&self, from: Planes, to: Planes, tiles: usize) -> Operands {
-        Operands {
-            gather: Gather::matrix(tiles, from.padded, to.padded),
-            from: from.tensor(tiles),
-            to: to.tensor(tiles),
-            planes: PLANES,
-            from_plane: from.step,
-            to_plane: to.step,
-        }
-    }
-
-    fn scratch(&self, plan: &mut Plan) -> [Planes; 2] {
-        [self.matrix.depth(), self.matrix.width()]
-            .map(|padded| Planes::new(plan, self.matrix.cells(), padded))
-    }
-
-    fn tiles(&self) -> usize {
-        self.sheets.tiles(self.conv.shape.batch)
-    }
-
-    fn chunks(&self) -> impl Iterator<Item = Range<usize>> {
-        let (tiles, chunk) = (self.tiles(), self.matrix.cells());
-        (0..tiles).step_by(chunk).map(move |first| first..tiles.min(first + chunk))
+    /// The kernels' `CHUNK`.
+    fn chunk_args(
+        &self,
+        Planes { values, padded, step }: Planes,
+        chunk: &Range<usize>,
+    ) -> Vec<Arg> {
+        args![values, step, padded, self.sheets.clone(), chunk.start, chunk.len()]
     }
 }
 
-/// The bytes that a transform moves: each tile's 16 pixels, and its planes.
-fn traffic(planes: Planes, tiles: &Range<usize>) -> u64 {
-    ((16 + PLANES) * tiles.len() * planes.padded * size_of::<f32>()) as u64
+/// A row of `items` that reaches every compute unit even when they are few.
+fn small_groups(plan: &Plan, items: usize) -> Grid {
+    let size = plan.target.group_size().min(32);
+    Grid::linear(items.div_ceil(size), size)
 }
