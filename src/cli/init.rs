@@ -143,6 +143,9 @@ impl Draft<'_> {
         let [width, height] = input_size(&train, classifies);
         self.set("net.width", width as i64);
         self.set("net.height", height as i64);
+        let [across, down] = data::harmless_flips(&train);
+        self.set("augment.flip", across);
+        self.set("augment.flip_vertical", down);
         let config = self.config()?;
         let steps = steps(train.len(), config.train.batch, classifies);
         self.set("train.steps", steps as i64);
@@ -187,7 +190,7 @@ fn quantile(values: impl Iterator<Item = f32>, share: f32) -> f32 {
 /// An input in the typical image's proportions and no larger than it, raised for small objects.
 fn input_size(samples: &[Sample], classifies: bool) -> [usize; 2] {
     /// The side of a square of the input's area.
-    const USUAL: f32 = 416.0;
+    const USUAL: f32 = 480.0;
     const LARGEST: f32 = 832.0;
     const CLASSIFYING: f32 = 128.0;
     /// Nine boxes in ten should have at least so many pixels a side.
@@ -210,7 +213,7 @@ fn input_size(samples: &[Sample], classifies: bool) -> [usize; 2] {
 
 /// Larger sets get more steps and fewer epochs.
 fn steps(images: usize, batch: usize, classifies: bool) -> usize {
-    let (images, scale) = (images as f64, if classifies { 2_000.0 } else { 5_000.0 });
+    let (images, scale) = (images as f64, if classifies { 2_000.0 } else { 2_400.0 });
     let seen = (scale * images.sqrt()).max(60.0 * images);
     ((seen / batch as f64) as usize).next_multiple_of(100)
 }

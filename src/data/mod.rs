@@ -9,6 +9,7 @@ mod problem;
 mod read;
 mod rules;
 mod splits;
+mod symmetry;
 #[cfg(test)]
 mod tests;
 mod toy;
@@ -28,6 +29,7 @@ pub use files::{find_images, read_list, read_names};
 pub use problem::{Level, Problem, Repair};
 pub use read::{DataFile, numbered};
 pub use rules::MAX_BOXES;
+pub use symmetry::harmless_flips;
 pub use view::{Fit, View};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

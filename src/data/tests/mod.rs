@@ -113,6 +113,11 @@ fn the_toy_set_is_generated_once_and_is_clean() {
             dataset.train.iter().flat_map(|s| &s.objects).filter(|o| o.class == class).count();
         assert!((1300..1800).contains(&count), "{count}");
     }
+    // Triangles point up, and nothing else faces any way.
+    assert_eq!(harmless_flips(&dataset.train), [true, false]);
+    let mut rest = dataset.train.clone();
+    rest.iter_mut().for_each(|sample| sample.objects.retain(|object| object.class != 2));
+    assert_eq!([harmless_flips(&rest), harmless_flips(&rest[..2])], [[true, true], [true, false]]);
     assert_eq!(fs::read_dir(folder.path("data")).unwrap().count(), 1);
     let first = fs::read_to_string(folder.path("data/shapes/Annotations/0000.xml")).unwrap();
     assert!(first.contains(&toy::picture(0).1) && toy::picture(7) == toy::picture(7));
