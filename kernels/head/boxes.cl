@@ -51,7 +51,7 @@ INLINE float2 overlap(float4 a, float4 b) {
 }
 
 INLINE float iou(float4 a, float4 b) {
-    float2 sides = max(overlap(a, b), 0.0f);
+    float2 sides = max(overlap(a, b), (float2)0.0f);
     float both = sides.x * sides.y;
     return both > 0.0f ? both / (a.z * a.w + b.z * b.w - both) : 0.0f;
 }
@@ -70,7 +70,7 @@ INLINE Survey survey(__global const Truth *truths, int count, float4 box, Slot s
 #pragma unroll 4
     for (int t = 0; t < count; t++) {
         float4 truth = box_of(truths[t]);
-        float2 apart = fabs(min(max(truth.xy, 0.0f), 1.0f) * grid - middle);
+        float2 apart = fabs(clamp(truth.xy, (float2)0.0f, (float2)1.0f) * grid - middle);
         float fit = iou(box, truth);
         bool is_near = max(apart.x, apart.y) < reach + 0.01f;
         found.nearest = fit > found.best ? t : found.nearest;
@@ -98,7 +98,7 @@ INLINE uint slot_number(Slot slot, Cells cells, uint first, uint slots) {
 
 // The lanes past the last class repeat it.
 INLINE float8 load_classes(__global const stored *values, int first, int classes) {
-    int8 c = min(EIGHT(first), classes - 1);
+    int8 c = min(EIGHT(first), (int8)(classes - 1));
     return (float8)(load1(values + c.s0), load1(values + c.s1), load1(values + c.s2), load1(values + c.s3),
                     load1(values + c.s4), load1(values + c.s5), load1(values + c.s6), load1(values + c.s7));
 }

@@ -15,7 +15,7 @@ INLINE float2 hull(float4 a, float4 b) {
 INLINE float box_quality(uint loss, float4 box, float4 truth) {
     float quality = iou(box, truth);
     if (loss != GIOU) return quality;
-    float2 inner = max(overlap(box, truth), 0.0f), outer = hull(box, truth);
+    float2 inner = max(overlap(box, truth), (float2)0.0f), outer = hull(box, truth);
     float either = box.z * box.w + truth.z * truth.w - inner.x * inner.y, around = outer.x * outer.y;
     return quality - (around - either) / around;
 }
