@@ -1,8 +1,8 @@
 // Copies or adds the channels `from[first + shift, end + shift)` to `to[first, end)`, and gives zero
-// to the channels from `end` to `zeros_end`. Other channels keep their values.
+// to the channels from `end` to `zeros_end`. Other channels keep their values. `aligned` says that
+// whole vectors of `from` line up with those of `to`.
 //
-// Defines  nothing; `aligned` says that whole vectors of `from` line up with those of `to`
-// Launch   a walk over the vectors of `to` that change, which start at its channel 0
+// Launch  a walk over the vectors of `to` that change, which start at its channel 0
 __kernel void copy_channels(CONST_TENSOR(from), TENSOR(to), int first, int end, int zeros_end,
                             int shift, uint aligned, uint accumulate, Walk walk) {
     WALK(at, walk) {
