@@ -13,16 +13,16 @@ typedef ushort stored;
 typedef float stored;
 #endif
 
-// A `Slice` argument. `START(a)` is its first element.
-#define SLICE(type, a) __global type *a##_base, uint a##_offset
-#define START(a) (a##_base + a##_offset)
+// A `Slice` argument: a buffer and an offset in bytes. `START(a)` is its first element.
+#define SLICE(type, a) __global type *a##_base, ulong a##_offset
+#define START(a) ((__typeof__(a##_base))((__global const char *)a##_base + a##_offset))
 
 // A `Tensor` argument: pixels in batch, row, column order, `x_stride` values apart. Channels are
 // padded with zeros to a multiple of 8, and whoever writes a tensor writes those zeros. Each pixel
 // is aligned to 8 values. The network's input alone may be padded and aligned to 4.
-#define TENSOR(x) __global stored *x##_base, uint x##_offset, uint x##_stride
-#define CONST_TENSOR(x) __global const stored *x##_base, uint x##_offset, uint x##_stride
-#define AT(x, pixel, channel) (x##_base + (x##_offset + (uint)(pixel) * x##_stride + (channel)))
+#define TENSOR(x) SLICE(stored, x), uint x##_stride
+#define CONST_TENSOR(x) SLICE(const stored, x), uint x##_stride
+#define AT(x, pixel, channel) (START(x) + ((uint)(pixel) * x##_stride + (channel)))
 
 // What changes from launch to launch of one kernel. Mirrors `Clock` in src/ops/clock.rs.
 typedef struct {

@@ -37,8 +37,8 @@ __kernel void verify_fill(SLICE(uint, buffer), Array a) {
     if (at >= a.len) return;
     uint2 kind = role(a, at);
     float value = kind.x == WRONG_GUARD ? a.guard : kind.x == WRONG_PADDING ? a.padding : noise(a, kind.y);
-    if (a.is_bf16) ((__global ushort *)buffer_base)[at] = pack_bf16(value, 0.0f);
-    else buffer_base[at] = as_uint(value);
+    if (a.is_bf16) ((__global ushort *)START(buffer))[at] = pack_bf16(value, 0.0f);
+    else START(buffer)[at] = as_uint(value);
 }
 
 // Writes  faults[3]: the first place with each kind of fault, where that is lower than before
@@ -47,7 +47,7 @@ __kernel void verify_scan(SLICE(const uint, buffer), Array a, uint finite, SLICE
     uint at = get_global_id(0);
     if (at >= a.len) return;
     uint kind = role(a, at).x;
-    float value = value_at(buffer_base, a, at);
+    float value = value_at(START(buffer), a, at);
     bool sound = kind == WRONG_GUARD     ? value == a.guard || (isnan(value) && isnan(a.guard))
                  : kind == WRONG_PADDING ? value == 0.0f
                                          : isfinite(value) || !finite;
@@ -60,5 +60,5 @@ __kernel void verify_gather(SLICE(const uint, buffer), Array a, SLICE(const uint
     uint id = get_global_id(0);
     if (id >= count) return;
     uint2 sample = START(samples)[id];
-    START(values)[id] = value_at(buffer_base, a, a.offset + sample.x * a.stride + sample.y);
+    START(values)[id] = value_at(START(buffer), a, a.offset + sample.x * a.stride + sample.y);
 }

@@ -14,6 +14,9 @@ use crate::ops::{
     BufferId, Phase, Plan, Slice, Tensor, Truths, activation, batchnorm, channels, pool, shortcut,
 };
 
+/// The least work that repays the events of a second queue.
+const ASIDE_FLOPS: u64 = 1 << 30;
+
 /// Adds the heads' losses and the gradients of all but the first `frozen` layers.
 pub(super) fn plan(
     plan: &mut Plan,
@@ -38,12 +41,15 @@ pub(super) fn plan(
     plan.phase = Phase::Loss;
     let heads = pass.losses(plan, truths)?;
     plan.phase = Phase::Backward;
-    for layer in (0..network.nodes.len()).rev() {
-        enter(plan, network, layer);
-        if pass.wanted[layer] {
-            pass.layer(plan, layer).with_context(|| format!("layer {layer}"))?;
-        }
-    }
+    plan.sharing_sums(gradients, |plan| {
+        (0..network.nodes.len()).rev().try_for_each(|layer| {
+            enter(plan, network, layer);
+            if !pass.wanted[layer] {
+                return Ok(());
+            }
+            pass.layer(plan, layer).with_context(|| format!("layer {layer}"))
+        })
+    })?;
     (plan.layer, plan.layer_kernels) = Default::default();
     Ok(heads)
 }
@@ -256,8 +262,11 @@ impl Backward<'_> {
         if let After::Bias(_) = after {
             batchnorm::bias_gradient(plan, dz, bias_gradient);
         }
-        // The weight gradient goes first: that frees the input, and leaves its δ in the cache.
+        // Nothing waits for a weight gradient, so a long one can fill the gaps that others leave.
+        plan.aside =
+            source.is_some() && plan.target.has_tensor_cores() && conv.shape.flops() >= ASIDE_FLOPS;
         Conv { y: dz, pass: Pass::WeightGradient { gradient }, ..conv }.plan(plan)?;
+        plan.aside = false;
         let Some(source) = source else { return Ok(()) };
         let (dx, accumulate) = self.deltas.claim(plan, source);
         let connected =

@@ -55,23 +55,39 @@ impl Queue {
         Ok(Self { raw: CommandQueue::create_default(context, properties)? })
     }
 
-    /// Makes no event, which is the cheapest way to launch.
-    pub fn launch(&self, kernel: &Kernel) -> Result<()> {
-        self.enqueue(kernel, null_mut())
-    }
-
-    pub fn launch_with_event(&self, kernel: &Kernel) -> Result<Event> {
+    /// Starts a kernel once `after` is over. Makes an event only if asked, as that takes time.
+    pub fn launch_after(
+        &self,
+        kernel: &Kernel,
+        after: Option<&Event>,
+        with_event: bool,
+    ) -> Result<Option<Event>> {
         let mut event = null_mut();
-        self.enqueue(kernel, &mut event)?;
-        Event::new(Ok(event))
+        self.enqueue(kernel, after, if with_event { &mut event } else { null_mut() })?;
+        with_event.then(|| Event::new(Ok(event))).transpose()
     }
 
-    fn enqueue(&self, kernel: &Kernel, event: *mut cl_event) -> Result<()> {
+    pub fn launch(&self, kernel: &Kernel) -> Result<()> {
+        self.enqueue(kernel, None, null_mut())
+    }
+
+    fn enqueue(&self, kernel: &Kernel, after: Option<&Event>, event: *mut cl_event) -> Result<()> {
+        let after = after.map(|event| event.0.get());
+        let (count, list) = after.as_ref().map_or((0, null()), |event| (1, &raw const *event));
         let runtime = cl3::load_library().as_ref().map_err(|error| anyhow!("{error}"))?;
         let (global, local) = (kernel.global.as_ptr(), kernel.local.as_ptr());
         let (queue, raw) = (self.raw.get(), kernel.raw.get());
-        match runtime.clEnqueueNDRangeKernel(queue, raw, 3, null(), global, local, 0, null(), event)
-        {
+        match runtime.clEnqueueNDRangeKernel(
+            queue,
+            raw,
+            3,
+            null(),
+            global,
+            local,
+            count,
+            list,
+            event,
+        ) {
             Some(CL_SUCCESS) => Ok(()),
             status => {
                 Err(ClError(status.unwrap_or(cl3::error_codes::DLOPEN_FUNCTION_NOT_AVAILABLE)))

@@ -1,11 +1,17 @@
-//! Shares buffers between temporaries whose lifetimes do not overlap.
+//! Shares memory between temporaries whose lifetimes do not overlap.
 
-use std::ops::RangeInclusive;
+use std::ops::{Range, RangeInclusive};
 
 use anyhow::Result;
 
 use super::plan::{Plan, Storage};
 use crate::opencl::{Buffer, Device};
+
+/// Temporaries start at multiples of this many bytes.
+pub(super) const ALIGNMENT: usize = 512;
+
+/// The most that temporaries share of one buffer. Drivers find room for smaller ones more easily.
+const SHARED_BUFFER_BYTES: u64 = 2 << 30;
 
 /// The memory behind the temporaries of plans that never run at the same time.
 #[derive(Clone)]
@@ -17,12 +23,12 @@ impl Pool {
         Ok(Self(buffers.collect::<Result<_>>()?))
     }
 
-    /// The size of each buffer that a pool for `plans` has, largest first.
+    /// The size of each buffer that a pool for `plans` has.
     pub fn sizes(plans: &[&Plan]) -> Vec<usize> {
         let mut sizes: Vec<usize> = Vec::new();
-        for needs in plans.iter().map(|plan| plan.pack().sizes) {
-            sizes.resize(sizes.len().max(needs.len()), 0);
-            sizes.iter_mut().zip(needs).for_each(|(size, need)| *size = need.max(*size));
+        for place in plans.iter().flat_map(|plan| plan.pack()).flatten() {
+            sizes.resize(sizes.len().max(place.buffer + 1), 0);
+            sizes[place.buffer] = sizes[place.buffer].max(place.bytes.end);
         }
         sizes
     }
@@ -37,23 +43,32 @@ impl Pool {
     }
 }
 
-pub(super) struct Packing {
-    pub sizes: Vec<usize>,
-    /// For each of the plan's buffers, its place in the pool if it is a temporary in use.
-    pub places: Vec<Option<usize>>,
+/// Where a temporary lies in a pool.
+#[derive(Clone)]
+pub(super) struct Place {
+    pub buffer: usize,
+    pub bytes: Range<usize>,
 }
 
 impl Plan {
-    /// Largest first, puts each temporary in the smallest buffer that is free for its lifetime.
-    pub(super) fn pack(&self) -> Packing {
+    /// For each buffer, the steps from its first use until its last is known to be over.
+    fn lifetimes(&self) -> Vec<Option<RangeInclusive<usize>>> {
         let mut lifetimes: Vec<Option<RangeInclusive<usize>>> = vec![None; self.storage.len()];
-        for (time, step) in self.steps.iter().enumerate() {
+        for (time, (step, over)) in self.steps.iter().zip(self.endings()).enumerate() {
             for id in step.buffers() {
-                let first = lifetimes[id.0].as_ref().map_or(time, |life| *life.start());
-                lifetimes[id.0] = Some(first..=time);
+                let owner =
+                    if let Storage::Within(owner, _) = self.storage[id.0] { owner } else { id };
+                let life = lifetimes[owner.0].get_or_insert(time..=over);
+                *life = *life.start()..=over.max(*life.end());
             }
         }
-        let mut temporaries: Vec<_> = (self.storage.iter().zip(lifetimes).enumerate())
+        lifetimes
+    }
+
+    /// For each buffer, its place if it is a temporary in use. Largest first, each takes the lowest
+    /// place that is free for its lifetime.
+    pub(super) fn pack(&self) -> Vec<Option<Place>> {
+        let mut temporaries: Vec<_> = (self.storage.iter().zip(self.lifetimes()).enumerate())
             .filter_map(|(id, entry)| match entry {
                 (Storage::Temporary(bytes), Some(life)) => Some((id, *bytes, life)),
                 _ => None,
@@ -61,21 +76,32 @@ impl Plan {
             .collect();
         temporaries.sort_by_key(|&(_, bytes, _)| std::cmp::Reverse(bytes));
 
-        let mut packing = Packing { sizes: Vec::new(), places: vec![None; self.storage.len()] };
-        let mut tenants: Vec<Vec<RangeInclusive<usize>>> = Vec::new();
+        let capacity = self.target.info().max_buffer_bytes.min(SHARED_BUFFER_BYTES) as usize;
+        let mut places = vec![None; self.storage.len()];
+        // For each buffer of the pool, its tenants in order of address.
+        let mut pool: Vec<Vec<(Range<usize>, RangeInclusive<usize>)>> = Vec::new();
         for (id, bytes, life) in temporaries {
-            let apart = |other: &RangeInclusive<_>| {
-                other.end() < life.start() || life.end() < other.start()
+            let lowest = |tenants: &[(Range<usize>, RangeInclusive<usize>)]| {
+                let mut start = 0;
+                for (taken, other) in tenants {
+                    if start + bytes <= taken.start {
+                        break;
+                    } else if other.start() <= life.end() && life.start() <= other.end() {
+                        start = start.max(taken.end.next_multiple_of(ALIGNMENT));
+                    }
+                }
+                (start == 0 || start + bytes <= capacity).then_some(start)
             };
-            let place =
-                tenants.iter().rposition(|lives| lives.iter().all(apart)).unwrap_or_else(|| {
-                    packing.sizes.push(bytes);
-                    tenants.push(Vec::new());
-                    tenants.len() - 1
-                });
-            tenants[place].push(life);
-            packing.places[id] = Some(place);
+            let found = pool
+                .iter()
+                .enumerate()
+                .find_map(|(buffer, tenants)| Some((buffer, lowest(tenants)?)));
+            let (buffer, start) = found.unwrap_or((pool.len(), 0));
+            pool.resize(pool.len().max(buffer + 1), Vec::new());
+            let index = pool[buffer].partition_point(|(taken, _)| taken.start < start);
+            pool[buffer].insert(index, (start..start + bytes, life));
+            places[id] = Some(Place { buffer, bytes: start..start + bytes });
         }
-        packing
+        places
     }
 }

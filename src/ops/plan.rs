@@ -4,6 +4,8 @@ use std::sync::Arc;
 
 use bytemuck::Pod;
 
+use super::memory::ALIGNMENT;
+use super::sum_parts::Waiting;
 use super::{BufferId, Chosen, Clock, Slice, Target, Tensor, padded};
 use crate::config::{LayerKernels, Shape};
 use crate::opencl::{Buffer, Grid, Source};
@@ -78,6 +80,8 @@ pub struct Launch {
     pub phase: Phase,
     /// Runs when the plan is bound, and not in replays.
     pub once: bool,
+    /// Runs beside the launches that follow it; see [`Plan::aside`].
+    pub aside: bool,
     /// Useful arithmetic, for reports.
     pub flops: u64,
     /// The least memory traffic, for reports. Starts as one pass over each argument.
@@ -99,6 +103,14 @@ pub enum Step {
 }
 
 impl Step {
+    pub(super) fn is_aside(&self) -> bool {
+        matches!(self, Self::Launch(launch) if launch.aside)
+    }
+
+    pub(super) fn is_replayed(&self) -> bool {
+        !matches!(self, Self::Launch(launch) if launch.once)
+    }
+
     pub(super) fn buffers(&self) -> Vec<BufferId> {
         match self {
             Self::Launch(launch) => launch.args.iter().filter_map(Arg::buffer).collect(),
@@ -113,6 +125,8 @@ pub(super) enum Storage {
     Temporary(usize),
     /// Has memory of its own, which starts as these bytes, or as zeros if there are none.
     Kept(usize, Vec<u8>),
+    /// Lies in a temporary, from this byte on.
+    Within(BufferId, usize),
     External(Buffer),
 }
 
@@ -125,7 +139,12 @@ pub struct Plan {
     pub layer: Option<usize>,
     pub layer_kernels: LayerKernels,
     pub phase: Phase,
+    /// Sends the launches being added to a second queue, where they start after all before them.
+    /// Later launches must not write what they use or read what they write. A run of them is over
+    /// before the first launch after the next run, and at the end of a replay.
+    pub aside: bool,
     pub(super) storage: Vec<Storage>,
+    pub(super) waiting: Option<Waiting>,
 }
 
 impl Plan {
@@ -137,7 +156,9 @@ impl Plan {
             layer: None,
             layer_kernels: LayerKernels::default(),
             phase: Phase::default(),
+            aside: false,
             storage: Vec::new(),
+            waiting: None,
         }
     }
 
@@ -162,6 +183,24 @@ impl Plan {
         let len = batch * height * width * padded;
         let buffer = self.scratch(len, self.target.precision.bytes()).buffer;
         Tensor { buffer, offset: 0, stride: padded, batch, height, width, channels, padded }
+    }
+
+    /// Moves slices of [`Self::floats`] into one, and says where in it each starts.
+    pub(super) fn adjoin(&mut self, slices: &[Slice]) -> (Slice, Vec<usize>) {
+        let (owner, mut bytes) = (BufferId(self.storage.len()), 0);
+        let mut place = |slice: &Slice| {
+            let within = Storage::Within(owner, bytes);
+            let Storage::Temporary(own) =
+                std::mem::replace(&mut self.storage[slice.buffer.0], within)
+            else {
+                panic!("only separate temporaries can be moved");
+            };
+            let start = bytes / size_of::<f32>() + slice.offset;
+            bytes += own.next_multiple_of(ALIGNMENT);
+            start
+        };
+        let starts = slices.iter().map(&mut place).collect();
+        (self.floats(bytes / size_of::<f32>()), starts)
     }
 
     /// Memory that starts as `values` and keeps its contents between replays.
@@ -217,13 +256,37 @@ impl Plan {
         };
         let (bytes, layer, phase) =
             (args.iter().map(size).sum::<usize>() as u64, self.layer, self.phase);
-        let launch =
-            Launch { source, kernel, grid, args, layer, phase, once: false, flops: 0, bytes };
+        let launch = Launch {
+            source,
+            kernel,
+            grid,
+            args,
+            layer,
+            phase,
+            once: false,
+            aside: self.aside,
+            flops: 0,
+            bytes,
+        };
         self.steps.push(Step::Launch(launch));
         match self.steps.last_mut() {
             Some(Step::Launch(launch)) => launch,
             _ => unreachable!(),
         }
+    }
+
+    /// For each step, the last step that may run at the same time or before it is over.
+    pub(super) fn endings(&self) -> Vec<usize> {
+        let mut endings: Vec<usize> = (0..self.steps.len()).collect();
+        let replayed: Vec<_> =
+            endings.iter().copied().filter(|&at| self.steps[at].is_replayed()).collect();
+        let runs = replayed.chunk_by(|&a, &b| self.steps[a].is_aside() == self.steps[b].is_aside());
+        let mut over = self.steps.len();
+        for run in runs.rev().filter(|run| self.steps[run[0]].is_aside()) {
+            run.iter().for_each(|&at| endings[at] = over);
+            over = run[run.len() - 1];
+        }
+        endings
     }
 
     pub fn launches(&self) -> impl Iterator<Item = &Launch> {

@@ -15,7 +15,10 @@ use crate::opencl::{Buffer, Device, Event, Kernel, Queue};
 
 pub struct Replay {
     pub plan: Plan,
-    buffers: Vec<Option<Buffer>>,
+    /// For each of the plan's buffers in use: its memory, and the byte at which it starts there.
+    buffers: Vec<Option<(Buffer, usize)>>,
+    /// For launches that run aside.
+    second_queue: Option<Queue>,
     /// For each step that is a repeated launch: its kernel, and the index of its clock argument.
     kernels: Vec<Option<(Kernel, Option<usize>)>>,
 }
@@ -42,17 +45,29 @@ impl Replay {
     pub fn in_pool(plan: Plan, pool: &Pool) -> Result<Self> {
         Plan::compile(&[&plan])?;
         let device = &plan.target.device;
-        let buffers = (plan.storage.iter().zip(plan.pack().places))
-            .map(|(storage, place)| match storage {
-                Storage::Temporary(_) => Ok(place.map(|place| pool.0[place].clone())),
-                Storage::Kept(bytes, values) if values.is_empty() => {
-                    Buffer::zeroed(device, *bytes).map(Some)
-                }
-                Storage::Kept(_, values) => Buffer::with(device, values).map(Some),
-                Storage::External(buffer) => Ok(Some(buffer.clone())),
+        let places = plan.pack();
+        let pooled = |id: usize, offset: usize| {
+            places[id]
+                .as_ref()
+                .map(|place| (pool.0[place.buffer].clone(), place.bytes.start + offset))
+        };
+        let buffers = (plan.storage.iter().enumerate())
+            .map(|(id, storage)| {
+                let whole = match storage {
+                    Storage::Temporary(_) => return Ok(pooled(id, 0)),
+                    Storage::Within(owner, offset) => return Ok(pooled(owner.0, *offset)),
+                    Storage::Kept(bytes, values) if values.is_empty() => {
+                        Buffer::zeroed(device, *bytes)?
+                    }
+                    Storage::Kept(_, values) => Buffer::with(device, values)?,
+                    Storage::External(buffer) => buffer.clone(),
+                };
+                Ok(Some((whole, 0)))
             })
             .collect::<Result<_>>()?;
-        let mut replay = Self { plan, buffers, kernels: Vec::new() };
+        let second_queue =
+            plan.steps.iter().any(Step::is_aside).then(|| device.new_queue(false)).transpose()?;
+        let mut replay = Self { plan, buffers, second_queue, kernels: Vec::new() };
         for step in &replay.plan.steps {
             let kernel = match step {
                 Step::Launch(launch) if launch.once => {
@@ -87,15 +102,17 @@ impl Replay {
                     continue;
                 }
             };
+            let (buffer, start) = self.locate(slice)?;
             ensure!(
-                slice.offset + slice.len <= i32::MAX as usize,
+                slice.len <= i32::MAX as usize,
                 "{} would index over 2^31 values; use a smaller batch or more subdivisions",
                 launch.kernel
             );
-            kernel.set_buffer(index, self.buffer(slice)?)?;
-            index += 1;
-            for size in std::iter::once(slice.offset).chain(stride) {
-                kernel.set(index, &(size as u32).to_ne_bytes())?;
+            kernel.set_buffer(index, buffer)?;
+            kernel.set(index + 1, &(start as u64).to_ne_bytes())?;
+            index += 2;
+            if let Some(stride) = stride {
+                kernel.set(index, &(stride as u32).to_ne_bytes())?;
                 index += 1;
             }
         }
@@ -113,12 +130,40 @@ impl Replay {
         self.run_steps(0..self.kernels.len(), clock)
     }
 
-    /// Enqueues some of [`Plan::steps`].
+    /// Enqueues some of [`Plan::steps`]. What follows on the main queue waits for all of them.
     pub fn run_steps(&mut self, steps: Range<usize>, clock: &Clock) -> Result<()> {
         let device = self.device().clone();
-        steps
-            .into_iter()
-            .try_for_each(|step| self.enqueue(device.queue(), step, clock, false).map(drop))
+        let second = self.second_queue.take();
+        let result =
+            self.run_on([device.queue(), second.as_ref().unwrap_or(device.queue())], steps, clock);
+        self.second_queue = second;
+        result
+    }
+
+    fn run_on(
+        &mut self,
+        [main, second]: [&Queue; 2],
+        steps: Range<usize>,
+        clock: &Clock,
+    ) -> Result<()> {
+        // What the next launch waits for, and the end of the latest run aside.
+        let (mut after, mut latest) = (None, None);
+        let replayed = steps.filter(|&step| self.plan.steps[step].is_replayed());
+        let order: Vec<_> = replayed.map(|step| (step, self.plan.steps[step].is_aside())).collect();
+        if let Some((_, true)) = order.first() {
+            after = Some(main.marker()?);
+        }
+        for (index, &(step, aside)) in order.iter().enumerate() {
+            let last_of_run = aside != order.get(index + 1).is_some_and(|&(_, aside)| aside);
+            let queue = if aside { second } else { main };
+            let event = self.enqueue(queue, step, clock, after.as_ref(), last_of_run)?;
+            after =
+                if aside && last_of_run { std::mem::replace(&mut latest, event) } else { event };
+            if last_of_run {
+                queue.flush()?;
+            }
+        }
+        latest.map_or(Ok(()), |event| main.wait_for(&event))
     }
 
     /// Runs the plan once, and gives the device time of each of [`Plan::steps`].
@@ -130,8 +175,9 @@ impl Replay {
     pub fn profile_steps(&mut self, steps: Range<usize>, clock: &Clock) -> Result<Vec<Duration>> {
         self.device().queue().finish()?;
         let queue = self.device().new_queue(true)?;
-        let events: Vec<_> =
-            steps.map(|step| self.enqueue(&queue, step, clock, true)).collect::<Result<_>>()?;
+        let events: Vec<_> = steps
+            .map(|step| self.enqueue(&queue, step, clock, None, true))
+            .collect::<Result<_>>()?;
         queue.finish()?;
         events
             .iter()
@@ -144,42 +190,45 @@ impl Replay {
         queue: &Queue,
         step: usize,
         clock: &Clock,
-        timed: bool,
+        after: Option<&Event>,
+        with_event: bool,
     ) -> Result<Option<Event>> {
         if let Some((kernel, clock_index)) = &mut self.kernels[step] {
             if let Some(index) = clock_index {
                 kernel.set(*index, bytemuck::bytes_of(clock))?;
             }
-            if timed {
-                return queue.launch_with_event(kernel).map(Some);
-            }
-            queue.launch(kernel)?;
-        } else if let Step::Host { input, output, function } = &self.plan.steps[step] {
-            let values =
-                queue.read(self.buffer(*input)?, input.offset * size_of::<f32>(), input.len)?;
-            queue.write(
-                self.buffer(*output)?,
-                output.offset * size_of::<f32>(),
-                &function(&values, clock),
-            )?;
+            return queue.launch_after(kernel, after, with_event);
+        }
+        if let Step::Host { input, output, function } = &self.plan.steps[step] {
+            after.map_or(Ok(()), Event::wait)?;
+            queue.finish()?;
+            self.write(*output, &function(&self.read(*input)?, clock))?;
         }
         Ok(None)
     }
 
-    /// The memory behind `slice`. Outside a replay, only kept and external memory holds its contents.
+    /// The memory behind `slice`, and the byte at which the slice starts.
+    fn locate(&self, slice: Slice) -> Result<(&Buffer, usize)> {
+        let (buffer, start) =
+            self.buffers[slice.buffer.0].as_ref().context("no launch uses this buffer")?;
+        Ok((buffer, start + slice.offset * slice.element_bytes))
+    }
+
+    /// The memory that holds `slice`. For kept and external memory, the slice's offset applies to it.
     pub fn buffer(&self, slice: Slice) -> Result<&Buffer> {
-        self.buffers[slice.buffer.0].as_ref().context("no launch uses this buffer")
+        Ok(self.locate(slice)?.0)
     }
 
     /// Waits for the device, and reads a slice.
     pub fn read<T: Pod>(&self, slice: Slice) -> Result<Vec<T>> {
-        let count = slice.len * slice.element_bytes / size_of::<T>();
-        self.device().queue().read(self.buffer(slice)?, slice.offset * slice.element_bytes, count)
+        let (buffer, start) = self.locate(slice)?;
+        self.device().queue().read(buffer, start, slice.len * slice.element_bytes / size_of::<T>())
     }
 
     pub fn write<T: Pod>(&self, slice: Slice, values: &[T]) -> Result<()> {
         assert!(size_of_val(values) <= slice.len * slice.element_bytes);
-        self.device().queue().write(self.buffer(slice)?, slice.offset * slice.element_bytes, values)
+        let (buffer, start) = self.locate(slice)?;
+        self.device().queue().write(buffer, start, values)
     }
 
     /// Reads a slice of `f32` or `bf16` values.

@@ -50,6 +50,11 @@ impl Target {
         self.precision == Precision::Bf16
     }
 
+    /// Whether convolutions run on tensor cores.
+    pub fn has_tensor_cores(&self) -> bool {
+        self.is_bf16() && self.nvidia_sm >= 80
+    }
+
     /// A work-group size that any plain kernel can have here: a power of two up to 256.
     pub fn group_size(&self) -> usize {
         1 << self.info().max_work_group.clamp(1, 256).ilog2()

@@ -6,7 +6,7 @@ use super::{BatchNorm, Moments, Planner, Problem, Saved};
 use crate::config::Activation;
 use crate::opencl::Source;
 use crate::ops::walk::Divisor;
-use crate::ops::{Arg, Plan, Slice, Target, Tensor, Tiling, Variant, conv};
+use crate::ops::{Arg, Plan, Slice, Target, Tensor, Tiling, Variant};
 use crate::{args, kernel};
 
 pub const FUSED: Variant<Problem, Planner> = Variant {
@@ -86,7 +86,7 @@ pub fn bias_gradient(plan: &mut Plan, dz: Tensor, gradient: Slice) {
     let partials = if walk.parts == 1 { gradient } else { plan.floats(walk.parts * dz.padded) };
     walk.launch(plan, sums(), "bias_sums", args![dz, partials, Arg::Clock]);
     if walk.parts > 1 {
-        conv::sum_parts(plan, partials, walk.parts, gradient.part(0, dz.padded));
+        crate::ops::sum_parts(plan, partials, walk.parts, gradient.part(0, dz.padded));
     }
 }
 

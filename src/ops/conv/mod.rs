@@ -16,9 +16,8 @@ use anyhow::Result;
 pub use shape::{ConvShape, Direction, Problem};
 
 use super::batchnorm::Moments;
-use super::{Arg, Plan, Slice, Tensor, Tiling, Variant};
+use super::{Plan, Slice, Tensor, Tiling, Variant, sum_parts};
 use crate::config::{Activation, Kernels};
-use crate::{args, kernel};
 
 /// One pass of one convolution.
 #[derive(Clone, Copy, Debug)]
@@ -91,21 +90,4 @@ impl Conv {
         let (variant, tiling) = plan.choose("conv", VARIANTS, names, &self.problem())?;
         Ok((variant.plan)(plan, self, &tiling))
     }
-}
-
-/// Adds the `parts` consecutive arrays of `partials` in a fixed order into `gradient`, as
-/// [`Pass::WeightGradient`] does. Both hold `f32` values, and `gradient` a multiple of four.
-pub fn sum_parts(plan: &mut Plan, partials: Slice, parts: usize, gradient: Slice) {
-    let (vectors, size) = (gradient.len / 4, plan.target.group_size());
-    // Short gradients have many parts, so several items share the sum for one vector.
-    let wanted = (plan.target.info().compute_units * 1024 / vectors).min(parts / 4);
-    let sharers = if plan.target.is_cpu() { 1 } else { 1 << wanted.clamp(1, 32.min(size)).ilog2() };
-    let grid = plan.items(vectors.next_multiple_of(size / sharers) * sharers);
-    let source = kernel!("conv/sum_parts.cl").define("GROUP_SIZE", size);
-    plan.launch(
-        &source,
-        "sum_parts",
-        grid,
-        args![partials, gradient, vectors, parts, sharers, Arg::Clock],
-    );
 }

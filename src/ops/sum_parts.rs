@@ -1,0 +1,107 @@
+//! The second stage of a gradient whose sum was split between work-groups.
+
+use super::{Arg, BufferId, Plan, Slice};
+use crate::opencl::{Grid, Source};
+use crate::{args, kernel};
+
+/// The partial sums that may wait for one launch: few enough to stay in the cache.
+const WAITING_BYTES: usize = 16 << 20;
+
+/// How far apart their gradients may lie, so that other devices can soon be sent those before.
+const WAITING_SPAN: usize = 1 << 20;
+
+#[derive(Clone, Copy)]
+struct Sum {
+    partials: Slice,
+    parts: usize,
+    gradient: Slice,
+}
+
+/// Sums that wait to share a launch, as small ones cost little more than the launch itself.
+#[derive(Clone)]
+pub(super) struct Waiting {
+    arena: BufferId,
+    sums: Vec<Sum>,
+}
+
+impl Sum {
+    fn vectors(&self) -> usize {
+        self.gradient.len / 4
+    }
+
+    /// The items that share the sum for one vector, and the groups that this makes.
+    fn shape(&self, plan: &Plan) -> (usize, usize) {
+        let size = plan.target.group_size();
+        // Short gradients have many parts.
+        let wanted = (plan.target.info().compute_units * 1024 / self.vectors()).min(self.parts / 4);
+        let sharers =
+            if plan.target.is_cpu() { 1 } else { 1 << wanted.clamp(1, 32.min(size)).ilog2() };
+        (sharers, self.vectors().div_ceil(size / sharers))
+    }
+}
+
+/// The part of the arena from the first gradient to the last.
+fn span(sums: &[Sum]) -> Slice {
+    let offset = sums.iter().map(|sum| sum.gradient.offset).min().unwrap_or(0);
+    let end = sums.iter().map(|sum| sum.gradient.offset + sum.gradient.len).max().unwrap_or(0);
+    Slice { offset, len: end - offset, ..sums[0].gradient }
+}
+
+/// Adds the `parts` consecutive arrays of the scratch memory `partials` in a fixed order into
+/// `gradient`, which is overwritten, or added to if the clock says so. Both hold `f32` values, and
+/// `gradient` a multiple of four.
+pub fn sum_parts(plan: &mut Plan, partials: Slice, parts: usize, gradient: Slice) {
+    let sum = Sum { partials, parts, gradient };
+    let can_wait = |waiting: &mut Waiting| waiting.arena == gradient.buffer && !plan.aside;
+    let Some(mut waiting) = plan.waiting.take_if(can_wait) else { return launch(plan, &[sum]) };
+    waiting.sums.push(sum);
+    let bytes: usize = waiting.sums.iter().map(|sum| sum.partials.len * size_of::<f32>()).sum();
+    if span(&waiting.sums).len > WAITING_SPAN || bytes > WAITING_BYTES {
+        launch(plan, &std::mem::take(&mut waiting.sums));
+    }
+    plan.waiting = Some(waiting);
+}
+
+impl Plan {
+    /// Lets the [`sum_parts`] into `arena` that `body` calls for share launches. Nothing in `body`
+    /// may read those gradients.
+    pub fn sharing_sums<T>(&mut self, arena: Slice, body: impl FnOnce(&mut Self) -> T) -> T {
+        self.waiting = Some(Waiting { arena: arena.buffer, sums: Vec::new() });
+        let result = body(self);
+        let sums = self.waiting.take().map_or(Vec::new(), |waiting| waiting.sums);
+        launch(self, &sums);
+        result
+    }
+}
+
+fn source(plan: &Plan) -> Source {
+    kernel!("sum_parts.cl").define("GROUP_SIZE", plan.target.group_size())
+}
+
+fn launch(plan: &mut Plan, sums: &[Sum]) {
+    let (source, size) = (source(plan), plan.target.group_size());
+    match sums {
+        [] => {}
+        [sum] => {
+            let (sharers, groups) = sum.shape(plan);
+            let args =
+                args![sum.partials, sum.gradient, sum.vectors(), sum.parts, sharers, Arg::Clock];
+            plan.launch(&source, "sum_parts", Grid::linear(groups, size), args);
+        }
+        _ => {
+            let all: Vec<_> = sums.iter().map(|sum| sum.partials).collect();
+            let ((partials, starts), gradients) = (plan.adjoin(&all), span(sums));
+            let mut tasks = Vec::new();
+            for (sum, from) in sums.iter().zip(starts) {
+                let ((sharers, groups), to) =
+                    (sum.shape(plan), sum.gradient.offset - gradients.offset);
+                let task = |group| {
+                    [from, to, sum.vectors(), sum.parts, sharers, group, 0, 0].map(|n| n as u32)
+                };
+                tasks.extend((0..groups).map(task));
+            }
+            let args = args![plan.constant(&tasks), partials, gradients, Arg::Clock];
+            plan.launch(&source, "sum_many_parts", Grid::linear(tasks.len(), size), args);
+        }
+    }
+}
