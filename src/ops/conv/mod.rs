@@ -8,6 +8,8 @@ mod naive;
 mod neuron;
 mod shape;
 mod simd;
+#[cfg(test)]
+mod tests;
 mod tiled;
 mod wgmma;
 mod winograd;
