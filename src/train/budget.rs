@@ -34,11 +34,12 @@ pub fn plan(target: &Target, start: &Start, setup: Setup, member: &mut Member) -
         0 => (batch / config.train.subdivisions.unwrap_or(1) / devices).max(1),
         kept => kept,
     };
-    let fixed = fixed_bytes(target, start, &config.network()?, member)?;
+    // A network too large even for this gets the message below, which has the figures.
+    let fixed = fixed_bytes(target, start, &config.network()?, member);
     let memory = |mini_batch| -> Result<Memory> {
         let Memory { total, largest_buffer } = Setup { mini_batch, ..setup }.memory(target)?;
         let staging = feed::staging_bytes(config, &start.dataset.train, mini_batch);
-        Ok(Memory { total: total + staging + fixed, largest_buffer })
+        Ok(Memory { total: total + staging + fixed.as_ref().unwrap_or(&0), largest_buffer })
     };
     let usable = (info.global_bytes as f64 * USABLE) as usize;
     // Kernels index with 32-bit integers.
@@ -61,6 +62,9 @@ pub fn plan(target: &Target, start: &Start, setup: Setup, member: &mut Member) -
             );
         }
     };
+    if let Err(error) = fixed {
+        return Err(error);
+    }
     let mini_batch = member.gather(fitting as u32)?.into_iter().min().unwrap_or(1) as usize;
     if mini_batch < fitting {
         needs = memory(mini_batch)?;

@@ -1,14 +1,14 @@
 //! The run folder, which belongs to one process at a time.
 
 use std::fs::{self, File, TryLockError};
-use std::io::ErrorKind;
+use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 
 use super::Request;
 use super::start::Origin;
-use crate::format::{BEST, LAST};
+use crate::format::{BEST, LAST, PARTIAL, write_atomically};
 use crate::report::pictures;
 
 pub const CONFIG: &str = "config.toml";
@@ -59,6 +59,17 @@ impl Folder {
         Ok(folder)
     }
 
+    /// Brings along the metrics and the best checkpoint of a run that continues in a new folder.
+    pub fn inherit(&self, checkpoint: &Path) -> Result<()> {
+        let is_a_runs = checkpoint.ends_with(LAST) || checkpoint.ends_with(BEST);
+        for name in [METRICS, BEST].into_iter().filter(|_| is_a_runs && !self.is_resumed) {
+            if let Ok(mut source) = File::open(checkpoint.with_file_name(name)) {
+                write_atomically(&self.path.join(name), |file| Ok(io::copy(&mut source, file)?))?;
+            }
+        }
+        Ok(())
+    }
+
     fn lock(path: &Path, is_resumed: bool) -> Result<Self> {
         let unwritable = || format!("cannot write in {}", path.display());
         tempfile::tempfile_in(path).with_context(unwritable)?;
@@ -78,7 +89,7 @@ impl Folder {
     /// Removes what a process that was killed during a save left.
     fn remove_partial_files(&self) -> Result<()> {
         for entry in fs::read_dir(&self.path)?.flatten() {
-            if entry.file_name().to_string_lossy().starts_with(crate::format::PARTIAL) {
+            if entry.file_name().to_string_lossy().starts_with(PARTIAL) {
                 fs::remove_file(entry.path())?;
             }
         }

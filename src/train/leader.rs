@@ -19,7 +19,7 @@ use super::replica::Replica;
 use super::start::{Notes, Start};
 use super::{Outcome, Request, describe, join};
 use crate::feed;
-use crate::format::{LAST, write_atomically};
+use crate::format::{BEST, LAST, write_atomically};
 use crate::net::Arena;
 use crate::opencl::Pinned;
 use crate::report::pictures;
@@ -99,10 +99,8 @@ impl<'a> Leader<'a> {
             kernels: chosen.map(|chosen| (chosen.problem.clone(), chosen.choice.clone())).collect(),
             ..Notes::of(state)
         })?;
-        if !self.folder.is_resumed {
-            // The best checkpoint so far stays in its own folder.
-            state.best_score = None;
-        }
+        self.start.file.iter().try_for_each(|file| self.folder.inherit(file))?;
+        state.best_score = state.best_score.filter(|_| folder.join(BEST).exists());
         let resolved = describe::resolved_config(replica, config);
         write_atomically(&folder.join(CONFIG), |file| Ok(file.write_all(resolved.as_bytes())?))?;
         Ok(Keeper {

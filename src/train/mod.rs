@@ -37,6 +37,7 @@ use crate::eval::Evaluation;
 use crate::format::Source;
 use crate::opencl::{self, Device, GPU_DRIVER_HINT};
 use crate::ops::Target;
+use crate::tune;
 
 #[derive(Clone, Debug, Default)]
 pub struct Request {
@@ -157,7 +158,7 @@ fn open(name: &str, nth: usize, kernels: &Kernels) -> Result<Target> {
     if name == "auto" && !info.is_gpu() {
         log::info!("There is no GPU, so the CPU will train. {GPU_DRIVER_HINT}");
     }
-    crate::tune::target(&Device::open(info)?, kernels)
+    tune::target(&Device::open(info)?, kernels)
 }
 
 fn join<T>(thread: ScopedJoinHandle<T>) -> T {

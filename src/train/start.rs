@@ -38,29 +38,24 @@ pub enum Origin {
 /// Where step 1, or the step after a pause, finds things.
 pub struct Start {
     pub checkpoint: Checkpoint,
+    /// The file that the checkpoint was read from.
+    pub file: Option<PathBuf>,
     pub dataset: Dataset,
 }
 
 impl Origin {
     pub fn read(request: &Request) -> Result<Self> {
-        let ours = |path: &&PathBuf| format::is_ours(path);
-        let (mut origin, data) = match (request.resume.as_ref().filter(ours), &request.config) {
-            (Some(path), _) => (Self::resume(path, request)?, request.data.clone()),
-            (None, Some(path)) => {
-                (Self::Config(Config::load(path, &request.overrides)?), request.data.clone())
-            }
-            (None, None) => {
-                let path = request.resume.as_deref().context("name a config to train")?;
-                ensure!(path.exists(), "there is no run or checkpoint at {}", path.display());
-                bail!("{} holds no network: name its .cfg too", path.display())
-            }
+        if let Some(path) = request.resume.as_deref().filter(|path| format::is_ours(path)) {
+            return Self::resume(path, request);
+        }
+        let Some(path) = &request.config else {
+            let path = request.resume.as_deref().context("name a config to train")?;
+            ensure!(path.exists(), "there is no run or checkpoint at {}", path.display());
+            bail!("{} holds no network: name its .cfg too", path.display())
         };
-        let (Self::Config(config)
-        | Self::Checkpoint {
-            checkpoint: Checkpoint { model: Model { config, .. }, .. }, ..
-        }) = &mut origin;
-        config.data.path = data.or(config.data.path.take());
-        Ok(origin)
+        let mut config = Config::load(path, &request.overrides)?;
+        config.data.path = request.data.clone().or(config.data.path);
+        Ok(Self::Config(config))
     }
 
     fn resume(path: &Path, request: &Request) -> Result<Self> {
@@ -76,6 +71,7 @@ impl Origin {
         if let Some(path) = &request.config {
             compare(path, &request.overrides, model)?;
         }
+        model.config.data.path = request.data.clone().or(model.config.data.path.take());
         let resized = ["train.batch=", "train.subdivisions="];
         if request.overrides.iter().any(|set| resized.iter().any(|key| set.starts_with(key))) {
             state.mini_batch = 0;
@@ -94,14 +90,14 @@ impl Origin {
     pub fn load(self, request: &Request) -> Result<Start> {
         let wanted = data::Request { task: Some(Task::of(self.config())), train: true };
         let mut dataset = data::load(&self.config().data, wanted)?;
-        let checkpoint = match self {
-            Self::Config(config) => begin(config, dataset.classes.clone(), request)?,
-            Self::Checkpoint { checkpoint, .. } => {
+        let (checkpoint, file) = match self {
+            Self::Config(config) => (begin(config, dataset.classes.clone(), request)?, None),
+            Self::Checkpoint { checkpoint, file } => {
                 dataset.align_classes(&checkpoint.model.names)?;
-                checkpoint
+                (checkpoint, Some(file))
             }
         };
-        Ok(Start { checkpoint, dataset })
+        Ok(Start { checkpoint, file, dataset })
     }
 }
 

@@ -50,7 +50,18 @@ fn weights_from_past_the_schedule_are_not_a_finished_model() {
 #[test]
 fn an_image_that_vanishes_is_named_and_the_run_resumes() {
     let project = Project::new();
-    let mut job = Job::start(project.train(ENDLESS).args(["--set", "data.cache_mib=0"]));
+    // More images than are ever on their way to the device at once.
+    let mut list = project.text("all.list");
+    for copy in 4..400 {
+        for kind in ["png", "txt"] {
+            let [from, to] = [0, copy].map(|n| project.path(&format!("images/{n}.{kind}")));
+            fs::copy(from, to).unwrap();
+        }
+        list += &format!("\nimages/{copy}.png");
+    }
+    fs::write(project.path("all.list"), list).unwrap();
+    let sets = ["--set", "data.cache_mib=0", "--set", "train.eval_every=0"];
+    let mut job = Job::start(project.train(ENDLESS).args(sets));
     job.wait_until(|| project.rows("run") > 10);
     fs::rename(project.path("images/1.png"), project.path("away")).unwrap();
     assert_eq!(job.exit_code(), Some(1));

@@ -87,7 +87,7 @@ impl Job {
     fn poll(&mut self, mut done: impl FnMut(&mut Self) -> bool) {
         let start = Instant::now();
         while !done(self) {
-            assert!(start.elapsed() < Duration::from_secs(600), "it hangs:\n{}", self.log());
+            assert!(start.elapsed() < Duration::from_secs(300), "it hangs:\n{}", self.log());
             std::thread::sleep(Duration::from_micros(200));
         }
     }

@@ -17,6 +17,8 @@ fn a_paused_run_continues_bit_for_bit() {
     assert!(paused.stderr.contains("trainer train --resume run"));
     project.train("--resume run --stop-after 13").succeeds();
     assert_eq!(project.last("run").state.step, 20);
+    project.train("--resume run --out moved").succeeds();
+    project.assert_same_runs("moved", "whole");
     project.train("net.toml --resume run/last.safetensors").succeeds();
     project.assert_same_runs("run", "whole");
 }
