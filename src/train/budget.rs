@@ -62,9 +62,7 @@ pub fn plan(target: &Target, start: &Start, setup: Setup, member: &mut Member) -
             );
         }
     };
-    if let Err(error) = fixed {
-        return Err(error);
-    }
+    fixed?;
     let mini_batch = member.gather(fitting as u32)?.into_iter().min().unwrap_or(1) as usize;
     if mini_batch < fitting {
         needs = memory(mini_batch)?;

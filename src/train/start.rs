@@ -31,8 +31,8 @@ impl Notes {
 
 /// A request with its config read, and its data not yet.
 pub enum Origin {
-    Config(Config),
-    Checkpoint { checkpoint: Checkpoint, file: PathBuf },
+    Config(Box<Config>),
+    Checkpoint { checkpoint: Box<Checkpoint>, file: PathBuf },
 }
 
 /// Where step 1, or the step after a pause, finds things.
@@ -55,7 +55,7 @@ impl Origin {
         };
         let mut config = Config::load(path, &request.overrides)?;
         config.data.path = request.data.clone().or(config.data.path);
-        Ok(Self::Config(config))
+        Ok(Self::Config(config.into()))
     }
 
     fn resume(path: &Path, request: &Request) -> Result<Self> {
@@ -76,7 +76,7 @@ impl Origin {
         if request.overrides.iter().any(|set| resized.iter().any(|key| set.starts_with(key))) {
             state.mini_batch = 0;
         }
-        Ok(Self::Checkpoint { checkpoint, file })
+        Ok(Self::Checkpoint { checkpoint: checkpoint.into(), file })
     }
 
     pub fn config(&self) -> &Config {
@@ -91,10 +91,10 @@ impl Origin {
         let wanted = data::Request { task: Some(Task::of(self.config())), train: true };
         let mut dataset = data::load(&self.config().data, wanted)?;
         let (checkpoint, file) = match self {
-            Self::Config(config) => (begin(config, dataset.classes.clone(), request)?, None),
+            Self::Config(config) => (begin(*config, dataset.classes.clone(), request)?, None),
             Self::Checkpoint { checkpoint, file } => {
                 dataset.align_classes(&checkpoint.model.names)?;
-                (checkpoint, Some(file))
+                (*checkpoint, Some(file))
             }
         };
         Ok(Start { checkpoint, file, dataset })

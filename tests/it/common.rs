@@ -77,5 +77,5 @@ pub fn shared(path: &str) -> Option<PathBuf> {
 pub fn skip(reason: &str) {
     use std::io::Write;
     let thread = std::thread::current();
-    writeln!(std::io::stderr(), "SKIPPED {}: {reason}", thread.name().unwrap_or("a test")).unwrap();
+    _ = writeln!(std::io::stderr(), "SKIPPED {}: {reason}", thread.name().unwrap_or("a test"));
 }
