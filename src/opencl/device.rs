@@ -10,11 +10,10 @@ use super::{DeviceInfo, Program, Queue, Source, select};
 
 /// A handle to an open device. Clones share it.
 #[derive(Clone)]
-pub struct Device(Arc<Open>);
+pub struct Device(Arc<Open>, Arc<Queue>);
 
 struct Open {
     info: &'static DeviceInfo,
-    queue: Queue,
     programs: Mutex<HashMap<Source, Program>>,
     context: Context,
 }
@@ -24,7 +23,12 @@ impl Device {
         let context = Context::from_device(&info.handle)
             .with_context(|| format!("cannot open the device {}", info.name))?;
         let queue = Queue::new(&context, false)?;
-        Ok(Self(Arc::new(Open { info, queue, programs: Mutex::default(), context })))
+        Ok(Self(Arc::new(Open { info, programs: Mutex::default(), context }), Arc::new(queue)))
+    }
+
+    /// The same device with another main queue, for a thread whose waits must not hold up steps.
+    pub fn with_own_queue(&self) -> Result<Self> {
+        Ok(Self(self.0.clone(), Arc::new(self.new_queue(false)?)))
     }
 
     pub fn info(&self) -> &'static DeviceInfo {
@@ -33,7 +37,7 @@ impl Device {
 
     /// The in-order queue that steps run on.
     pub fn queue(&self) -> &Queue {
-        &self.0.queue
+        &self.1
     }
 
     /// Another in-order queue. The events of a `timed` one have durations.

@@ -62,11 +62,11 @@ pub fn plan(target: &Target, start: &Start, setup: Setup, member: &mut Member) -
             );
         }
     };
-    fixed?;
     let mini_batch = member.gather(fitting as u32)?.into_iter().min().unwrap_or(1) as usize;
     if mini_batch < fitting {
         needs = memory(mini_batch)?;
     }
+    fixed?;
     if mini_batch < wanted {
         log::warn!(
             "batch norm will see {mini_batch} images at a time instead of {wanted}, so that the \

@@ -101,7 +101,8 @@ impl Keeper<'_> {
         if !self.folder.join(LAST).exists() {
             self.checkpoint.save(&self.folder.join(LAST))?;
         }
-        let validator = || Validator::new(target, &config, dataset);
+        let target = Target { device: target.device.with_own_queue()?, ..target.clone() };
+        let validator = || Validator::new(&target, &config, dataset);
         let mut validator = (!dataset.valid.is_empty()).then(validator).transpose()?;
         for Entry { rows, snapshot } in entries {
             let Some((mut snapshot, duty)) = snapshot else {
