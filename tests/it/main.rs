@@ -4,6 +4,7 @@ mod command_line;
 mod common;
 mod data;
 mod detector;
+mod docs;
 mod export;
 mod golden;
 mod gradients;

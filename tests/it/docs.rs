@@ -1,0 +1,88 @@
+//! The manual's commands run, its configs parse and its links lead somewhere.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use trainer::config::Config;
+
+use crate::common::{Run, repository, trainer};
+
+fn pages() -> Vec<PathBuf> {
+    let docs = fs::read_dir("docs").unwrap().map(|entry| entry.unwrap().path());
+    docs.filter(|path| path.is_file()).chain(["README.md".into()]).collect()
+}
+
+/// The text of each fenced block in this language.
+fn blocks(page: &Path, language: &str) -> Vec<String> {
+    let text = fs::read_to_string(page).unwrap().replace('\r', "").replace("\\\n", " ");
+    let fenced = text.split("```").skip(1).step_by(2).filter_map(|block| block.split_once('\n'));
+    fenced.filter(|(label, _)| *label == language).map(|(_, body)| body.into()).collect()
+}
+
+/// The arguments of each line that runs `trainer`.
+fn commands(page: &Path) -> Vec<Vec<String>> {
+    let text = blocks(page, "sh").concat();
+    let lines = text.lines().filter_map(|line| line.strip_prefix("trainer "));
+    lines.map(|line| shell_words::split(line).unwrap()).collect()
+}
+
+#[test]
+fn every_command_is_well_formed() {
+    let commands: Vec<_> = pages().iter().flat_map(|page| commands(page)).collect();
+    assert!(commands.len() > 20);
+    // Darknet's spelling has a parser of its own.
+    for words in commands.iter().filter(|words| words[0] != "detector") {
+        trainer(".", "").args(words).arg("--help").succeeds();
+    }
+}
+
+/// Schedules are cut short. `tune` and `selftest` take long, and have tests of their own.
+#[test]
+fn the_walkthroughs_run() {
+    for page in ["README.md", "docs/commands.md"] {
+        let folder = tempfile::tempdir().unwrap();
+        for name in ["my-data", "photos"] {
+            let copy = folder.path().join(name);
+            fs::create_dir(&copy).unwrap();
+            for file in fs::read_dir(repository("tests/golden/region/images")).unwrap().flatten() {
+                fs::write(copy.join(file.file_name()), fs::read(file.path()).unwrap()).unwrap();
+            }
+        }
+        for words in commands(page.as_ref()) {
+            let brief = match words[0].as_str() {
+                "tune" | "selftest" => continue,
+                "train" => "--set train.steps=4 --set train.batch=4",
+                "bench" => "--batch 4 --time 10",
+                _ => "",
+            };
+            trainer(&folder, "").args(&words).args(brief.split_whitespace()).succeeds();
+        }
+    }
+}
+
+#[test]
+fn every_config_parses() {
+    let mut count = 0;
+    for page in pages() {
+        for mut text in blocks(&page, "toml") {
+            if !text.contains("[[layers]]") && !text.contains("preset") {
+                text += "[[layers]]\ntype = \"avgpool\"";
+            }
+            Config::parse(&text, page.with_extension("toml"), &[]).unwrap();
+            count += 1;
+        }
+    }
+    assert!(count > 0);
+}
+
+#[test]
+fn every_link_leads_to_a_file() {
+    for page in pages() {
+        let text = fs::read_to_string(&page).unwrap();
+        let targets = ["](", "src=\""].into_iter().flat_map(|start| text.split(start).skip(1));
+        for target in targets.filter_map(|rest| rest.split([')', '#', '"']).next()) {
+            let is_there = target.contains("://") || page.parent().unwrap().join(target).exists();
+            assert!(is_there, "{} links to {target}", page.display());
+        }
+    }
+}
