@@ -7,6 +7,8 @@ use anyhow::{Context, Result};
 use super::forward::{After, Forward, Trace, enter, resample};
 use super::wiring::{Tensors, Wiring};
 use crate::config::{Activation, LayerKind};
+use crate::ops::batchnorm::Saved;
+use crate::ops::conv::fused::{self, Fused, Norm, Sums};
 use crate::ops::conv::{Conv, Pass};
 use crate::ops::dropout::Dropout;
 use crate::ops::head::{self, Head, LOSS_PARTS};
@@ -36,7 +38,7 @@ pub(super) fn plan(
         tensors: Tensors::new(wiring, truths.counts.len),
         written: HashSet::new(),
     };
-    let mut pass = Backward { forward, gradients, wanted, deltas };
+    let mut pass = Backward { forward, gradients, wanted, deltas, sums: None };
 
     plan.phase = Phase::Loss;
     let heads = pass.losses(plan, truths)?;
@@ -127,6 +129,8 @@ struct Backward<'a> {
     /// Whether a layer or anything that feeds it learns.
     wanted: Vec<bool>,
     deltas: Deltas<'a>,
+    /// What a fused convolution leaves for the deferred batch norm before it.
+    sums: Option<Sums>,
 }
 
 impl Backward<'_> {
@@ -163,6 +167,9 @@ impl Backward<'_> {
         match trace {
             Trace::Fused => return Ok(()),
             Trace::Conv { conv, after } => return self.conv(plan, layer, *conv, after, dy, source),
+            Trace::FusedConv { conv, after } => {
+                return self.fused_conv(plan, layer, conv, after, dy, source);
+            }
             Trace::Stem(planned) => {
                 planned.backward(plan, dy, self.gradients_of(layer)?.1);
                 return Ok(());
@@ -211,6 +218,7 @@ impl Backward<'_> {
             && matches!(
                 self.forward.traces[previous],
                 Trace::Conv { after: After::BatchNorm(..), .. }
+                    | Trace::FusedConv { conv: Fused { x_norm: Some(_), .. }, .. }
             );
         let taken = self.wanted[from] && previous != from && self.deltas.adopt(from, dy);
         let dropout = self.forward.wiring.dropout_into_shortcut(previous);
@@ -238,6 +246,38 @@ impl Backward<'_> {
         Ok((biases, weights))
     }
 
+    fn fused_conv(
+        &mut self,
+        plan: &mut Plan,
+        layer: usize,
+        conv: &Fused,
+        after: &After,
+        dy: Tensor,
+        source: Option<usize>,
+    ) -> Result<()> {
+        let (own, statistics, activation, sums) = match *after {
+            After::Deferred(own, statistics) => {
+                (own, statistics, Activation::Linear, self.sums.take().context("no sums")?)
+            }
+            After::BatchNorm(own, Saved { statistics, .. }) => (
+                own,
+                statistics,
+                own.activation,
+                own.backward_sums(plan, statistics, own.z, dy, None),
+            ),
+            After::Bias(_) => unreachable!("only layers with batch norm are fused"),
+        };
+        let coefficients = own.coefficients(plan, statistics, sums);
+        let (dx, accumulate) = match source {
+            Some(source) => self.deltas.claim(plan, source),
+            None => (plan.tensor(conv.x.batch, conv.x.shape()), false),
+        };
+        let (norm, gradient) = (Norm { statistics, activation }, self.gradients_of(layer)?.1);
+        let deltas = fused::Deltas { dy, norm, coefficients, dx, accumulate, gradient };
+        self.sums = conv.backward(plan, &deltas)?;
+        Ok(())
+    }
+
     fn conv(
         &mut self,
         plan: &mut Plan,
@@ -251,6 +291,10 @@ impl Backward<'_> {
         let dz = match *after {
             After::BatchNorm(ref norm, ref saved) => {
                 norm.backward(plan, saved, dy)?;
+                norm.z
+            }
+            After::Deferred(ref norm, statistics) => {
+                norm.backward_from(plan, statistics, self.sums.take().context("no sums")?, dy);
                 norm.z
             }
             After::Bias(Activation::Linear) => dy,

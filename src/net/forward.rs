@@ -6,7 +6,8 @@ use super::layout::{Layout, conv_shape, padded_channels};
 use super::parameters::{Parameters, Views};
 use super::wiring::{Home, Tensors, Wiring};
 use crate::config::{Activation, LayerKind, Network, Node};
-use crate::ops::batchnorm::{self, BatchNorm, Saved};
+use crate::ops::batchnorm::{self, BatchNorm, Moments, Saved};
+use crate::ops::conv::fused::{Fused, Norm};
 use crate::ops::conv::{Conv, Pass};
 use crate::ops::dropout::Dropout;
 use crate::ops::resample::Resample;
@@ -41,6 +42,11 @@ pub(super) enum Trace {
         conv: Conv,
         after: After,
     },
+    /// A convolution that also does the work of the batch norms around it.
+    FusedConv {
+        conv: Fused,
+        after: After,
+    },
     Stem(stem::Planned),
     Pool {
         winners: Slice,
@@ -53,6 +59,21 @@ pub(super) enum Trace {
 pub(super) enum After {
     Bias(Activation),
     BatchNorm(BatchNorm, Saved),
+    /// A batch norm with its statistics, which the next layer applies as it loads `z`.
+    Deferred(BatchNorm, Slice),
+}
+
+impl Trace {
+    /// The tensor that stands for the layer's output, if a batch norm is still to be applied to it.
+    fn deferred(&self) -> Option<(Tensor, Norm)> {
+        match *self {
+            Self::Conv { after: After::Deferred(norm, statistics), .. }
+            | Self::FusedConv { after: After::Deferred(norm, statistics), .. } => {
+                Some((norm.z, Norm { statistics, activation: norm.activation }))
+            }
+            _ => None,
+        }
+    }
 }
 
 pub(super) struct Forward<'a> {
@@ -229,6 +250,14 @@ impl<'a> Forward<'a> {
             let y = self.output(plan, layer + usize::from(pool));
             return Ok(Trace::Stem(stem.forward(plan, y)?));
         }
+        if let Some(norm) = norm.filter(|_| self.fuses(plan, layer, x.batch)) {
+            let deferred = self.traces.last().and_then(Trace::deferred);
+            let (x, x_norm) = deferred.map_or((x, None), |(z, norm)| (z, Some(norm)));
+            let conv = Fused { shape, x, x_norm, weights, z: norm.z };
+            let moments = conv.forward(plan)?;
+            let after = self.normalise(plan, layer, norm, Some(moments))?;
+            return Ok(Trace::FusedConv { conv, after });
+        }
         let pass = Pass::Forward { bias: Some(biases), activation, moments: false };
         let mut conv = Conv { shape, x, y, weights, pass };
         if self.training.is_none() || norm.is_none() && activation == Activation::Linear {
@@ -246,8 +275,36 @@ impl<'a> Forward<'a> {
             activation::forward(plan, activation, z, y);
             return Ok(Trace::Conv { conv, after: After::Bias(activation) });
         };
-        let y = self.output(plan, layer + usize::from(pool));
-        let saved = norm.forward(plan, moments, y)?;
-        Ok(Trace::Conv { conv, after: After::BatchNorm(norm, saved) })
+        Ok(Trace::Conv { conv, after: self.normalise(plan, layer, norm, moments)? })
+    }
+
+    /// Whether, in training, `layer` is a [`Fused`] convolution.
+    fn fuses(&self, plan: &Plan, layer: usize, batch: usize) -> bool {
+        let Some(node) = self.wiring.network.nodes.get(layer) else { return false };
+        let mut trial = Plan::new(&plan.target);
+        enter(&mut trial, self.wiring.network, layer);
+        matches!(&node.layer.kind, LayerKind::Conv(conv) if conv.batch_norm)
+            && !self.wiring.feeds_only_pool(layer)
+            && conv_shape(node, batch).is_some_and(|shape| Fused::suits(&trial, shape))
+    }
+
+    /// Applies a layer's batch norm, or leaves that to its only reader.
+    fn normalise(
+        &mut self,
+        plan: &mut Plan,
+        layer: usize,
+        norm: BatchNorm,
+        moments: Option<Moments>,
+    ) -> Result<After> {
+        if self.wiring.readers[layer] == 1
+            && norm.activation != Activation::Logistic
+            && batchnorm::may_fuse(plan)
+            && self.fuses(plan, layer + 1, norm.z.batch)
+        {
+            let moments = moments.unwrap_or_else(|| batchnorm::moments(plan, norm.z));
+            return Ok(After::Deferred(norm, norm.statistics(plan, moments)));
+        }
+        let y = self.output(plan, layer + usize::from(norm.pool));
+        Ok(After::BatchNorm(norm, norm.forward(plan, moments, y)?))
     }
 }

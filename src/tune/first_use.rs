@@ -3,16 +3,20 @@
 use anyhow::{Result, ensure};
 
 use super::cache::Cache;
+use crate::config::Activation;
 use crate::ops::conv::ConvShape;
+use crate::ops::conv::fused::Fused;
 use crate::ops::reduce::Operation;
-use crate::ops::{Choice, Target};
-use crate::verify::{self, BatchNormCase, Case, ConvCase, ReduceCase, Trial, Trials, suite};
+use crate::ops::{Choice, Plan, Target};
+use crate::verify::{
+    self, BatchNormCase, Case, ConvCase, FusedCase, ReduceCase, Trial, Trials, suite,
+};
 
 /// The definitions, behind which there is nothing to fall back on.
 const PLAIN: [&str; 2] = ["naive", "serial"];
 
 /// Typical work, which says what `auto` picks; and a small version of it to check that on.
-fn probes() -> Vec<[Box<dyn Case>; 2]> {
+fn probes(target: &Target) -> Vec<[Box<dyn Case>; 2]> {
     let layers = [
         (416, 3, 16, 3, 1),
         (52, 64, 64, 3, 1),
@@ -29,6 +33,18 @@ fn probes() -> Vec<[Box<dyn Case>; 2]> {
         let [real, small] = [[32, side, side], [2, 10, 6]].map(|size| suite::passes(shape(size)));
         probes.extend(
             real.zip(small).map(|(real, small)| [real, small].map(|case| Box::new(case) as _)),
+        );
+    }
+    for (side, groups) in [(3, 32), (1, 1)] {
+        let passes = |size| {
+            let shape = ConvShape { groups, ..ConvCase::shape(size, 32, side, 1) };
+            FusedCase::passes(shape, Some(Activation::Leaky), Activation::Linear)
+        };
+        let pairs = passes([32, 40, 40, 32]).into_iter().zip(passes([2, 10, 6, 32]));
+        let runs =
+            |(real, _): &(FusedCase, _)| Fused::suits(&Plan::new(target), real.problem.shape);
+        probes.extend(
+            pairs.filter(runs).map(|(real, small)| [real, small].map(|case| Box::new(case) as _)),
         );
     }
     for moments in [true, false] {
@@ -48,7 +64,7 @@ pub fn excluded(target: &Target) -> Result<Vec<&'static str>> {
         return Ok(Vec::new());
     }
     log::info!("checking the kernels on {} before their first use", target.info().name);
-    let excluded = check(target, &probes())?;
+    let excluded = check(target, &probes(&verify::automatic(target)))?;
     // A failure may pass, as when memory was short, so only success is remembered.
     if excluded.is_empty()
         && let Err(error) = cache.store(true)

@@ -8,9 +8,9 @@ use rayon::prelude::*;
 use super::rig::{Extent, Noise, sample};
 use super::{Candidate, Case, Expected, Rig, activate, tolerances};
 use crate::config::{Activation, Shape};
-use crate::ops::batchnorm;
+use crate::ops::batchnorm::{self, Moments};
 use crate::ops::conv::{self, Conv, ConvShape, Direction, Pass, Problem};
-use crate::ops::{Target, padded, padded_input};
+use crate::ops::{Target, Tensor, padded, padded_input};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct ConvCase {
@@ -67,7 +67,7 @@ impl ConvCase {
     }
 
     /// The extents of x, the weights and y.
-    fn extents(&self) -> [Extent; 3] {
+    pub(super) fn extents(&self) -> [Extent; 3] {
         let shape = self.problem.shape;
         let ConvShape { batch, input, padded_channels, filters, groups, .. } = shape;
         let (taps, padded_filters) = (shape.taps(), shape.padded_filters());
@@ -129,23 +129,8 @@ impl Case for ConvCase {
         let conv = Conv { shape, x, y, weights: weights.slice(), pass };
         let Some(moments) = rig.operation(|plan| conv.plan(plan))? else { return Ok(()) };
 
-        // The values of y are checked already, and so is the kernel that takes their moments.
-        let again = batchnorm::moments(&mut rig.plan, y);
-        let [given, again] = [moments.values, again.values].map(|values| rig.copy(values));
         let tolerance = if self.centre == 0.0 { tolerances(&rig.plan.target).1 } else { 1e-3 };
-        rig.require(move |replay| {
-            let given = merge(&replay.read_floats(given)?, y.padded)?;
-            let wanted = merge(&replay.read_floats(again)?, y.padded)?;
-            let mut worst = 0.0_f64;
-            for (at, name) in ["count", "mean plus deviation", "variance"].into_iter().enumerate() {
-                let places = (0..y.channels as u32).map(|channel| [0, channel]).collect();
-                let values = wanted.iter().map(|merged| merged[at]).collect();
-                let tolerance = if at == 0 { 1e-6 } else { tolerance / 2.0 };
-                let expected = Expected { name, places, values, tolerance };
-                worst = worst.max(expected.compare(given.iter().map(|merged| merged[at]))?);
-            }
-            Ok(worst)
-        });
+        require_moments(rig, moments, y, tolerance);
         Ok(())
     }
 
@@ -155,7 +140,8 @@ impl Case for ConvCase {
         let Extent { rows: (rows, _), channels: (channels, _), .. } = self.extents()[written];
         let terms = (shape.flops() as usize / 2 / (rows * channels)).max(1);
         let places = sample(rows * channels, (effort / terms).clamp(16, 1 << 16));
-        let (reference, is_sum) = (Reference { shape, noises }, written == 1);
+        let [x, weights, dy, _] = noises.map(|noise| move |at| noise.at(at));
+        let (reference, is_sum) = (Reference { shape, values: [&x, &weights, &dy] }, written == 1);
         let value = |&at: &usize| {
             let (row, channel) = (at / channels, at % channels);
             let sum = match direction {
@@ -203,6 +189,25 @@ fn written(direction: Direction) -> usize {
     }
 }
 
+/// The values of `y` are checked apart, and so is the kernel that takes their moments here.
+pub(super) fn require_moments(rig: &mut Rig, moments: Moments, y: Tensor, tolerance: f64) {
+    let again = batchnorm::moments(&mut rig.plan, y);
+    let [given, again] = [moments.values, again.values].map(|values| rig.copy(values));
+    rig.require(move |replay| {
+        let given = merge(&replay.read_floats(given)?, y.padded)?;
+        let wanted = merge(&replay.read_floats(again)?, y.padded)?;
+        let mut worst = 0.0_f64;
+        for (at, name) in ["count", "mean plus deviation", "variance"].into_iter().enumerate() {
+            let places = (0..y.channels as u32).map(|channel| [0, channel]).collect();
+            let values = wanted.iter().map(|merged| merged[at]).collect();
+            let tolerance = if at == 0 { 1e-6 } else { tolerance / 2.0 };
+            let expected = Expected { name, places, values, tolerance };
+            worst = worst.max(expected.compare(given.iter().map(|merged| merged[at]))?);
+        }
+        Ok(worst)
+    });
+}
+
 /// Each channel's count, mean and variance. The deviation is added to the mean, whose error only
 /// matters on that scale.
 fn merge(moments: &[f32], padded: usize) -> Result<Vec<[f64; 3]>> {
@@ -220,12 +225,13 @@ fn merge(moments: &[f32], padded: usize) -> Result<Vec<[f64; 3]>> {
     Ok((0..padded).map(merged).collect())
 }
 
-struct Reference {
-    shape: ConvShape,
-    noises: [Noise; 4],
+pub(super) struct Reference<'a> {
+    pub shape: ConvShape,
+    /// Of x, the weights and δy, by their index without padding.
+    pub values: [&'a (dyn Fn(usize) -> f64 + Sync); 3],
 }
 
-impl Reference {
+impl Reference<'_> {
     /// The input pixel that a tap of an output pixel reads, unless that is padding.
     fn tapped(&self, output: Shape, pixel: usize, tap: usize) -> Option<usize> {
         let ConvShape { input, size, stride, padding, dilation, .. } = self.shape;
@@ -244,21 +250,21 @@ impl Reference {
 
     fn x(&self, pixel: usize, filter: usize, channel: usize) -> f64 {
         let (channels, filters) = self.group();
-        self.noises[0].at(pixel * self.shape.input.channels + filter / filters * channels + channel)
+        self.values[0](pixel * self.shape.input.channels + filter / filters * channels + channel)
     }
 
     fn weight(&self, filter: usize, tap: usize, channel: usize) -> f64 {
-        self.noises[1].at(match self.shape.groups {
+        self.values[1](match self.shape.groups {
             1 => (filter * self.shape.taps() + tap) * self.group().0 + channel,
             _ => (tap * self.group().0 + channel) * self.shape.filters + filter,
         })
     }
 
     fn dy(&self, pixel: usize, filter: usize) -> f64 {
-        self.noises[2].at(pixel * self.shape.filters + filter)
+        self.values[2](pixel * self.shape.filters + filter)
     }
 
-    fn forward(&self, pixel: usize, filter: usize) -> f64 {
+    pub fn forward(&self, pixel: usize, filter: usize) -> f64 {
         let mut sum = 0.0;
         for tap in 0..self.shape.taps() {
             let Some(source) = self.tapped(self.shape.output(), pixel, tap) else { continue };
@@ -269,7 +275,7 @@ impl Reference {
         sum
     }
 
-    fn input_gradient(&self, pixel: usize, channel: usize) -> f64 {
+    pub fn input_gradient(&self, pixel: usize, channel: usize) -> f64 {
         let ConvShape { input, size, stride, padding, dilation, .. } = self.shape;
         let ((channels, filters), output) = (self.group(), self.shape.output());
         let along = |at: usize, tap: usize, len: usize| {
@@ -290,7 +296,7 @@ impl Reference {
     }
 
     /// Of the weight at this row and column of the device's layout.
-    fn weight_gradient(&self, row: usize, column: usize) -> f64 {
+    pub fn weight_gradient(&self, row: usize, column: usize) -> f64 {
         let (taps, channels, output) = (self.shape.taps(), self.group().0, self.shape.output());
         let (filter, tap, channel) = match self.shape.groups {
             1 => (row / taps, row % taps, column),

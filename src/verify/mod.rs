@@ -7,6 +7,7 @@
 
 mod batchnorm;
 mod conv;
+mod fused;
 mod head;
 pub mod layers;
 mod reduce;
@@ -24,6 +25,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, ensure};
 pub use batchnorm::BatchNormCase;
 pub use conv::ConvCase;
+pub use fused::FusedCase;
 use rayon::prelude::*;
 pub use reduce::ReduceCase;
 pub use rig::{Expected, Rig};

@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result};
 
-use super::{BatchNormCase, Case, ConvCase, ReduceCase, StemCase};
+use super::{BatchNormCase, Case, ConvCase, FusedCase, ReduceCase, StemCase};
 use crate::config::{Activation, LayerKind, MaxPool, Network, Tuning};
 use crate::ops::conv::{self, ConvShape, Direction};
 use crate::ops::reduce::{self, Operation};
@@ -14,6 +14,7 @@ pub fn awkward(target: &Target) -> Vec<Box<dyn Case>> {
     let norms = batch_norms(target).into_iter().map(|case| Box::new(case) as _);
     convolutions
         .chain(stems().into_iter().map(|case| Box::new(case) as _))
+        .chain(fused().into_iter().map(|case| Box::new(case) as _))
         .chain(norms)
         .chain(reductions().into_iter().map(|case| Box::new(case) as _))
         .chain(plain())
@@ -79,6 +80,28 @@ pub fn convolutions(target: &Target) -> Vec<ConvCase> {
     cases
 }
 
+/// Convolutions that do the batch norm around them.
+pub fn fused() -> Vec<FusedCase> {
+    use Activation::{Leaky, Linear, Mish, Relu};
+    let thin = |size, filters| ConvCase::shape(size, filters, 1, 1);
+    let depthwise = |size: [usize; 4], side, stride| ConvShape {
+        groups: size[3],
+        ..ConvCase::shape(size, size[3], side, stride)
+    };
+    let layers = [
+        (depthwise([2, 13, 11, 24], 3, 1), Some(Leaky), Linear, false),
+        (depthwise([3, 6, 7, 13], 5, 1), None, Mish, true),
+        (depthwise([1, 11, 10, 136], 3, 2), Some(Mish), Relu, true),
+        (thin([2, 47, 33, 4], 7), Some(Leaky), Linear, false),
+        (thin([3, 9, 7, 20], 136), None, Leaky, true),
+        (thin([2, 11, 9, 40], 16), Some(Mish), Mish, true),
+    ];
+    let passes = |(shape, before, after, awkward)| {
+        FusedCase::passes(shape, before, after).map(|case| FusedCase { awkward, ..case })
+    };
+    layers.into_iter().flat_map(passes).collect()
+}
+
 /// Fused first layers, in training and in inference.
 pub fn stems() -> Vec<StemCase> {
     use Activation::{Logistic, Mish};
@@ -139,6 +162,9 @@ pub fn reductions() -> Vec<ReduceCase> {
 pub fn of_choice(network: &Network, chosen: &Chosen) -> Result<Option<Box<dyn Case>>> {
     if let Some(&problem) = chosen.shape.downcast_ref::<reduce::Problem>() {
         return Ok(Some(Box::new(ReduceCase { problem, accumulate: false })));
+    }
+    if let Some(&problem) = chosen.shape.downcast_ref::<conv::fused::Problem>() {
+        return Ok(Some(Box::new(FusedCase { problem, awkward: false })));
     }
     let layer = chosen.layer.context("a choice was made outside the layers")?;
     let node = &network.nodes[layer];

@@ -97,7 +97,7 @@ pub fn wants_moments(plan: &Plan, z: Tensor) -> bool {
 }
 
 /// Whether the settings allow a convolution to do batch norm's work.
-pub(super) fn may_fuse(plan: &Plan) -> bool {
+pub fn may_fuse(plan: &Plan) -> bool {
     let (layer, section) = (&plan.layer_kernels, &plan.target.kernels.layers);
     let name = layer.batchnorm.as_ref().or(section.batchnorm.as_ref());
     name.is_none_or(|name| name == parallel::FUSED.name)

@@ -187,6 +187,22 @@ impl BatchNorm {
         coefficients
     }
 
+    /// The rest of a backward pass whose `sums` are known. `g` is the δ before the activation.
+    pub fn backward_from(
+        &self,
+        plan: &mut Plan,
+        statistics: Slice,
+        sums: (Slice, usize),
+        g: Tensor,
+    ) {
+        let (z, coefficients) = (self.z, self.coefficients(plan, statistics, sums));
+        let args = args![z, Divisor::new(g.width), g, coefficients, 0u32];
+        let args = [args, self.backward_arrays(statistics, coefficients)].concat();
+        let source = Self { activation: Activation::Linear, ..*self }.passes();
+        let walk = Walk::new(&plan.target, g, &default_tiling(plan, g));
+        walk.launch(plan, source, "batchnorm_backward", args).bytes = 3 * bytes(plan, z);
+    }
+
     pub(super) fn parallel_backward(
         &self,
         plan: &mut Plan,

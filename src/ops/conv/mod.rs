@@ -1,6 +1,7 @@
 //! Convolution in its three passes, and the table of its variants.
 
 mod depthwise;
+pub mod fused;
 mod gather;
 mod grouped;
 pub(super) mod mma;
@@ -10,6 +11,7 @@ mod shape;
 mod simd;
 #[cfg(test)]
 mod tests;
+mod thin;
 mod tiled;
 mod wgmma;
 mod winograd;

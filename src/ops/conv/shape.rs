@@ -108,18 +108,19 @@ pub struct Problem {
 
 impl Display for Problem {
     fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
-        let ConvShape { batch, input, filters, size, stride, padding, dilation, groups, .. } =
-            self.shape;
-        let Shape { width, height, channels } = input;
         let direction = match self.direction {
             Direction::Forward => "forward",
             Direction::InputGradient => "input gradient",
             Direction::WeightGradient => "weight gradient",
         };
-        write!(
-            f,
-            "{direction} {batch}x{width}x{height}x{channels} to {filters}, {size}x{size}/{stride}"
-        )?;
+        write!(f, "{direction} {}", self.shape)
+    }
+}
+
+impl Display for ConvShape {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        let Self { batch, input, filters, size, stride, padding, dilation, groups, .. } = *self;
+        write!(f, "{batch}x{input} to {filters}, {size}x{size}/{stride}")?;
         let usual =
             [("padding", padding, size / 2), ("dilation", dilation, 1), ("groups", groups, 1)];
         let mut unusual = usual.into_iter().filter(|(_, value, usual)| value != usual);
