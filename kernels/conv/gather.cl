@@ -39,7 +39,8 @@ INLINE Cell add_cells(Gather g, Cell a, Cell b) {
 INLINE int source_row(Gather g, Cell cell) { return g.from_row + cell.row * g.from_step; }
 INLINE int source_column(Gather g, Cell cell) { return g.from_column + cell.column * g.from_step; }
 INLINE int source_pixel(Gather g, Cell cell) {
-    return (cell.image * g.from_height + source_row(g, cell)) * g.from_width + source_column(g, cell);
+    return (cell.image * g.from_height + source_row(g, cell)) * g.from_width +
+           source_column(g, cell);
 }
 
 INLINE bool is_inside(Gather g, int row, int column) {

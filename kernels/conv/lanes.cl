@@ -44,7 +44,7 @@ INLINE lanes keep_lanes(lanes v, int count) {
     return index.first < (float)count ? v : (lanes)(0.0f);
 }
 
-// Sums of deviations from `shift`, one of the samples, which keeps a small variance under a large mean.
+// Sums of deviations from `shift`, one of the samples, so a large mean hides no small variance.
 typedef struct {
     lanes shift, sum, squares;
 } Tally;

@@ -14,11 +14,13 @@ __kernel void conv_pack(SLICE(const float, w), SLICE(float, packed), Gather g, u
     float4 a = 0.0f, b = 0.0f, c = 0.0f, d = 0.0f;
     if (row < gathered_count(g) && column < g.to_padded) {
         uint index = row / g.from_padded, channel = row - index * g.from_padded;
-        uint tap = first_tap + index / g.taps_across * tap_down + index % g.taps_across * tap_across;
+        uint tap =
+            first_tap + index / g.taps_across * tap_down + index % g.taps_across * tap_across;
         uint channels = forward ? g.from_padded : g.to_padded, step = taps * channels;
         __global const float *from = START(w) + tap * channels +
                                      (forward ? column * step + channel : channel * step + column);
-        a = load4(from), b = load4(from + step), c = load4(from + 2 * step), d = load4(from + 3 * step);
+        a = load4(from), b = load4(from + step);
+        c = load4(from + 2 * step), d = load4(from + 3 * step);
     }
     __global float *to = START(packed) + (line * width + across);
     store4(to, forward ? (float4)(a.x, b.x, c.x, d.x) : a);

@@ -12,7 +12,8 @@ __kernel GROUP(1, 1) void conv_simd_product(
     int columns = min(PANEL, g.to_padded - first_channel);
     int first = get_group_id(1) * chunk, end = min(first + (int)chunk, cell_count(g));
     __global const float *source = START(from) + plane * from_plane;
-    __global const float *panel = START(packed) + plane * packed_plane + first_channel * gathered_count(g);
+    __global const float *panel =
+        START(packed) + plane * packed_plane + first_channel * gathered_count(g);
     int last_down = (g.taps_down - 1) * g.tap_step, last_across = (g.taps_across - 1) * g.tap_step;
 
     Tally tallies[VECTORS];
@@ -30,7 +31,8 @@ __kernel GROUP(1, 1) void conv_simd_product(
                 target[i] = target_pixel(g, cell) + i * g.to_step;
             }
             int last = column + (ROWS - 1) * g.from_step;
-            interior = is_inside(g, row, column) & is_inside(g, row + last_down, last + last_across);
+            interior =
+                is_inside(g, row, column) & is_inside(g, row + last_down, last + last_across);
             cell.column += ROWS - 1;
             cell = add_cells(g, cell, one);
         } else {
@@ -39,23 +41,28 @@ __kernel GROUP(1, 1) void conv_simd_product(
                 int column = block.column[i] = source_column(g, cell);
                 block.pixel[i] = source_pixel(g, cell);
                 target[i] = target_pixel(g, cell);
-                interior &= is_inside(g, row, column) & is_inside(g, row + last_down, column + last_across);
+                interior &=
+                    is_inside(g, row, column) & is_inside(g, row + last_down, column + last_across);
                 if (at + i + 1 < end) cell = add_cells(g, cell, one);
             }
         }
 
         // This block's destination, and what the block after next is the first to read.
         for (int i = 0; i < ROWS; i++)
-            for (int j = 0; j < columns; j += 16) PREFETCH(AT(to, target[i], plane * to_plane + first_channel + j));
+            for (int j = 0; j < columns; j += 16)
+                PREFETCH(AT(to, target[i], plane * to_plane + first_channel + j));
         int span = ROWS * g.from_step * from_stride;
-        __global const float *ahead = source + (block.pixel[0] + last_down * g.from_width + last_across) * (int)from_stride;
+        __global const float *ahead =
+            source + (block.pixel[0] + last_down * g.from_width + last_across) * (int)from_stride;
         for (int j = 0; j < min(span, 1024); j += 16) PREFETCH(ahead + 2 * span + j);
 
         lanes sums[VECTORS][ROWS];
         if (interior) {
-            BY_VECTORS(columns, multiply_block, true, g, &block, source, from_stride, 0, panel, sums);
+            BY_VECTORS(columns, multiply_block, true, g, &block, source, from_stride, 0, panel,
+                       sums);
         } else {
-            BY_VECTORS(columns, multiply_block, false, g, &block, source, from_stride, START(zeros), panel, sums);
+            BY_VECTORS(columns, multiply_block, false, g, &block, source, from_stride, START(zeros),
+                       panel, sums);
         }
 
         ROLLED for (int v = 0; v * LANES < columns; v++) {
@@ -84,7 +91,8 @@ __kernel GROUP(1, 1) void conv_simd_product(
                       tallies[v], end - first);
 }
 
-// conv_simd_correlation: the transpose of `to` times the gathered `from`, which is a weight gradient.
+// conv_simd_correlation: the transpose of `to` times the gathered `from`, which is a weight
+// gradient.
 //
 // Writes   out[parts][planes][to_padded][gathered], as `update` says
 // Launch   a group per `span` columns (whole panels), `chunk` cells (a part) and plane
@@ -108,7 +116,8 @@ __kernel GROUP(1, 1) void conv_simd_correlation(CONST_TENSOR(from), CONST_TENSOR
         for (int k = 0; k < count;) { // the rest of a row of cells at a time
             int length = min(count - k, g.columns - cell.column);
             for (int i = 0; i < length; i += 16) {
-                int16 steps = (i + (int16)(0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15)) * g.from_step;
+                int16 steps = (i + (int16)(0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15)) *
+                              g.from_step;
                 vstore16((int16)(source_row(g, cell)), 0, rows + k + i);
                 vstore16(source_column(g, cell) + steps, 0, columns + k + i);
                 vstore16((source_pixel(g, cell) + steps) * (int)from_stride, 0, offsets + k + i);
@@ -133,7 +142,8 @@ __kernel GROUP(1, 1) void conv_simd_correlation(CONST_TENSOR(from), CONST_TENSOR
             __global const float *ahead[VECTORS];
             UNROLL for (int v = 0; v < VECTORS; v++) {
                 Tap tap = tap_at(g, column + min(v * LANES, room - 4));
-                ahead[v] = source + (source_pixel(g, cell) * (int)from_stride + tap_offset(g, tap, from_stride));
+                ahead[v] = source + (source_pixel(g, cell) * (int)from_stride +
+                                     tap_offset(g, tap, from_stride));
             }
             for (int filter = 0; filter < g.to_padded; filter += ROWS) {
                 BY_VECTORS(room, correlate_block, AT(to, at, plane * to_plane + filter), to_stride,

@@ -44,7 +44,8 @@ INLINE void multiply_block(int vectors, bool interior, Gather g, const Block *bl
             ptrdiff_t k = tap_offset(g, tap, stride);
             if (!interior) {
                 UNROLL for (int i = 0; i < ROWS; i++) {
-                    bool inside = is_inside(g, block->row[i] + tap.down, block->column[i] + tap.across);
+                    bool inside =
+                        is_inside(g, block->row[i] + tap.down, block->column[i] + tap.across);
                     left[i] = inside ? from + block->pixel[i] * stride + k : zeros;
                 }
                 k = 0;
@@ -66,7 +67,8 @@ INLINE void correlate_block(int vectors, __global const float *delta, int stride
                             int room, bool add, __global const float *ahead, int ahead_stride) {
     lanes sums[VECTORS][ROWS];
     EACH_SUM(vectors) sums[v][i] = 0.0f;
-    ROLLED for (int k = 0; k < count; k++, delta += stride, panel += VECTORS, ahead += ahead_stride) {
+    ROLLED for (int k = 0; k < count;
+                k++, delta += stride, panel += VECTORS, ahead += ahead_stride) {
         if (ahead_stride > 0) PREFETCH(delta + RUN * stride), PREFETCH(ahead);
         EACH_SUM(vectors) sums[v][i] += delta[i] * panel[v];
     }

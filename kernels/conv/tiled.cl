@@ -27,7 +27,8 @@ typedef struct {
 // Pairs of items read the same left values, and alternate items the same right values, which
 // local memory serves as broadcasts. Up to 8 neighbours lie across, for whole cache lines.
 INLINE Seat seat_of(uint item) {
-    uint slice = SLICES == 1 ? 0 : item / (ITEMS_M * ITEMS_N), at = item - slice * ITEMS_M * ITEMS_N;
+    uint slice = SLICES == 1 ? 0 : item / (ITEMS_M * ITEMS_N);
+    uint at = item - slice * ITEMS_M * ITEMS_N;
 #if ITEMS_M % 2 || ITEMS_N % 2
     Seat seat = {at / ITEMS_N, at % ITEMS_N, slice};
 #else
@@ -51,7 +52,9 @@ INLINE void multiply_stage(__local const float4 *stage, Seat seat, int swizzle,
         float4 left[BLOCK_M / 4], right[BLOCK_N / 4];
         EACH(i, BLOCK_M / 4) {
             int flip = k / 4 * swizzle;
-            int m = ITEMS_M % 8 == 0 ? i * ITEMS_M + (seat.m ^ flip) : (i * ITEMS_M + seat.m) ^ flip;
+            // The first form is the second with constant offsets, where that is possible.
+            int m =
+                ITEMS_M % 8 == 0 ? i * ITEMS_M + (seat.m ^ flip) : (i * ITEMS_M + seat.m) ^ flip;
             left[i] = stage[k * LEFT_ROW + m];
         }
         EACH(j, BLOCK_N / 4) right[j] = stage[RIGHT + k * RIGHT_ROW + j * ITEMS_N + seat.n];

@@ -17,14 +17,16 @@ __kernel GROUP(ITEMS, 1) void conv_tiled_correlation(CONST_TENSOR(from), CONST_T
                                                      uint to_plane, uint update, Clock clock,
                                                      uint chunk) {
     __local float4 stages[2 * STAGE];
-    int gathered = gathered_count(g), own = (uint)get_local_id(0) / CREW, member = (uint)get_local_id(0) % CREW;
+    int gathered = gathered_count(g);
+    int own = (uint)get_local_id(0) / CREW, member = (uint)get_local_id(0) % CREW;
     uint tile = get_group_id(0), plane = get_group_id(1), across = CEIL(gathered, TILE_N);
     int first_filter = tile / across * TILE_M, first_column = tile % across * TILE_N;
     int first = get_group_id(2) * chunk, end = min(first + (int)chunk, cell_count(g));
     int steps = CEIL(max(end - first, 0), TILE_K);
 
     // Rows and columns past the end repeat the last vector, and are not stored.
-    __global const float *source = START(from) + plane * from_plane, *delta = START(to) + plane * to_plane;
+    __global const float *source = START(from) + plane * from_plane;
+    __global const float *delta = START(to) + plane * to_plane;
     int filters[LEFT_LOADS], offsets[RIGHT_LOADS];
     Tap taps[RIGHT_LOADS];
     EACH(l, LEFT_LOADS) filters[l] = min(first_filter + (member + l * CREW) * 4, g.to_padded - 4);
@@ -56,14 +58,17 @@ __kernel GROUP(ITEMS, 1) void conv_tiled_correlation(CONST_TENSOR(from), CONST_T
         if (step == steps) break;
         __local float4 *stage = stages + step % 2 * STAGE + member;
         EACH(l, LEFT_LOADS) if (IN_ROW(l, LEFT_ROW)) stage[own * LEFT_ROW + l * CREW] = left[l];
-        EACH(l, RIGHT_LOADS) if (IN_ROW(l, RIGHT_ROW)) stage[RIGHT + own * RIGHT_ROW + l * CREW] = right[l];
+        EACH(l, RIGHT_LOADS)
+            if (IN_ROW(l, RIGHT_ROW)) stage[RIGHT + own * RIGHT_ROW + l * CREW] = right[l];
         barrier(CLK_LOCAL_MEM_FENCE);
     }
 
     uint part = get_group_id(2) * SLICES + seat.slice;
-    __global float *matrix = START(out) + (part * get_num_groups(1) + plane) * g.to_padded * gathered;
+    __global float *matrix =
+        START(out) + (part * get_num_groups(1) + plane) * g.to_padded * gathered;
     EACH(i, BLOCK_M) EACH(j, BLOCK_N / 4) {
-        int filter = first_filter + block_row(seat, i), column = first_column + block_column(seat, j);
+        int filter = first_filter + block_row(seat, i);
+        int column = first_column + block_column(seat, j);
         __global float *place = matrix + (filter * gathered + column);
         if (filter < g.to_padded && column < gathered)
             store4(place, sums[i][j] + load_if(adds(update, clock), place));

@@ -14,8 +14,9 @@
 #define TALLIES ((2 * ITEMS_M + 1) * RIGHT_ROW)
 
 // Writes the statistics of the tile's first `rows` rows. Every item calls this.
-INLINE void tally_tile(float4 sums[BLOCK_M][BLOCK_N / 4], Seat seat, int rows, __local float4 *shared,
-                       __global float *moments, int part, int first_channel, int padded) {
+INLINE void tally_tile(float4 sums[BLOCK_M][BLOCK_N / 4], Seat seat, int rows,
+                       __local float4 *shared, __global float *moments, int part, int first_channel,
+                       int padded) {
     __local float4 *shifts = shared + 2 * ITEMS_M * RIGHT_ROW;
     barrier(CLK_LOCAL_MEM_FENCE);
     if (seat.m == 0) EACH(j, BLOCK_N / 4) shifts[block_column(seat, j) / 4] = sums[0][j];
@@ -69,7 +70,8 @@ __kernel GROUP(ITEMS, 1) void conv_tiled_product(
         if (step < steps) {
             while (!MATRIX && tap.channel >= g.from_padded) {
                 tap.channel -= g.from_padded, tap.across += g.tap_step;
-                if (tap.across == g.taps_across * g.tap_step) tap.across = 0, tap.down += g.tap_step;
+                if (tap.across == g.taps_across * g.tap_step)
+                    tap.across = 0, tap.down += g.tap_step;
             }
             bool live = step * TILE_K + quad * 4 < depth;
             int offset = tap_offset(g, tap, from_stride);
@@ -89,7 +91,8 @@ __kernel GROUP(ITEMS, 1) void conv_tiled_product(
         EACH(l, LEFT_LOADS) {
             int m = own + l * (ITEMS / QUADS);
             if ((l + 1) * ITEMS > TILE_M * QUADS && m >= TILE_M) continue;
-            __local float *place = (__local float *)stage + quad * 4 * TILE_M + (m ^ quad * SWIZZLE * 4);
+            __local float *place =
+                (__local float *)stage + quad * 4 * TILE_M + (m ^ quad * SWIZZLE * 4);
             place[0] = left[l].x, place[TILE_M] = left[l].y;
             place[2 * TILE_M] = left[l].z, place[3 * TILE_M] = left[l].w;
         }
@@ -117,15 +120,17 @@ __kernel GROUP(ITEMS, 1) void conv_tiled_product(
         EACH(i, 4) places[i] = (index + i) * to_stride;
         if (!MATRIX && g.to_step > 1) {
             Cell cell = cell_at(g, index), one = {0, 0, 1};
-            EACH(i, 4) places[i] = target_pixel(g, cell) * to_stride, cell = add_cells(g, cell, one);
+            EACH(i, 4)
+                places[i] = target_pixel(g, cell) * to_stride, cell = add_cells(g, cell, one);
         }
 #define EACH_INSIDE                 \
     EACH(i, 4) EACH(j, BLOCK_N / 4) \
         if ((index + i < cells) & (first_channel + block_column(seat, j) < g.to_padded))
-        if (accumulate) EACH_INSIDE sums[4 * four + i][j] += load4(out + places[i] + block_column(seat, j));
+        if (accumulate)
+            EACH_INSIDE sums[4 * four + i][j] += load4(out + places[i] + block_column(seat, j));
         EACH_INSIDE store4(out + places[i] + block_column(seat, j), sums[4 * four + i][j]);
     }
     if (has_moments)
-        tally_tile(sums, seat, min(TILE_M, cells - first), stages, START(moments), part, first_channel,
-                   g.to_padded);
+        tally_tile(sums, seat, min(TILE_M, cells - first), stages, START(moments), part,
+                   first_channel, g.to_padded);
 }

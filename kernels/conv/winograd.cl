@@ -4,14 +4,15 @@
 #define CHUNK SLICE(float, planes), uint step, uint padded, Sheets sheets, uint first, uint count
 
 // Launch  one item per tile and vector of channels
-#define SPREAD(name, is_delta)                                                             \
-    __kernel void name(CONST_TENSOR(x), CHUNK) {                                           \
-        uint id = get_global_id(0), tile = id / (padded / LANES);                          \
-        if (tile >= count) return;                                                         \
-        int rows[6], columns[6];                                                           \
-        locate(sheets, first + tile, rows, columns);                                       \
-        Planes planes = {START(planes), step, padded};                                     \
-        spread_tile(is_delta, START(x), x_stride, rows, columns, planes, tile, id * LANES - tile * padded); \
+#define SPREAD(name, is_delta)                                                 \
+    __kernel void name(CONST_TENSOR(x), CHUNK) {                               \
+        uint id = get_global_id(0), tile = id / (padded / LANES);              \
+        if (tile >= count) return;                                             \
+        int rows[6], columns[6];                                               \
+        locate(sheets, first + tile, rows, columns);                           \
+        Planes planes = {START(planes), step, padded};                         \
+        spread_tile(is_delta, START(x), x_stride, rows, columns, planes, tile, \
+                    id * LANES - tile * padded);                               \
     }
 SPREAD(winograd_input, false)
 SPREAD(winograd_delta, true)
@@ -32,7 +33,8 @@ __kernel void winograd_output(OUTPUT, CHUNK, uint run) {
 __kernel void winograd_weights(SLICE(const float, w), SLICE(float, packed), uint plane_step,
                                uint forward, uint rows, uint columns, uint panels, uint depth,
                                uint width) {
-    uint id = get_global_id(0), across = id % (width / LANES) * LANES, line = id / (width / LANES) * 8;
+    uint id = get_global_id(0), across = id % (width / LANES) * LANES;
+    uint line = id / (width / LANES) * 8;
     uint panel = line / depth, row = line - panel * depth, column = panel * width + across;
     if (panel >= panels) return;
     union {
@@ -44,12 +46,14 @@ __kernel void winograd_weights(SLICE(const float, w), SLICE(float, packed), uint
     } else if (forward) {
         for (int lane = 0; lane < LANES; lane++) EACH(tap, 9) {
             float8 eight = load8(START(w) + (((column + lane) * 9 + tap) * rows + row));
-            const float values[8] = {eight.s0, eight.s1, eight.s2, eight.s3, eight.s4, eight.s5, eight.s6, eight.s7};
+            const float values[8] = {eight.s0, eight.s1, eight.s2, eight.s3,
+                                     eight.s4, eight.s5, eight.s6, eight.s7};
             EACH(r, 8) taps[r][tap].lane[lane] = values[r];
         }
     } else {
         EACH(r, 8) EACH(tap, 9)
-            taps[r][8 - tap].vector = load_lanes(START(w) + (((row + r) * 9 + tap) * columns + column));
+            taps[r][8 - tap].vector =
+                load_lanes(START(w) + (((row + r) * 9 + tap) * columns + column));
     }
 #if !IS_CPU // a GPU cannot index its registers
 #pragma unroll
@@ -74,7 +78,8 @@ __kernel void winograd_gradient(SLICE(const float, sums), SLICE(float, gradient)
     lanes v[36];
     EACH(plane, 36) v[plane] = 0.0f;
     for (uint part = 0; part < parts; part++)
-        EACH(plane, 36) v[plane] += load_lanes(START(sums) + ((part * 36 + plane) * plane_step + at));
+        EACH(plane, 36)
+            v[plane] += load_lanes(START(sums) + ((part * 36 + plane) * plane_step + at));
     EACH(plane, 36) v[plane] *= plane_weight(plane);
     collect_square(v, 3);
     EACH(tap, 9) {

@@ -30,8 +30,9 @@ INLINE void spread_input(lanes *v, int s) {
 
 // A: a polynomial of `count` (3 or 4) coefficients to its values at the 6 points.
 INLINE void evaluate(lanes *v, int s, int count) {
-    lanes near_even = v[0] + NEAR2 * v[2 * s], near_odd = count == 4 ? v[s] + NEAR2 * v[3 * s] : v[s];
-    lanes far_even = v[0] + FAR2 * v[2 * s], far_odd = count == 4 ? v[s] + FAR2 * v[3 * s] : v[s];
+    lanes near_even = v[0] + NEAR2 * v[2 * s], far_even = v[0] + FAR2 * v[2 * s];
+    lanes near_odd = count == 4 ? v[s] + NEAR2 * v[3 * s] : v[s];
+    lanes far_odd = count == 4 ? v[s] + FAR2 * v[3 * s] : v[s];
     v[5 * s] = v[(count - 1) * s];
     v[s] = near_even + NEAR * near_odd, v[2 * s] = near_even - NEAR * near_odd;
     v[3 * s] = far_even + FAR * far_odd, v[4 * s] = far_even - FAR * far_odd;

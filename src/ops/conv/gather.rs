@@ -336,7 +336,7 @@ pub trait Multiplier {
     /// Into how many parts [`Self::correlate`] should split its sum over cells.
     fn parts(&self, gather: &Gather, planes: usize) -> usize;
 
-    /// Writes `out[parts][planes][width][depth]` as the transpose of `to` times the gathered `from`.
+    /// Writes `out[parts][planes][width][depth]` as `to`, transposed, times the gathered `from`.
     fn correlate(
         &self,
         plan: &mut Plan,

@@ -69,7 +69,8 @@ fn runs_on(target: &Target) -> Result<(), &'static str> {
     if target.is_cpu() { gather::needs_f32(target) } else { Err("needs a CPU") }
 }
 
-/// A block takes 28 of AVX-512's 32 registers. The narrow one fills AVX2's 16, or NEON's 32 in pairs.
+/// A block takes 28 of AVX-512's 32 registers. The narrow one fills AVX2's 16, or NEON's 32
+/// in pairs.
 fn tilings(target: &Target) -> Vec<Tiling> {
     let blocks = [(16, 8), (8, 4)].into_iter();
     let fitting = blocks.filter(|&(lanes, _)| lanes <= target.info().vector_width.max(8));

@@ -117,7 +117,7 @@ impl Planes {
     }
 }
 
-/// Adds to a multiplier's tiling the size of a chunk, and the channels that a transform takes at once.
+/// Adds to a multiplier's tiling the size of a chunk, and the transforms' vector width.
 pub fn tiling(mut tiling: Tiling, scratch_mib: usize, lanes: usize) -> Tiling {
     tiling.0.extend([("scratch_mib".into(), scratch_mib), ("lanes".into(), lanes)]);
     tiling
