@@ -4,6 +4,9 @@
 // An instruction that only the sm_90a target has; `retarget` in src/opencl/program.rs enables it.
 #define SM_90A "//sm_90a "
 
+// Ends a kernel that has not been retargeted, which spares the driver compiling its body twice.
+#define ONLY_ON_SM_90A asm volatile("exit; //until sm_90a")
+
 #define ROUND_UP(value, step) (((value) + (step) - 1) / (step) * (step))
 #define LEAST(a, b) ((a) < (b) ? (a) : (b))
 
@@ -50,6 +53,10 @@ INLINE void sync_warp() { asm volatile("bar.warp.sync -1;" ::: "memory"); }
 
 // A barrier for `count` of the group's items.
 INLINE void sync_some(uint count) { asm volatile("bar.sync 1, %0;" ::"r"(count) : "memory"); }
+
+// Two warpgroups take turns: each waits under its own index until the other gives it the turn.
+INLINE void turn_wait(uint warpgroup) { asm volatile("bar.sync %0, 256;" ::"r"(2 + warpgroup) : "memory"); }
+INLINE void turn_give(uint warpgroup) { asm volatile("bar.arrive %0, 256;" ::"r"(2 + warpgroup) : "memory"); }
 
 INLINE uint warp_sum(uint value) {
     asm volatile("redux.sync.add.u32 %0, %0, -1;" : "+r"(value));
@@ -104,6 +111,11 @@ INLINE Ring ring_init(uint barriers, uint stages, uint readers) {
 
 INLINE void ring_advance(Ring *ring) {
     if (++ring->stage == ring->stages) ring->stage = 0, ring->parity ^= 1;
+}
+
+INLINE void ring_skip(Ring *ring, uint count) {
+    ring->parity ^= (ring->stage + count) / ring->stages & 1;
+    ring->stage = (ring->stage + count) % ring->stages;
 }
 
 // The loader waits for the current stage to be free, and announces what it will load there.

@@ -135,7 +135,10 @@ impl Program {
 /// emit them as marked comments.
 fn retarget(ptx: &[u8]) -> Vec<u8> {
     let ptx = String::from_utf8_lossy(ptx);
-    let ptx = ptx.replace(HOPPER_MARK, "").replace(".target sm_90", ".target sm_90a");
+    let ptx = ptx
+        .replace("exit; //until sm_90a", "")
+        .replace(HOPPER_MARK, "")
+        .replace(".target sm_90", ".target sm_90a");
     // `setmaxnreg` is ignored unless the number of registers at entry is fixed.
     ptx.replace(".reqntid", ".minnctapersm 1\n.reqntid").into_bytes()
 }

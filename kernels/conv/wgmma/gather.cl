@@ -4,6 +4,7 @@
 // Writes   the destination, overwritten or added to; moments[parts][3][padded filters]
 // Defines  BACKWARD; MOMENTS; BIAS, with ACTIVATION
 //          WARPGROUPS, each with BLOCKS blocks of 64 pixels by TILE_N output channels
+//          TURNS: 1 if two warpgroups take tiles in turn, each storing while the other multiplies
 //          TILE_K source channels a step; STAGES steps in flight; STORES in flight for each warp
 //          HALO: 0, or the number of steps in a tile, when all weights stay in shared memory
 //          LOADERS: 1 warp, of which one item loads; or 4, which can give their registers away
@@ -15,7 +16,7 @@
 // the taps, and writes every stride-th row and column.
 
 #define WARPS (4 * WARPGROUPS)
-#define TILE_BLOCKS (WARPGROUPS * BLOCKS)
+#define TILE_BLOCKS (TURNS ? BLOCKS : WARPGROUPS * BLOCKS)
 #define ROW_BYTES (2 * TILE_K)
 #define CHUNK LEAST(TILE_N, 64) // output channels in one swizzled tile
 #define CHUNKS (TILE_N / CHUNK)
@@ -56,12 +57,13 @@ INLINE ulong weights_operand(uint address) {
 __kernel GROUP(32 * (WARPS + LOADERS), 1) void conv_wgmma(
     SLICE(const uchar, maps), CONST_TENSOR(source), SLICE(const stored, w), TENSOR(destination),
     SLICE(float, extra), Geometry g, Blocks blocks, uint columns, uint accumulate) {
+    ONLY_ON_SM_90A;
     SHARED(stages, STAGES * STAGE_BYTES + RESIDENT_BYTES + WARPS * STORES * STORE_BYTES + RING_BYTES);
     const uint resident = stages + STAGES * STAGE_BYTES, outgoing = resident + RESIDENT_BYTES;
     const Map source = START(maps), weights = source + MAP_BYTES, results = weights + MAP_BYTES;
     const uint warp = warp_index(), lane = get_local_id(0) % 32;
     if (get_local_id(0) < 3) map_prefetch(source + lane * MAP_BYTES);
-    Ring ring = ring_init(outgoing + WARPS * STORES * STORE_BYTES, STAGES, WARPS);
+    Ring ring = ring_init(outgoing + WARPS * STORES * STORE_BYTES, STAGES, TURNS ? 4 : WARPS);
 
     const uint part = get_group_id(0) / columns, parts = get_num_groups(0) / columns;
     const int n = (get_group_id(0) - part * columns) * TILE_N;
@@ -107,8 +109,8 @@ __kernel GROUP(32 * (WARPS + LOADERS), 1) void conv_wgmma(
     float4 sums[CHUNKS]; // of two channels and of their squares
 #pragma unroll
     for (int c = 0; c < CHUNKS; c++) sums[c] = 0.0f;
-    uint rows = 0, stores = 0;
-    const uint own_block = warp / 4 * BLOCKS, own_row = warp % 4 * 16;
+    uint rows = 0, stores = 0, turn = 0;
+    const uint warpgroup = warp / 4, own_block = TURNS ? 0 : warpgroup * BLOCKS, own_row = warp % 4 * 16;
     if (HALO) barrier_wait(ring_spare(ring), 0);
 
     for (uint first = part * TILE_BLOCKS; first < blocks.count; first += parts * TILE_BLOCKS)
@@ -116,6 +118,13 @@ __kernel GROUP(32 * (WARPS + LOADERS), 1) void conv_wgmma(
     for (int phase_x = 0; phase_x < phases; phase_x++) {
         const int taps = taps_of(g, phase_y).count * taps_of(g, phase_x).count;
         const int steps = HALO ? HALO : (depth + TILE_K - 1) / TILE_K * taps;
+        if (TURNS) {
+            if (turn++ % 2 != warpgroup) {
+                ring_skip(&ring, steps);
+                continue;
+            }
+            if (turn > 1) turn_wait(warpgroup);
+        }
         uint previous = 0;
 #pragma unroll 1
         for (int step = 0; step < steps; step++) {
@@ -139,6 +148,8 @@ __kernel GROUP(32 * (WARPS + LOADERS), 1) void conv_wgmma(
             previous = ring_empty(ring);
             ring_advance(&ring);
         }
+        const bool last = first + parts * TILE_BLOCKS >= blocks.count && min(phase_y, phase_x) == phases - 1;
+        if (TURNS && !last) turn_give(1 - warpgroup);
         multiplies_wait(0);
         ring_release(previous);
 

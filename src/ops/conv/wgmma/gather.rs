@@ -38,11 +38,50 @@ impl Product {
     /// The groups across output channels, the groups across pixels, and the most tiles for a group.
     fn share(&self, units: usize, tiling: &Tiling) -> [usize; 3] {
         let blocks = Blocks::new(self.pixels, tiling["HALO"] > 0).count();
-        let tiles = blocks.div_ceil(tiling["WARPGROUPS"] * tiling["BLOCKS"]);
+        let tiles = blocks.div_ceil(tile_blocks(tiling));
         let columns = self.width.div_ceil(tiling["TILE_N"]);
         let parts = (units / columns).clamp(1, tiles);
         [columns, parts, tiles.div_ceil(parts)]
     }
+}
+
+/// How the warpgroups of a group divide their work.
+#[derive(Clone, Copy, PartialEq)]
+enum Sharing {
+    /// Each has some blocks of every tile.
+    Tiles,
+    /// The same, with the weights resident and each block loaded once for all taps.
+    Halo,
+    /// Two take whole tiles in turn.
+    Turns,
+}
+
+/// A sharing, the warpgroups, the blocks of each, and the output channels.
+const TILES: [(Sharing, usize, usize, usize); 19] = [
+    (Sharing::Turns, 2, 2, 128),
+    (Sharing::Turns, 2, 2, 64),
+    (Sharing::Turns, 2, 4, 64),
+    (Sharing::Tiles, 2, 1, 256),
+    (Sharing::Tiles, 2, 2, 128),
+    (Sharing::Tiles, 2, 1, 128),
+    (Sharing::Tiles, 4, 1, 64),
+    (Sharing::Tiles, 2, 1, 64),
+    (Sharing::Tiles, 1, 1, 64),
+    (Sharing::Tiles, 4, 1, 32),
+    (Sharing::Tiles, 1, 1, 32),
+    (Sharing::Tiles, 4, 1, 16),
+    (Sharing::Tiles, 1, 1, 16),
+    (Sharing::Halo, 2, 1, 128),
+    (Sharing::Halo, 3, 1, 128),
+    (Sharing::Halo, 2, 1, 64),
+    (Sharing::Halo, 4, 1, 64),
+    (Sharing::Halo, 4, 1, 32),
+    (Sharing::Halo, 4, 1, 16),
+];
+
+/// The blocks in one tile.
+fn tile_blocks(tiling: &Tiling) -> usize {
+    tiling["BLOCKS"] * if tiling["TURNS"] > 0 { 1 } else { tiling["WARPGROUPS"] }
 }
 
 /// Each tiling that fits, with its estimated cycles.
@@ -54,8 +93,18 @@ pub fn tilings(units: usize, shape: &ConvShape, backward: bool) -> Vec<(usize, T
     }
     let tile_k = chunk(product.depth);
     let chunks = product.depth.div_ceil(tile_k);
-    let candidate = |halo: bool, warpgroups: usize, blocks: usize, tile_n: usize| {
-        let (tile_blocks, tap_bytes) = (warpgroups * blocks, 2 * tile_k * tile_n);
+    let candidate = |(sharing, warpgroups, blocks, tile_n): (Sharing, usize, usize, usize)| {
+        let halo = sharing == Sharing::Halo;
+        let mut tiling = Tiling::from([
+            ("HALO", if halo { chunks } else { 0 }),
+            ("TURNS", usize::from(sharing == Sharing::Turns)),
+            ("WARPGROUPS", warpgroups),
+            ("BLOCKS", blocks),
+            ("LOADERS", if blocks * tile_n == 256 { 4 } else { 1 }),
+            ("TILE_N", tile_n),
+            ("TILE_K", tile_k),
+        ]);
+        let (tile_blocks, tap_bytes) = (tile_blocks(&tiling), 2 * tile_k * tile_n);
         let box_bytes = 2 * tile_k * if halo { HALO_SIDE * HALO_SIDE } else { 64 };
         let (resident, streamed) = if halo { (9 * chunks * tap_bytes, 0) } else { (0, tap_bytes) };
         let stage =
@@ -66,57 +115,28 @@ pub fn tilings(units: usize, shape: &ConvShape, backward: bool) -> Vec<(usize, T
                 .min(12)
         };
         let stores = if stages_with(2) < 3 { 1 } else { 2 };
-        let tiling = Tiling::from([
-            ("HALO", if halo { chunks } else { 0 }),
-            ("WARPGROUPS", warpgroups),
-            ("BLOCKS", blocks),
-            ("LOADERS", if blocks * tile_n == 256 { 4 } else { 1 }),
-            ("TILE_N", tile_n),
-            ("TILE_K", tile_k),
-            ("STAGES", stages_with(stores)),
-            ("STORES", stores),
-        ]);
+        tiling.0.extend([("STAGES".into(), stages_with(stores)), ("STORES".into(), stores)]);
 
         let (taps, steps) = if halo { (9, chunks) } else { (1, chunks * shape.taps()) };
         let arithmetic = taps * tile_blocks * tile_k / 16 * multiply_cycles(tile_n);
-        let step = arithmetic.max((tile_blocks * box_bytes + streamed) / BYTES_PER_CYCLE).max(160);
-        // Warpgroups that share only the weights drift apart, and hide each other's stores.
-        let ending = (400 + 6 * blocks * tile_n) / if halo { warpgroups } else { 1 };
+        let loading = (tile_blocks * box_bytes + streamed) / BYTES_PER_CYCLE;
+        let multiplying = steps * arithmetic.max(loading).max(160);
+        let storing = product.phases.pow(2) * (400 + 6 * blocks * tile_n);
+        let tile = match sharing {
+            Sharing::Tiles => multiplying + storing,
+            // Warpgroups that share only the weights drift apart, and hide each other's stores.
+            Sharing::Halo => multiplying + storing / warpgroups,
+            Sharing::Turns => multiplying.max((multiplying + storing) / 2),
+        };
         let [columns, parts, tiles] = product.share(units, &tiling);
         let rounds = tiles * (columns * parts).div_ceil(units);
-        let cycles =
-            resident / BYTES_PER_CYCLE + rounds * (steps * step + product.phases.pow(2) * ending);
+        let cycles = resident / BYTES_PER_CYCLE + (rounds - 1) * tile + multiplying + storing;
         (stages_with(stores) >= 2).then_some((cycles, tiling))
     };
-    let plain = [
-        (2, 1, 256),
-        (2, 2, 128),
-        (2, 1, 128),
-        (4, 1, 64),
-        (2, 1, 64),
-        (1, 1, 64),
-        (4, 1, 32),
-        (1, 1, 32),
-        (4, 1, 16),
-        (1, 1, 16),
-    ];
-    let with_halo = [
-        (2, 1, 128),
-        (3, 1, 128),
-        (2, 1, 64),
-        (3, 1, 64),
-        (4, 1, 64),
-        (4, 1, 32),
-        (4, 2, 32),
-        (4, 1, 16),
-        (4, 2, 16),
-    ];
-    let with_halo = with_halo.into_iter().filter(|_| has_halo(shape));
-    (plain.into_iter().map(|tile| (false, tile)).chain(with_halo.map(|tile| (true, tile))))
-        .filter(|&(_, (.., tile_n))| tile_n == 16 || tile_n < 2 * product.width)
-        .filter_map(|(halo, (warpgroups, blocks, tile_n))| {
-            candidate(halo, warpgroups, blocks, tile_n)
-        })
+    (TILES.into_iter())
+        .filter(|&(sharing, ..)| sharing != Sharing::Halo || has_halo(shape))
+        .filter(|&(.., tile_n)| tile_n == 16 || tile_n < 2 * product.width)
+        .filter_map(candidate)
         .collect()
 }
 

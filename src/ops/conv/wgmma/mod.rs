@@ -23,7 +23,7 @@ pub const VARIANT: Variant<Problem, Planner> = Variant {
 const SHARED_BYTES: usize = 224 << 10;
 
 /// What the cost models assume that one multiprocessor can read from the L2 cache in a cycle.
-const BYTES_PER_CYCLE: usize = 48;
+const BYTES_PER_CYCLE: usize = 60;
 
 fn runs_on(target: &Target) -> Result<(), &'static str> {
     // Older drivers count the strides of a tensor map in other units.

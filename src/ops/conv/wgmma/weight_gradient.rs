@@ -36,7 +36,7 @@ pub fn tilings(units: usize, shape: &ConvShape) -> Vec<(usize, Tiling)> {
         let tiles: usize = tiles(shape, halo, warpgroups, tile_n).iter().product();
         let (blocks, ending) = (blocks(shape, halo).count(), 2000 + 10 * warpgroups * tile_n);
         let cycles = |parts: usize| {
-            let adding = if parts > 1 { 5000 + (parts + 1) * shape.weights_len() / 400 } else { 0 };
+            let adding = if parts > 1 { 5000 + (parts + 1) * shape.weights_len() / 300 } else { 0 };
             (tiles * parts).div_ceil(units) * (blocks.div_ceil(parts) * step + ending) + adding
         };
         let parts = (1..=blocks.min(units)).min_by_key(|&parts| cycles(parts)).unwrap_or(1);
