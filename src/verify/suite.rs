@@ -75,6 +75,9 @@ pub fn convolutions(target: &Target) -> Vec<ConvCase> {
             cases.extend([plain, ConvCase { activation, accumulate, strided: true, ..plain }]);
         }
     }
+    // On a GPU, only these give each work-group several tiles.
+    let long = [dense([9, 50, 46, 128], 136, 3, 1), dense([12, 90, 86, 32], 64, 3, 2)];
+    cases.extend(long.into_iter().filter(|_| target.info().is_gpu()).flat_map(passes));
     let far = ConvCase::new(Direction::Forward, dense([4, 40, 40, 16], 16, 1, 1));
     cases.extend((!target.is_bf16()).then_some(ConvCase { centre: 1000.0, ..far }));
     cases
