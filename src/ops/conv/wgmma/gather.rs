@@ -57,10 +57,9 @@ enum Sharing {
 }
 
 /// A sharing, the warpgroups, the blocks of each, and the output channels.
-const TILES: [(Sharing, usize, usize, usize); 19] = [
+const TILES: [(Sharing, usize, usize, usize); 18] = [
     (Sharing::Turns, 2, 2, 128),
     (Sharing::Turns, 2, 2, 64),
-    (Sharing::Turns, 2, 4, 64),
     (Sharing::Tiles, 2, 1, 256),
     (Sharing::Tiles, 2, 2, 128),
     (Sharing::Tiles, 2, 1, 128),

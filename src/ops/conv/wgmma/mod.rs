@@ -84,7 +84,7 @@ fn chunk(channels: usize) -> usize {
 
 /// The cycles of one `wgmma`, which is bound by its arithmetic or by reading its operands.
 fn multiply_cycles(columns: usize) -> usize {
-    (columns / 2).max(16 + columns / 4)
+    (columns / 2).max(22 + columns / 4)
 }
 
 /// Defines the `multiply` of `hopper.cl`. An operand is `across` if its rows run along m or n.
