@@ -1,6 +1,6 @@
 //! Tells a folder's format from what lies in it, and reads those that are only a folder.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::path::{Path, PathBuf};
 
 use rayon::prelude::*;
@@ -35,7 +35,7 @@ pub(super) fn read(root: &Path, query: Query) -> Result<Source, Problem> {
     if !detects {
         return class_folders(root, images, query);
     }
-    let stems: BTreeSet<_> = images.iter().filter_map(|image| image.file_stem()).collect();
+    let stems: HashSet<_> = images.iter().filter_map(|image| image.file_stem()).collect();
     let paired = |file: &Path| {
         let bare = file.with_extension("");
         [bare.file_name(), bare.file_stem()].iter().flatten().any(|stem| stems.contains(stem))
