@@ -42,7 +42,8 @@ impl ModelArgs {
     }
 
     pub fn open(&self, model: &Model) -> Result<Target> {
-        crate::tune::open(&self.options.device, &model.config.kernels)
+        let job = crate::tune::Job { config: &model.config, batch: 1, training: false };
+        crate::tune::open(&self.options.device, job)
     }
 }
 

@@ -19,6 +19,9 @@ pub struct Args {
     /// Only the checks that hold all the words of one of these, such as "conv forward tiled"
     #[arg(value_name = "WORDS")]
     filter: Vec<String>,
+    /// One small check of each kernel, for a slow device or a simulator
+    #[arg(long, conflicts_with = "tilings")]
+    quick: bool,
     #[command(flatten)]
     selection: Selection,
     #[command(flatten)]
@@ -117,7 +120,7 @@ fn check(args: &Args, target: &Target) -> Result<Vec<Tally>> {
     let mut tallies = BTreeMap::new();
     // A build without optimisation, as in CI, works out fewer of the reference values.
     let effort = if cfg!(debug_assertions) { 1 << 20 } else { 1 << 26 };
-    let trials = Trials { effort, ..args.selection.trials() };
+    let trials = Trials { effort, quick: args.quick, ..args.selection.trials() };
     tune::run_all(target, trials, &cases, wanted, |index, trials| {
         let (case, label) = (cases[index], cases[index].to_string());
         let operation = label.split(' ').next().unwrap_or_default();

@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 use super::bench::{Subject, micros};
 use super::print;
 use crate::report::table;
-use crate::tune::{self, Found};
+use crate::tune::{self, Found, Job};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -24,10 +24,11 @@ fn best_time(found: &Found) -> Option<Duration> {
 }
 
 pub fn run(Args { subject, slow }: Args) -> Result<()> {
-    let (config, target) = subject.load()?;
-    let configured = (config.train.batch / config.train.subdivisions.unwrap_or(1)).max(1);
-    let mini_batch = subject.batch.map_or(configured, usize::from);
-    let (all, path) = tune::search(&target, &config, mini_batch, slow)?;
+    let config = subject.load()?;
+    let mut job = Job::training(&config);
+    job.batch = subject.batch.map_or(job.batch, usize::from);
+    let (target, mini_batch) = (tune::open(&subject.options.device, job)?, job.batch);
+    let (all, path) = tune::search(&target, job, slow)?;
     let ms = |time: Option<Duration>| time.map(|time| time.as_secs_f64() * 1e3);
     if subject.options.json {
         let describe = |found: &Found| {

@@ -12,7 +12,7 @@ use crate::ops::conv::{Conv, Pass};
 use crate::ops::dropout::Dropout;
 use crate::ops::resample::Resample;
 use crate::ops::stem::{self, Shift, Stem};
-use crate::ops::{Plan, Slice, Tensor, activation, channels, head, pool, shortcut};
+use crate::ops::{Plan, Slice, Target, Tensor, activation, channels, head, pool, shortcut};
 
 /// Adds the forward pass to `plan`, and returns each head's layer and input.
 /// `parameters` are [`Parameters::for_inference`].
@@ -24,6 +24,16 @@ pub fn infer(
 ) -> Result<Vec<(usize, Tensor)>> {
     let views = parameters.views(plan)?;
     Ok(Forward::plan(plan, network, &parameters.layout, views, images, None)?.heads)
+}
+
+/// The plan of [`infer`] for `size` images, made without allocating. It cannot be bound.
+pub fn sketch_inference(target: &Target, network: &Network, size: usize) -> Result<Plan> {
+    let (mut plan, layout) = (Plan::new(target), Layout::new(network, true));
+    let (values, stored) = (plan.floats(layout.len), plan.scratch(layout.len, target.precision.bytes()));
+    let padded = crate::ops::padded_input(network.input.channels);
+    let images = Tensor { stride: padded, padded, ..plan.tensor(size, network.input) };
+    Forward::plan(&mut plan, network, &layout, Views { values, stored }, images, None)?;
+    Ok(plan)
 }
 
 /// What only training needs.

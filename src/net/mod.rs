@@ -7,7 +7,7 @@ mod learner;
 mod parameters;
 mod wiring;
 
-pub use forward::infer;
+pub use forward::{infer, sketch_inference};
 pub use layout::{Layout, conv_shape};
 pub use learner::{Learner, Memory, RING_LEN, Setup};
 pub use parameters::{Arena, Parameters};

@@ -32,7 +32,7 @@ use self::group::{Abandoned, Member};
 use self::leader::Leader;
 use self::replica::Replica;
 use self::start::Origin;
-use crate::config::Kernels;
+use crate::config::Config;
 use crate::eval::Evaluation;
 use crate::format::Source;
 use crate::opencl::{self, Device, GPU_DRIVER_HINT};
@@ -100,7 +100,7 @@ fn run_members(
         signal_hook::flag::register(signal, stop.clone())?;
     }
     let (origin, leads) = (Origin::read(request)?, members[0].rank == 0);
-    let (kernels, steps) = (origin.config().kernels.clone(), origin.config().train.steps);
+    let (config, steps) = (origin.config().clone(), origin.config().train.steps);
     if let Origin::Checkpoint { checkpoint, file } = &origin
         && checkpoint.state.step >= steps
     {
@@ -111,9 +111,9 @@ fn run_members(
     }
     let folder = leads.then(|| Folder::claim(request, &origin)).transpose()?;
     let (start, targets) = thread::scope(|scope| {
-        let kernels = &kernels;
+        let config = &config;
         let opening =
-            places.iter().map(|&(name, nth)| scope.spawn(move || open(name, nth, kernels)));
+            places.iter().map(|&(name, nth)| scope.spawn(move || open(name, nth, config)));
         let opening: Vec<_> = opening.collect();
         (origin.load(request), opening.into_iter().map(join).collect::<Result<Vec<_>>>())
     });
@@ -146,7 +146,7 @@ fn run_members(
 }
 
 /// Opens the device that `name` stands for. `auto` and `gpu` take the `nth` of the best kind.
-fn open(name: &str, nth: usize, kernels: &Kernels) -> Result<Target> {
+fn open(name: &str, nth: usize, config: &Config) -> Result<Target> {
     let mut info = opencl::select(name)?;
     if nth > 0 && ["auto", "gpu"].contains(&name) {
         let alike = opencl::devices()?.iter();
@@ -158,7 +158,7 @@ fn open(name: &str, nth: usize, kernels: &Kernels) -> Result<Target> {
     if name == "auto" && !info.is_gpu() {
         log::info!("There is no GPU, so the CPU will train. {GPU_DRIVER_HINT}");
     }
-    tune::target(&Device::open(info)?, kernels)
+    tune::target(&Device::open(info)?, tune::Job::training(config))
 }
 
 fn join<T>(thread: ScopedJoinHandle<T>) -> T {

@@ -3,33 +3,46 @@
 
 mod cache;
 mod first_use;
+mod job;
 mod peak;
 mod search;
 pub mod step;
 #[cfg(test)]
 mod tests;
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use anyhow::Result;
 use cache::{Cache, Winners};
 pub use peak::{Peak, per_second};
-pub use search::{Found, Work, run_all, search, workload};
+pub use job::{Job, Work, with_classes};
+pub use search::{Found, run_all, search};
 
 use crate::config::Kernels;
 use crate::opencl::{self, Device};
 use crate::ops::Target;
 
 /// Opens the device that `--device` names, as a [`target`].
-pub fn open(device: &str, kernels: &Kernels) -> Result<Target> {
-    target(&Device::open(opencl::select(device)?)?, kernels)
+pub fn open(device: &str, job: Job) -> Result<Target> {
+    target(&Device::open(opencl::select(device)?)?, job)
 }
 
-/// A target that knows the device's tuned winners, and avoids kernels that are wrong on it.
-pub fn target(device: &Device, kernels: &Kernels) -> Result<Target> {
-    let target = Target::new(device, kernels)?;
-    let winners = Cache::new(&target, "tuning").load().unwrap_or_default();
-    Ok(with_winners(&Target { excluded: first_use::excluded(&target)?, ..target }, &winners))
+/// A target that knows the device's tuned winners, and avoids those of the kernels for `job` that
+/// are wrong on it.
+pub fn target(device: &Device, job: Job) -> Result<Target> {
+    let target = Target::new(device, &job.config.kernels)?;
+    let mut target = with_winners(&target, &Cache::new(&target, "tuning").load().unwrap_or_default());
+    // A failure may pass, as when memory was short, so only success is remembered.
+    let cache = Cache::new(&target, "verified");
+    let mut passed: BTreeSet<String> = cache.load().unwrap_or_default();
+    let known = passed.len();
+    // What cannot be planned is reported when it is planned in earnest, with its file and line.
+    first_use::check(&mut target, &mut passed, |target| job.workload(target).unwrap_or_default())?;
+    if passed.len() > known && let Err(error) = cache.store(passed) {
+        log::warn!("the check of the kernels will be repeated: {error:#}");
+    }
+    Ok(target)
 }
 
 /// Whether `trainer tune` has measured anything for this target.

@@ -6,36 +6,15 @@ use std::time::Duration;
 use anyhow::Result;
 
 use super::cache::{Cache, Winners};
-use super::with_winners;
-use crate::config::{Config, Network};
-use crate::ops::{Chosen, Target};
+use super::{Job, Work, with_winners};
+use crate::ops::Target;
 use crate::report::progress;
-use crate::verify::{self, Case, Trial, Trials, suite};
+use crate::verify::{self, Case, Trial, Trials};
 
 /// What a launch costs beyond its own time on the device.
 const LAUNCH_GAP: Duration = Duration::from_micros(2);
 /// The share of the built-in choice's time that another must beat, so that noise changes nothing.
 const MARGIN: f64 = 0.98;
-
-/// One operation at one shape, and the layers that run it.
-pub struct Work {
-    pub case: Box<dyn Case>,
-    pub chosen: Chosen,
-    pub layers: Vec<usize>,
-}
-
-/// The different operations among the choices that a plan of `network` made.
-pub fn workload(network: &Network, choices: &[Chosen]) -> Result<Vec<Work>> {
-    let mut all: Vec<Work> = Vec::new();
-    for chosen in choices {
-        if let Some(same) = all.iter_mut().find(|work| work.chosen.problem == chosen.problem) {
-            same.layers.extend(chosen.layer);
-        } else if let Some(case) = suite::of_choice(network, chosen)? {
-            all.push(Work { case, chosen: chosen.clone(), layers: Vec::from_iter(chosen.layer) });
-        }
-    }
-    Ok(all)
-}
 
 /// Runs trials of each case, of the variants that `wanted` holds for, under progress bars.
 pub fn run_all(
@@ -46,7 +25,10 @@ pub fn run_all(
     mut done: impl FnMut(usize, Vec<Trial>) -> Result<()>,
 ) -> Result<()> {
     let choices = |case| trials.choices(target, case, |variant| wanted(case, variant));
-    let work: Vec<_> = cases.iter().map(|&case| (case, choices(case))).collect();
+    let mut work: Vec<_> = cases.iter().map(|&case| (case, choices(case))).collect();
+    if trials.quick {
+        Trials::thin(target, &mut work)?;
+    }
     let bar = progress::bar("compiling", 0);
     Trials::compile(target, &work, |programs| {
         bar.set_length(programs as u64);
@@ -73,25 +55,19 @@ pub struct Found {
 }
 
 /// Checks and times every candidate, and adds the winners to the cache, whose path it returns.
-pub fn search(
-    target: &Target,
-    config: &Config,
-    mini_batch: usize,
-    slow: bool,
-) -> Result<(Vec<Found>, PathBuf)> {
-    let (network, cache) = (config.network()?, Cache::new(target, "tuning"));
+pub fn search(target: &Target, job: Job, slow: bool) -> Result<(Vec<Found>, PathBuf)> {
+    let cache = Cache::new(target, "tuning");
     let untuned = Target { tuned: Default::default(), ..verify::automatic(target) };
     let (mut winners, mut found) = (Winners::new(), Vec::new());
     // What batch norm has to do depends on the convolution before it, so that is settled first.
     for convolutions in [true, false] {
-        let tuned = with_winners(target, &winners);
-        let mut all = workload(&network, &super::step::choices(&tuned, config, mini_batch)?)?;
+        let mut all = job.workload(&with_winners(target, &winners))?;
         all.retain(|work| (work.chosen.key == "conv") == convolutions);
         let (cases, mut results): (Vec<_>, _) =
             (all.iter().map(|work| &*work.case).collect(), Vec::new());
         let trials = Trials { every_tiling: true, timed: true, slow, ..Trials::default() };
         let trusted = |_: &dyn Case, variant: &str| !target.excluded.contains(&variant);
-        run_all(&untuned, trials, &cases, trusted, |_, trials| Ok(results.push(trials)))?;
+        run_all(&untuned, trials, &cases, trusted, |_, trials| { results.push(trials); Ok(()) })?;
         for (work, trials) in all.into_iter().zip(results) {
             found.push(rank(&untuned, work, trials, &mut winners)?);
         }

@@ -7,15 +7,14 @@ use half::bf16;
 use rand::{RngExt, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 
-use crate::config::{Config, Network};
+use super::Job;
+use crate::config::Network;
 use crate::format::Weights;
-use crate::net::{self, Arena, Learner, Parameters, Setup};
+use crate::net::{self, Arena, Learner, Parameters};
 use crate::ops::update::Record;
 use crate::ops::{
-    Batch, Chosen, Clock, Launch, Plan, Pool, Replay, Step, Target, Truth, padded_input,
+    Batch, Clock, Launch, Plan, Pool, Replay, Step, Target, Truth, padded_input,
 };
-
-const BOXES: usize = 15;
 
 /// A step in the thick of training. Its rate is so low that the weights stay sound on noise.
 const CLOCK: Clock = Clock {
@@ -31,22 +30,6 @@ const CLOCK: Clock = Clock {
     rolling_keep: [0.99; 2],
 };
 
-fn with_setup<T>(
-    config: &Config,
-    mini_batch: usize,
-    act: impl FnOnce(&Setup) -> Result<T>,
-) -> Result<T> {
-    let (networks, fresh) = (&[config.network()?], &vec![false; config.layers.len()]);
-    let train = &crate::config::Train { batch: mini_batch, ..config.train.clone() };
-    let max_boxes = if config.is_classifier() { 1 } else { BOXES };
-    act(&Setup { networks, train, mini_batch, max_boxes, fresh })
-}
-
-/// The kernels that a training step would use, found without allocating.
-pub fn choices(target: &Target, config: &Config, mini_batch: usize) -> Result<Vec<Chosen>> {
-    with_setup(config, mini_batch, |setup| Ok(setup.sketch(target)?.swap_remove(0).chosen))
-}
-
 /// The launches of one step, with their inputs in place.
 pub struct Steps {
     replays: Vec<Replay>,
@@ -57,9 +40,14 @@ pub struct Steps {
 }
 
 impl Steps {
+    pub fn new(target: &Target, job: Job) -> Result<Self> {
+        if job.training { Self::training(target, job) } else { Self::inference(target, job) }
+    }
+
     /// Forward, loss, backward and update, as `train` runs them.
-    pub fn training(target: &Target, config: &Config, mini_batch: usize) -> Result<Self> {
-        with_setup(config, mini_batch, |setup| {
+    fn training(target: &Target, job: Job) -> Result<Self> {
+        let mini_batch = job.batch;
+        job.with_setup(|setup| {
             let (network, memory) = (&setup.networks[0], setup.memory(target)?);
             ensure!(
                 memory.total as u64 <= target.info().global_bytes,
@@ -79,7 +67,7 @@ impl Steps {
     }
 
     /// Inference up to the heads' inputs, with batch norm folded.
-    pub fn inference(target: &Target, config: &Config, size: usize) -> Result<Self> {
+    fn inference(target: &Target, Job { config, batch: size, .. }: Job) -> Result<Self> {
         let (network, mut plan) = (config.network()?, Plan::new(target));
         let parameters = Parameters::for_inference(target, &network)?;
         let batch = Batch::new(target, size, network.input, 1)?;
@@ -144,10 +132,6 @@ impl Steps {
             }
         }
         Ok(all)
-    }
-
-    pub fn chosen(&self) -> &[Chosen] {
-        &self.replays[0].plan.chosen
     }
 }
 

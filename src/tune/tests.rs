@@ -14,11 +14,21 @@ fn usual(target: &Target) -> &'static str {
 
 #[test]
 fn first_use_steers_auto_away_from_a_wrong_kernel() {
-    let target = target(Precision::F32);
-    let name = usual(&target);
-    let excluded = first_use::check(&target, &[[wrong(name), wrong(name)]]).unwrap();
-    assert_eq!(excluded, [name]);
-    assert_ne!(usual(&Target { excluded, ..target }), name);
+    let mut target = target(Precision::F32);
+    let (name, mut passed) = (usual(&target), BTreeSet::new());
+    let workload = |target: &Target| vec![work(target, wrong(name))];
+    first_use::check(&mut target, &mut passed, workload).unwrap();
+    assert_eq!(target.excluded, [name]);
+    assert_eq!(Vec::from_iter(&passed), [&format!("reduce sum of {}", usual(&target))]);
+
+    // Only `auto` falls back.
+    (target.excluded, target.kernels.reduce) = (Vec::new(), Some(name.into()));
+    let error = first_use::check(&mut target, &mut passed, workload).unwrap_err();
+    assert!(error.to_string().ends_with("set kernels.reduce to auto"), "{error}");
+}
+
+fn work(target: &Target, case: Box<dyn Case>) -> Work {
+    Work { chosen: verify::pick(target, &*case).unwrap(), case, layers: vec![] }
 }
 
 #[test]
@@ -27,8 +37,7 @@ fn the_search_rejects_a_wrong_kernel_and_keeps_a_winner_for_each_name() {
     let (name, mut winners) = (usual(&target), Winners::new());
     let (case, trials) = (wrong(name), Trials { timed: true, ..Trials::default() });
     let results = trials.run(&target, &*case, &trials.choices(&target, &*case, |_| true)).unwrap();
-    let work = Work { chosen: verify::pick(&target, &*case).unwrap(), case, layers: vec![] };
-    let found = search::rank(&target, work, results, &mut winners).unwrap();
+    let found = search::rank(&target, work(&target, case), results, &mut winners).unwrap();
     assert_eq!((found.tried, found.rejected, found.before), (8, 1, None));
 
     let best = found.best.unwrap().choice.variant;

@@ -215,9 +215,10 @@ impl Case for BatchNormCase {
     }
 
     fn preview(&self) -> Option<(Box<dyn Case>, usize)> {
-        let small = Self { batch: 1, shape: Shape { height: 2, ..self.shape }, ..*self };
+        let height = self.shape.height.min(2 * 2048_usize.div_ceil(self.shape.width));
+        let small = Self { batch: 1, shape: Shape { height, ..self.shape }, ..*self };
         let factor = self.pixels() / small.pixels();
-        (self.pixels() as u64 * (self.shape.channels as u64).max(256) > 1 << 24)
+        (self.pixels() as u64 * (self.shape.channels as u64).max(64) > 1 << 22)
             .then(|| (Box::new(small) as _, factor))
     }
 }

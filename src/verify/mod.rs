@@ -18,6 +18,7 @@ pub mod suite;
 pub(crate) mod tests;
 mod update;
 
+use std::collections::{HashMap, HashSet};
 use std::fmt::Display;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -137,11 +138,13 @@ pub struct Trials {
     pub timed: bool,
     /// Whether to run launches that are predicted to take over [`LONGEST_LAUNCH`].
     pub slow: bool,
+    /// Whether one modest trial of each kernel is enough; see [`Self::thin`].
+    pub quick: bool,
 }
 
 impl Default for Trials {
     fn default() -> Self {
-        Self { effort: 1 << 21, every_tiling: false, timed: false, slow: false }
+        Self { effort: 1 << 21, every_tiling: false, timed: false, slow: false, quick: false }
     }
 }
 
@@ -160,7 +163,8 @@ pub fn automatic(target: &Target) -> Target {
 
 /// A sealed rig that runs `case` as `choice` says, by way of the tuning cache.
 fn rig(target: &Target, case: &dyn Case, choice: &Choice, expected: &[Expected]) -> Result<Rig> {
-    let target = Target { excluded: Vec::new(), ..automatic(target) };
+    let mut target = automatic(target);
+    target.excluded.retain(|name| *name != choice.variant);
     let tuned = Arc::new([(pick(&target, case)?.problem, choice.clone())].into());
     let mut rig = Rig::new(&Target { tuned, ..target });
     case.stage(&mut rig)?;
@@ -192,6 +196,28 @@ impl Trials {
         choices.collect()
     }
 
+    /// Keeps only enough of `work` to launch each kernel of each variant, in trials that are as
+    /// near as can be to a size that a simulator gets through in a second.
+    pub fn thin(target: &Target, work: &mut [(&dyn Case, Vec<Choice>)]) -> Result<()> {
+        let mut all = Vec::new();
+        for (index, (case, choices)) in work.iter_mut().enumerate() {
+            for choice in std::mem::take(choices) {
+                let plan = rig(target, *case, &choice, &[])?.plan;
+                let size: u64 = plan.launches().map(|launch| launch.bytes + launch.flops).sum();
+                let kernels: Vec<_> = plan.launches().map(|launch| launch.kernel).collect();
+                all.push(((size as f64 / 3e5).ln().abs(), index, choice, kernels));
+            }
+        }
+        all.sort_by(|one, other| one.0.total_cmp(&other.0));
+        let mut launched = HashSet::new();
+        for (_, index, choice, kernels) in all {
+            let before = launched.len();
+            launched.extend(kernels.into_iter().map(|kernel| (choice.variant.clone(), kernel)));
+            work[index].1.extend((launched.len() > before).then_some(choice));
+        }
+        Ok(())
+    }
+
     /// Builds the programs of many trials at once, on every core. Those that fail to build fail
     /// again in their trials. After each, `built` is told how many there are.
     pub fn compile(
@@ -203,7 +229,7 @@ impl Trials {
         let rigs: Vec<_> =
             each.filter_map(|(case, one)| rig(target, case, one, &[]).ok()).collect();
         let launches = rigs.iter().flat_map(|rig| rig.plan.launches());
-        let sources: std::collections::HashSet<_> = launches.map(|launch| &launch.source).collect();
+        let sources: HashSet<_> = launches.map(|launch| &launch.source).collect();
         Vec::from_iter(&sources).par_iter().with_max_len(1).for_each(|source| {
             _ = target.device.program(source);
             built(sources.len());
@@ -221,7 +247,7 @@ impl Trials {
         let plans: Vec<_> = rigs.iter().map(|rig| &rig.plan).collect();
         let pool = Pool::new(&target.device, &plans)?;
         let usual = pick(target, case)?.choice.variant;
-        let mut too_slow = std::collections::HashMap::new();
+        let mut too_slow = HashMap::new();
         let trials = choices.iter().zip(&rigs).map(|(choice, rig)| {
             let mut trial = Trial { choice: choice.clone(), error: None, timing: None };
             // Training would run the usual variant however long it took.

@@ -108,7 +108,7 @@ fn bench_times_steps_launches_and_variants() {
         (result["batch"].as_u64(), launches.last().unwrap()["kernel"].as_str()),
         (Some(3), Some("update"))
     );
-    let forward = bench("--layers --forward-only").succeeds();
+    let forward = bench("--layers --forward-only --batch 3").succeeds();
     assert!(forward.stdout.contains("TFLOP/s") && !forward.stdout.contains("backward"));
     assert!(!forward.stderr.contains("before their first use"), "the verdict is remembered");
 

@@ -11,8 +11,7 @@ use serde_json::json;
 
 use super::{Options, print};
 use crate::config::Config;
-use crate::ops::Target;
-use crate::tune::{self, step::Steps};
+use crate::tune::{self, Job, step::Steps};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -51,30 +50,22 @@ pub struct Subject {
 
 impl Subject {
     /// A config that leaves its classes to the data gets twenty.
-    pub fn load(&self) -> Result<(Config, Target)> {
-        let mut config = Config::load(&self.config, &self.options.overrides.set)?;
-        if config.classes().is_none() {
-            config.set_classes(20)?;
-        }
+    pub fn load(&self) -> Result<Config> {
+        let config = tune::with_classes(&Config::load(&self.config, &self.options.overrides.set)?)?;
         config.network()?;
-        let target = tune::open(&self.options.device, &config.kernels)?;
-        Ok((config, target))
+        Ok(config)
     }
 }
 
 pub fn run(args: Args) -> Result<()> {
-    let started = Instant::now();
-    let (config, target) = args.subject.load()?;
+    let (started, config) = (Instant::now(), args.subject.load()?);
     let batch = args.subject.batch.map_or(config.train.batch, usize::from);
-    let build = if args.forward_only { Steps::inference } else { Steps::training };
+    let job = Job { config: &config, batch, training: !args.forward_only };
+    let target = tune::open(&args.subject.options.device, job)?;
     if args.variants {
-        let choices = match args.forward_only {
-            true => build(&target, &config, batch)?.chosen().to_vec(),
-            false => tune::step::choices(&target, &config, batch)?,
-        };
-        return variants::run(&args, &target, &config.network()?, &choices);
+        return variants::run(&args, &target, job.workload(&target)?);
     }
-    let mut steps = build(&target, &config, batch)?;
+    let mut steps = Steps::new(&target, job)?;
     steps.run(1)?;
     let first_step_s = started.elapsed().as_secs_f64();
     let seconds = steps.time(Duration::from_millis(args.time.into()))?.as_secs_f64();

@@ -6,15 +6,14 @@ use serde_json::{Value, json};
 use super::{Args, micros, rates};
 use crate::cli::print;
 use crate::cli::selftest::matches;
-use crate::config::Network;
 use crate::ops::reduce::Operation;
-use crate::ops::{Choice, Chosen, Target};
+use crate::ops::{Choice, Target};
 use crate::report::table;
 use crate::tune::{self, Peak, Work};
 use crate::verify::{self, Case, ReduceCase, Trial, Trials};
 
-pub fn run(args: &Args, target: &Target, network: &Network, choices: &[Chosen]) -> Result<()> {
-    let (mut all, automatic) = (tune::workload(network, choices)?, verify::automatic(target));
+pub fn run(args: &Args, target: &Target, mut all: Vec<Work>) -> Result<()> {
+    let automatic = verify::automatic(target);
     for length in [1, 100, 10_000, 1_000_000, 100_000_000] {
         let case = Box::new(ReduceCase::new(Operation::Sum, 1, length));
         if (length as u64 + 1024) * 4 <= target.info().max_buffer_bytes {
