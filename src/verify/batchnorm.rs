@@ -70,7 +70,8 @@ impl BatchNormCase {
         [z, dy, Noise { centre: 0.5, ..Noise::new(3) }, Noise::new(4), Noise::new(5)]
     }
 
-    /// For one channel: y and δz at the `windows` given, and then [`SUMS`].
+    /// For one channel: y and δz at the `windows` given, and then [`SUMS`]. Nothing if
+    /// rounding could decide the side of the activation's bend, or a contest in the pool.
     fn reference(&self, noises: [Noise; 5], channel: usize, windows: &[usize]) -> [Vec<Value>; 7] {
         let (Shape { width, channels, .. }, pixels) = (self.shape, self.pixels());
         let [z, dy] =
@@ -83,6 +84,11 @@ impl BatchNormCase {
         let mean = total(pixels, &z) / count;
         let variance = total(pixels, &|pixel| (z(pixel) - mean).powi(2)) / count;
         let deviation = (variance + f64::from(BATCH_NORM_EPSILON)).sqrt();
+        let bend = 64.0 * (mean - bias * deviation / scale); // z is a whole number of 64ths
+        let clearance = (bend - bend.round()).abs() / 64.0 * scale.abs() / deviation;
+        if clearance < 1e-5 && self.activation != Activation::Linear || scale.abs() < 1e-3 {
+            return Default::default();
+        }
         let normal = |pixel| (z(pixel) - mean) / deviation;
         let activated = |pixel| activate(self.activation, scale * normal(pixel) + bias);
 
@@ -111,6 +117,7 @@ impl BatchNormCase {
             windows.iter().map(|&window| (window, activated(winner(window)).0)).collect(),
             windows
                 .iter()
+                .filter(|_| pixels >= 8) // with fewer, δz is what is left when its terms cancel
                 .flat_map(|&at| cells(at).map(move |cell| (cell, dz(at, cell))))
                 .collect(),
             sum(scale_gradient),
