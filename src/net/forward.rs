@@ -29,7 +29,8 @@ pub fn infer(
 /// The plan of [`infer`] for `size` images, made without allocating. It cannot be bound.
 pub fn sketch_inference(target: &Target, network: &Network, size: usize) -> Result<Plan> {
     let (mut plan, layout) = (Plan::new(target), Layout::new(network, true));
-    let (values, stored) = (plan.floats(layout.len), plan.scratch(layout.len, target.precision.bytes()));
+    let (values, stored) =
+        (plan.floats(layout.len), plan.scratch(layout.len, target.precision.bytes()));
     let padded = crate::ops::padded_input(network.input.channels);
     let images = Tensor { stride: padded, padded, ..plan.tensor(size, network.input) };
     Forward::plan(&mut plan, network, &layout, Views { values, stored }, images, None)?;

@@ -52,7 +52,9 @@ pub fn check(
         Trials::compile(target, &checks, |_| ());
         let excluded = target.excluded.len();
         for ((case, choices), work) in checks.into_iter().zip(&all) {
-            for Trial { choice: Choice { variant, .. }, error, .. } in trials.run(target, case, &choices)? {
+            for Trial { choice: Choice { variant, .. }, error, .. } in
+                trials.run(target, case, &choices)?
+            {
                 if let Some(Err(error)) = error {
                     log::warn!(
                         "the kernel `{variant}` fails on {device} ({case}: {error:#}), so auto \

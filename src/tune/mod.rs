@@ -15,8 +15,8 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use cache::{Cache, Winners};
-pub use peak::{Peak, per_second};
 pub use job::{Job, Work, with_classes};
+pub use peak::{Peak, per_second};
 pub use search::{Found, run_all, search};
 
 use crate::config::Kernels;
@@ -32,14 +32,17 @@ pub fn open(device: &str, job: Job) -> Result<Target> {
 /// are wrong on it.
 pub fn target(device: &Device, job: Job) -> Result<Target> {
     let target = Target::new(device, &job.config.kernels)?;
-    let mut target = with_winners(&target, &Cache::new(&target, "tuning").load().unwrap_or_default());
+    let mut target =
+        with_winners(&target, &Cache::new(&target, "tuning").load().unwrap_or_default());
     // A failure may pass, as when memory was short, so only success is remembered.
     let cache = Cache::new(&target, "verified");
     let mut passed: BTreeSet<String> = cache.load().unwrap_or_default();
     let known = passed.len();
     // What cannot be planned is reported when it is planned in earnest, with its file and line.
     first_use::check(&mut target, &mut passed, |target| job.workload(target).unwrap_or_default())?;
-    if passed.len() > known && let Err(error) = cache.store(passed) {
+    if passed.len() > known
+        && let Err(error) = cache.store(passed)
+    {
         log::warn!("the check of the kernels will be repeated: {error:#}");
     }
     Ok(target)

@@ -67,7 +67,10 @@ pub fn search(target: &Target, job: Job, slow: bool) -> Result<(Vec<Found>, Path
             (all.iter().map(|work| &*work.case).collect(), Vec::new());
         let trials = Trials { every_tiling: true, timed: true, slow, ..Trials::default() };
         let trusted = |_: &dyn Case, variant: &str| !target.excluded.contains(&variant);
-        run_all(&untuned, trials, &cases, trusted, |_, trials| { results.push(trials); Ok(()) })?;
+        run_all(&untuned, trials, &cases, trusted, |_, trials| {
+            results.push(trials);
+            Ok(())
+        })?;
         for (work, trials) in all.into_iter().zip(results) {
             found.push(rank(&untuned, work, trials, &mut winners)?);
         }

@@ -12,9 +12,7 @@ use crate::config::Network;
 use crate::format::Weights;
 use crate::net::{self, Arena, Learner, Parameters};
 use crate::ops::update::Record;
-use crate::ops::{
-    Batch, Clock, Launch, Plan, Pool, Replay, Step, Target, Truth, padded_input,
-};
+use crate::ops::{Batch, Clock, Launch, Plan, Pool, Replay, Step, Target, Truth, padded_input};
 
 /// A step in the thick of training. Its rate is so low that the weights stay sound on noise.
 const CLOCK: Clock = Clock {

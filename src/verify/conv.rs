@@ -167,15 +167,19 @@ impl Case for ConvCase {
     }
 
     fn preview(&self) -> Option<(Box<dyn Case>, usize)> {
-        let (shape, mut small) = (self.problem.shape, *self);
-        small.problem.shape.batch = 1;
-        if shape.batch < 8 {
-            let least = (shape.size * shape.dilation).min(shape.input.height);
-            small.problem.shape.input.height = (shape.input.height / 8).max(least);
-        }
-        let factor = shape.output_pixels() / small.problem.shape.output_pixels();
-        (shape.flops() > 1 << 28).then(|| (Box::new(small) as _, factor))
+        let (shape, factor) = smaller(self.problem.shape)?;
+        Some((Box::new(Self { problem: Problem { shape, ..self.problem }, ..*self }), factor))
     }
+}
+
+/// The shape for [`Case::preview`], and how many times smaller it is.
+pub(super) fn smaller(shape: ConvShape) -> Option<(ConvShape, usize)> {
+    let mut small = ConvShape { batch: 1, ..shape };
+    let rows = (1024 / shape.output().width).clamp(1, shape.output().height);
+    let rows = if shape.batch < 8 { rows.min(shape.output().height.div_ceil(8)) } else { rows };
+    small.input.height = shape.input.height.min(rows * shape.stride + shape.size * shape.dilation);
+    let is_large = shape.flops() > 1 << 28 || shape.output_pixels() > 1 << 14;
+    is_large.then(|| (small, shape.output_pixels() / small.output_pixels()))
 }
 
 const NAMES: [&str; 3] = ["x", "weights", "y"];

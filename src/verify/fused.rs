@@ -210,6 +210,7 @@ impl Case for FusedCase {
 
     /// These are bound by memory, so no launch is long.
     fn preview(&self) -> Option<(Box<dyn Case>, usize)> {
-        None
+        let (shape, factor) = super::conv::smaller(self.problem.shape)?;
+        Some((Box::new(Self { problem: Problem { shape, ..self.problem }, ..*self }), factor))
     }
 }

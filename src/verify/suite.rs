@@ -162,7 +162,11 @@ pub fn reductions() -> Vec<ReduceCase> {
 }
 
 /// The case that stands for a choice that a plan of `network` made, if its operation has one.
-pub fn of_choice(network: &Network, chosen: &Chosen, training: bool) -> Result<Option<Box<dyn Case>>> {
+pub fn of_choice(
+    network: &Network,
+    chosen: &Chosen,
+    training: bool,
+) -> Result<Option<Box<dyn Case>>> {
     if let Some(&problem) = chosen.shape.downcast_ref::<reduce::Problem>() {
         return Ok(Some(Box::new(ReduceCase { problem, accumulate: false })));
     }
@@ -182,7 +186,8 @@ pub fn of_choice(network: &Network, chosen: &Chosen, training: bool) -> Result<O
         return Ok(Some(Box::new(StemCase { problem, activation, awkward: false })));
     }
     if let Some(&conv::Problem { direction, shape, .. }) = chosen.shape.downcast_ref() {
-        let activation = (direction == Direction::Forward && !(normed && training)).then_some(activation);
+        let activation =
+            (direction == Direction::Forward && !(normed && training)).then_some(activation);
         return Ok(Some(Box::new(ConvCase { activation, ..ConvCase::new(direction, shape) })));
     }
     Ok(chosen.shape.downcast_ref().map(|&batchnorm::Problem { pixels, channels, moments }| {
