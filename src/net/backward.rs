@@ -159,10 +159,11 @@ impl Backward<'_> {
     fn layer(&mut self, plan: &mut Plan, layer: usize) -> Result<()> {
         let (wiring, trace) = (&self.forward.wiring, &self.forward.traces[layer]);
         let node = &wiring.network.nodes[layer];
-        let pooled = matches!(self.forward.traces.get(layer + 1), Some(Trace::Fused));
-        let Some(mut dy) = self.deltas.read(plan, layer + usize::from(pooled)) else {
-            return Ok(());
-        };
+        let dropped = matches!(self.forward.traces.get(layer + 1), Some(Trace::Fused));
+        let pooled = wiring.only_pool(layer).filter(|_| trace.pools());
+        let (host, first) = pooled.unwrap_or((layer + usize::from(dropped), 0));
+        let Some(delta) = self.deltas.read(plan, host) else { return Ok(()) };
+        let mut dy = delta.view(first, node.output.channels);
         let source = node.sources.first().copied().filter(|&source| self.wanted[source]);
         match trace {
             Trace::Fused => return Ok(()),
@@ -178,7 +179,7 @@ impl Backward<'_> {
                 activation::backward(plan, activation, z, dy);
                 dy = z;
             }
-            Trace::Pool { .. } | Trace::Nothing => {}
+            Trace::Pool(_) | Trace::Nothing => {}
         }
         match (&node.layer.kind, source) {
             (LayerKind::Route { .. }, _) => {
@@ -189,6 +190,20 @@ impl Backward<'_> {
             (LayerKind::Shortcut { .. }, _) => {
                 self.shortcut(plan, node.sources[0], node.sources[1], dy)
             }
+            (&LayerKind::MaxPool(window), _) => {
+                let Trace::Pool(parts) = trace else { return Ok(()) };
+                for &(part, winners) in parts.iter().filter(|(part, _)| self.wanted[part.source]) {
+                    let (dx, accumulate) = self.deltas.claim(plan, part.source);
+                    pool::backward(
+                        plan,
+                        window,
+                        winners,
+                        dy.view(part.to, part.count),
+                        dx,
+                        accumulate,
+                    );
+                }
+            }
             (_, None) => {}
             (&LayerKind::Dropout { probability }, Some(source)) => {
                 Dropout { layer, probability }.apply(plan, dy, None, dy);
@@ -196,15 +211,12 @@ impl Backward<'_> {
                     self.deltas.add(plan, (dy, 0), source, 0, dy.channels);
                 }
             }
-            (kind, Some(source)) => {
+            (_, Some(source)) => {
                 let (dx, accumulate) = self.deltas.claim(plan, source);
-                match (kind, trace, resample(node)) {
-                    (&LayerKind::MaxPool(window), &Trace::Pool { winners }, _) => {
-                        pool::backward(plan, window, winners, dy, dx, accumulate);
-                    }
-                    (.., Some(op)) => op.backward(plan, dy, dx, accumulate),
+                match resample(node) {
+                    Some(op) => op.backward(plan, dy, dx, accumulate),
                     // A head hands on its readers' δ as it is.
-                    _ => channels::copy(plan, (dy, 0), (dx, 0), dy.channels, accumulate),
+                    None => channels::copy(plan, (dy, 0), (dx, 0), dy.channels, accumulate),
                 }
             }
         }

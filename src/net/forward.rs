@@ -4,7 +4,7 @@ use anyhow::{Context, Result};
 
 use super::layout::{Layout, conv_shape, padded_channels};
 use super::parameters::{Parameters, Views};
-use super::wiring::{Home, Tensors, Wiring};
+use super::wiring::{Home, Part, Tensors, Wiring};
 use crate::config::{Activation, LayerKind, Network, Node};
 use crate::ops::batchnorm::{self, BatchNorm, Moments, Saved};
 use crate::ops::conv::fused::{Fused, Norm};
@@ -47,7 +47,7 @@ pub(super) struct Training<'a> {
 /// What a layer leaves for the backward pass.
 pub(super) enum Trace {
     Nothing,
-    /// A neighbouring layer does this one's work too.
+    /// A dropout that the shortcut after it applies.
     Fused,
     Conv {
         conv: Conv,
@@ -59,9 +59,8 @@ pub(super) enum Trace {
         after: After,
     },
     Stem(stem::Planned),
-    Pool {
-        winners: Slice,
-    },
+    /// The parts of a max pool that their sources did not pool, each with its winners.
+    Pool(Vec<(Part, Slice)>),
     /// The input of the layer's activation.
     Activation(Activation, Tensor),
 }
@@ -75,6 +74,15 @@ pub(super) enum After {
 }
 
 impl Trace {
+    /// Whether the layer writes its output pooled, to the place that [`Wiring::only_pool`] gives.
+    pub fn pools(&self) -> bool {
+        match self {
+            Self::Conv { after: After::BatchNorm(norm, _), .. } => norm.pool,
+            Self::Stem(planned) => planned.stem.pool,
+            _ => false,
+        }
+    }
+
     /// The tensor that stands for the layer's output, if a batch norm is still to be applied to it.
     fn deferred(&self) -> Option<(Tensor, Norm)> {
         match *self {
@@ -132,7 +140,7 @@ impl<'a> Forward<'a> {
         images: Tensor,
         training: Option<Training<'a>>,
     ) -> Result<Self> {
-        let wiring = Wiring::new(network);
+        let wiring = Wiring::new(network, training.is_some());
         let outputs = Tensors::new(&wiring, images.batch);
         let mut pass = Self {
             wiring,
@@ -145,20 +153,12 @@ impl<'a> Forward<'a> {
         };
         for (layer, node) in network.nodes.iter().enumerate() {
             enter(plan, network, layer);
-            let trace = match pass.traces.last() {
-                Some(Trace::Conv { after: After::BatchNorm(norm, _), .. }) if norm.pool => {
-                    Trace::Fused
-                }
-                Some(Trace::Stem(planned)) if planned.stem.pool => Trace::Fused,
-                _ => {
-                    let x = match node.sources.first() {
-                        Some(&source) => pass.output(plan, source),
-                        None if images.padded == padded_channels(node) => images,
-                        None => dense_copy(plan, images),
-                    };
-                    pass.layer(plan, layer, x).with_context(|| format!("layer {layer}"))?
-                }
+            let x = match node.sources.first() {
+                Some(&source) => pass.output(plan, source),
+                None if images.padded == padded_channels(node) => images,
+                None => dense_copy(plan, images),
             };
+            let trace = pass.layer(plan, layer, x).with_context(|| format!("layer {layer}"))?;
             pass.traces.push(trace);
         }
         (plan.layer, plan.layer_kernels) = Default::default();
@@ -169,6 +169,12 @@ impl<'a> Forward<'a> {
         self.outputs.get(plan, &self.wiring, layer)
     }
 
+    /// Where a layer writes if it pools whenever it can.
+    fn pooled_output(&mut self, plan: &mut Plan, layer: usize) -> Tensor {
+        let (host, first) = self.wiring.only_pool(layer).unwrap_or((layer, 0));
+        self.output(plan, host).view(first, self.wiring.network.nodes[layer].output.channels)
+    }
+
     fn layer(&mut self, plan: &mut Plan, layer: usize, x: Tensor) -> Result<Trace> {
         let (node, y) = (&self.wiring.network.nodes[layer], self.output(plan, layer));
         match node.layer.kind {
@@ -177,9 +183,19 @@ impl<'a> Forward<'a> {
                 let dense = if x.stride == x.padded { x } else { dense_copy(plan, x) };
                 return self.conv(plan, layer, dense.flattened(), connected.activation);
             }
+            LayerKind::MaxPool(window) if node.sources.is_empty() => {
+                pool::forward(plan, window, x, y, false);
+            }
             LayerKind::MaxPool(window) => {
-                let winners = pool::forward(plan, window, x, y, self.training.is_some());
-                return Ok(winners.map_or(Trace::Nothing, |winners| Trace::Pool { winners }));
+                let mut done = Vec::new();
+                for part in self.wiring.pooled_parts(layer) {
+                    if !self.traces[part.source].pools() {
+                        let (x, y) = (self.output(plan, part.source), y.view(part.to, part.count));
+                        let winners = pool::forward(plan, window, x, y, self.training.is_some());
+                        done.extend(winners.map(|winners| (part, winners)));
+                    }
+                }
+                return Ok(Trace::Pool(done));
             }
             LayerKind::Shortcut { activation, .. } => {
                 let from = self.output(plan, node.sources[1]);
@@ -238,7 +254,7 @@ impl<'a> Forward<'a> {
         let cut = |arena: Slice| ranges.clone().map(|range| arena.part(range.start, range.len()));
         let ([biases, scales, ..], [.., weights]) =
             (cut(self.views.values), cut(self.views.stored));
-        let (y, pool) = (self.output(plan, layer), self.wiring.feeds_only_pool(layer));
+        let (y, pool) = (self.output(plan, layer), self.wiring.only_pool(layer).is_some());
         let norm = self.training.filter(|_| scales.len > 0).map(|Training { gradients, fresh }| {
             let [bias_gradient, scale_gradient, mean_sum, variance_sum, _] = cut(gradients);
             BatchNorm {
@@ -258,7 +274,7 @@ impl<'a> Forward<'a> {
             norm.map(Shift::Norm).or(self.training.is_none().then_some(Shift::Bias(biases)));
         let stem = shift.map(|shift| Stem { shape, x, weights, activation, pool, shift });
         if let Some(stem) = stem.filter(|stem| stem.is_wanted(plan)) {
-            let y = self.output(plan, layer + usize::from(pool));
+            let y = self.pooled_output(plan, layer);
             return Ok(Trace::Stem(stem.forward(plan, y)?));
         }
         if let Some(norm) = norm.filter(|_| self.fuses(plan, layer, x.batch)) {
@@ -295,7 +311,7 @@ impl<'a> Forward<'a> {
         let mut trial = Plan::new(&plan.target);
         enter(&mut trial, self.wiring.network, layer);
         matches!(&node.layer.kind, LayerKind::Conv(conv) if conv.batch_norm)
-            && !self.wiring.feeds_only_pool(layer)
+            && self.wiring.only_pool(layer).is_none()
             && conv_shape(node, batch).is_some_and(|shape| Fused::suits(&trial, shape))
     }
 
@@ -315,7 +331,7 @@ impl<'a> Forward<'a> {
             let moments = moments.unwrap_or_else(|| batchnorm::moments(plan, norm.z));
             return Ok(After::Deferred(norm, norm.statistics(plan, moments)));
         }
-        let y = self.output(plan, layer + usize::from(norm.pool));
+        let y = self.pooled_output(plan, layer);
         Ok(After::BatchNorm(norm, norm.forward(plan, moments, y)?))
     }
 }

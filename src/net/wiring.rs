@@ -32,6 +32,8 @@ pub(super) struct Wiring<'a> {
     pub readers: Vec<usize>,
     /// For each route, the parts that are not in place already.
     pub copies: Vec<Vec<Part>>,
+    /// For each route that is never formed, the parts that the max pool after it takes one by one.
+    pub split: Vec<Vec<Part>>,
 }
 
 fn parts(network: &Network, node: &Node) -> Vec<Part> {
@@ -46,14 +48,20 @@ fn parts(network: &Network, node: &Node) -> Vec<Part> {
 }
 
 impl<'a> Wiring<'a> {
-    pub fn new(network: &'a Network) -> Self {
+    /// In `training`, a route that feeds only a max pool is split, so that batch norms can pool.
+    pub fn new(network: &'a Network, training: bool) -> Self {
         let count = network.nodes.len();
-        let (homes, readers, copies) =
+        let (homes, mut readers, copies) =
             (vec![Home::Own; count], vec![0; count], vec![Vec::new(); count]);
-        let mut wiring = Self { network, homes, readers, copies };
+        network
+            .nodes
+            .iter()
+            .flat_map(|node| &node.sources)
+            .for_each(|&source| readers[source] += 1);
+        let mut wiring = Self { network, homes, readers, split: copies.clone(), copies };
         for (layer, node) in network.nodes.iter().enumerate() {
-            node.sources.iter().for_each(|&source| wiring.readers[source] += 1);
             let parts = parts(network, node);
+            let whole = |part: &Part| part.count == network.nodes[part.source].output.channels;
             let fits = |first, count, whole: usize| {
                 Tensor::is_view(first, count, network.nodes[whole].output.channels)
             };
@@ -67,12 +75,22 @@ impl<'a> Wiring<'a> {
                 (_, [part], _) if fits(part.from, part.count, part.source) => {
                     wiring.homes[layer] = Home::Within { layer: part.source, first: part.from };
                 }
+                (_, [_, _, ..], _)
+                    if training
+                        && wiring.precedes_only_pool(layer)
+                        && parts
+                            .iter()
+                            .all(|part| whole(part) && fits(part.to, part.count, layer)) =>
+                {
+                    wiring.split[layer] = parts;
+                }
                 _ => {
                     for part in parts {
-                        let whole = part.count == network.nodes[part.source].output.channels;
                         match wiring.owner(part.source) {
                             Some(owner)
-                                if whole && fits(part.to, part.count, layer) && owner != layer =>
+                                if whole(&part)
+                                    && fits(part.to, part.count, layer)
+                                    && owner != layer =>
                             {
                                 wiring.homes[owner] = Home::Within { layer, first: part.to };
                             }
@@ -109,8 +127,27 @@ impl<'a> Wiring<'a> {
         fuses.then_some(Dropout { layer, probability })
     }
 
-    /// Whether `layer` feeds only a 2x2 max pool that tiles it exactly.
-    pub fn feeds_only_pool(&self, layer: usize) -> bool {
+    /// If `layer` feeds only a 2x2 max pool: that pool, and its first channel there.
+    pub fn only_pool(&self, layer: usize) -> Option<(usize, usize)> {
+        if self.precedes_only_pool(layer) {
+            return Some((layer + 1, 0));
+        }
+        let mut routes = self.split.iter().enumerate().filter(|_| self.readers[layer] == 1);
+        routes.find_map(|(route, parts)| {
+            Some((route + 1, parts.iter().find(|part| part.source == layer)?.to))
+        })
+    }
+
+    /// What the max pool at `layer` reads. Nothing, if that is the image.
+    pub fn pooled_parts(&self, layer: usize) -> Vec<Part> {
+        let Some(&source) = self.network.nodes[layer].sources.first() else { return Vec::new() };
+        let whole =
+            Part { source, from: 0, to: 0, count: self.network.nodes[layer].input.channels };
+        if self.split[source].is_empty() { vec![whole] } else { self.split[source].clone() }
+    }
+
+    /// Whether the one reader of `layer` is a 2x2 max pool that tiles it exactly.
+    fn precedes_only_pool(&self, layer: usize) -> bool {
         let output = self.network.nodes[layer].output;
         let pools = |next: &Node| matches!(next.layer.kind, LayerKind::MaxPool(p) if p.size == 2 && p.stride == 2 && p.padding < 2);
         self.readers[layer] == 1

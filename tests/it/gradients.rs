@@ -250,7 +250,7 @@ impl Trial {
 }
 
 /// Between them, every layer and activation, on sizes that suit no vector.
-const NETWORKS: [&str; 3] = [
+const NETWORKS: [&str; 4] = [
     "[conv] filters=6 size=3 pad=1 BN activation=leaky [maxpool] size=2 stride=2
      [conv] filters=10 size=3 pad=1 BN activation=mish [route] layers=-1 groups=2 group_id=1
      [conv] filters=5 size=3 pad=1 groups=5 activation=swish [route] layers=-1,-2,2
@@ -265,6 +265,9 @@ const NETWORKS: [&str; 3] = [
      [route] layers=0 [maxpool] size=2 stride=2 [route] layers=-1,4 [maxpool] size=2 stride=1
      [conv] filters=8 BN activation=linear [dropout] [shortcut] from=6 [shortcut] from=2
      [conv] filters=3 activation=linear [avgpool] [softmax]",
+    "[conv] filters=16 size=3 pad=1 BN activation=leaky [route] layers=-1 groups=2 group_id=1
+     [conv] filters=8 BN activation=leaky [conv] filters=5 size=3 pad=1 BN activation=leaky
+     [route] layers=0,2,3 [maxpool] size=2 stride=2 [conv] filters=8 BN activation=leaky HEAD",
 ];
 
 #[test]
