@@ -143,7 +143,12 @@ INLINE void finish_tiles(OUTPUT, Sheets sheets, Planes planes, uint first, uint 
         collect_square(v, 4);
 #define EACH_INSIDE EACH(i, 4) EACH(j, 4) if ((rows[i + 1] | columns[j + 1]) >= 0)
 #define PLACE AT(y, rows[i + 1] + columns[j + 1], channel)
-        if (accumulate) EACH_INSIDE v[6 * i + j] += load_lanes(PLACE);
+        if (accumulate) { // all the loads come first, so that none waits for another
+            lanes old[16];
+            EACH(at, 16) old[at] = 0.0f;
+            EACH_INSIDE old[4 * i + j] = load_lanes(PLACE);
+            EACH(i, 4) EACH(j, 4) v[6 * i + j] += old[4 * i + j];
+        }
         EACH_INSIDE {
             lanes sum = v[6 * i + j] + offset;
             store_lanes(PLACE, keep_lanes(ACTIVATE(sum), (int)(channels - channel)));

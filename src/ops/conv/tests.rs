@@ -75,7 +75,9 @@ fn tiled_takes_any_window() {
 
 #[test]
 fn tiled_winograd_takes_sheets() {
-    check_tiled("tiled/winograd", [ConvCase::shape([6, 13, 9, 52], 60, 3, 1)]);
+    // The second has enough tiles for a GPU to split its weight gradient many ways.
+    let sizes = [[6, 13, 9, 52], [3, 78, 62, 52]];
+    check_tiled("tiled/winograd", sizes.map(|size| ConvCase::shape(size, 60, 3, 1)));
 }
 
 #[test]

@@ -37,10 +37,12 @@ pub const WINOGRAD: Variant<Problem, Planner> = Variant {
         tiles.map(|tile| winograd::tiling(tile.into(), SCRATCH_MIB, 1)).collect()
     },
     // With fewer channels the transforms cost what the products save; with less work, the launches.
-    preferred: |_, Problem { shape, .. }| {
-        shape.padded_channels.min(shape.filters) >= 32
-            && shape.flops() >= 1 << 27
-            && winograd::tiles(shape) >= 8
+    // A direct product of few deep rows leaves most units idle, which the 36 planes do not.
+    preferred: |_, Problem { direction, shape }| {
+        let channels = shape.padded_channels.min(shape.filters);
+        let is_deep = channels >= 128 && *direction != Direction::WeightGradient;
+        let least_flops = if is_deep { 1 << 27 } else { 1 << 31 };
+        channels >= 24 && shape.flops() >= least_flops && winograd::tiles(shape) >= 8
     },
     plan: winograd::plan::<Tiled>,
 };

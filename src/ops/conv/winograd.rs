@@ -220,6 +220,14 @@ impl<'a> Transforms<'a> {
     /// Turns `sums[parts][PLANES][filters][channels]` into the weight gradient.
     pub fn gradient(&self, plan: &mut Plan, sums: Slice, parts: usize, gradient: Slice) {
         let (filters, channels) = (self.matrix.width(), self.matrix.depth());
+        // A small gradient has many parts, and too few items below for a GPU to add them quickly.
+        if parts > 4 && !plan.target.is_cpu() {
+            let total = plan.floats(sums.len / parts);
+            let (grid, args) =
+                (plan.items(total.len / self.lanes), args![sums, total, parts, total.len]);
+            plan.launch(&self.source, "winograd_add_parts", grid, args);
+            return self.gradient(plan, total, 1, gradient);
+        }
         let args = args![sums, gradient, parts, filters, channels, Arg::Clock];
         let grid = small_groups(plan, filters * channels / self.lanes);
         plan.launch(&self.source, "winograd_gradient", grid, args);
