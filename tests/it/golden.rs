@@ -102,8 +102,6 @@ impl Case {
     }
 
     fn example(&self, path: &str) -> Example {
-        let image = image::open(self.folder.join(path)).unwrap().into_rgb8();
-        let plane = |channel| image.pixels().map(move |pixel| f32::from(pixel[channel]) / 255.0);
         let truth = |line: &str| {
             let fields: Vec<f32> = line.split(' ').map(|field| field.parse().unwrap()).collect();
             let [class, x, y, w, h] = fields.try_into().unwrap();
@@ -115,7 +113,7 @@ impl Case {
         } else {
             self.text(Path::new(path).with_extension("txt")).lines().map(truth).collect()
         };
-        Example { pixels: (0..3).flat_map(plane).collect(), truths }
+        Example::read(&self.folder.join(path), truths)
     }
 
     /// Calls `check` with each array's name, its change in `trained`, and its change in Darknet.

@@ -6,6 +6,7 @@
 use rand::{RngExt, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 use trainer::config::{Activation, Config, LayerKind, Network, Node, Precision, Shape};
+use trainer::data::{self, Bounds, Object, Request, Sample};
 use trainer::format::{BATCH_NORM_EPSILON, LayerWeights, Weights};
 use trainer::net::Arena;
 use trainer::ops::dropout::Dropout;
@@ -14,6 +15,7 @@ use trainer::ops::{Clock, Truth};
 use trainer::verify::activate;
 use trainer::verify::layers::{Operation, index, place};
 
+use crate::common::repository;
 use crate::rig::{Example, HeadState, Rig, cosine, has_bf16};
 
 /// The arrays that learn, as indices into [`LayerWeights::NAMES`].
@@ -188,6 +190,26 @@ impl Trial {
         Self { text: layers.into(), config, weights, examples }
     }
 
+    /// The toy detector's first step.
+    fn toy() -> Self {
+        let mut config = Config::load(&repository("cfg/tiny.toml"), &[]).unwrap();
+        let dataset = data::load(&config.data, Request { task: None, train: true }).unwrap();
+        config.set_classes(dataset.classes.len()).unwrap();
+        let truth = |&Object { class, bounds: Bounds { x, y, w, h }, .. }: &Object| Truth {
+            x,
+            y,
+            w,
+            h,
+            class: class as u32,
+        };
+        let example = |sample: &Sample| {
+            Example::read(&sample.image, sample.objects.iter().map(truth).collect())
+        };
+        let examples = dataset.train[..config.train.batch].iter().map(example).collect();
+        let weights = Weights::random(&config.network().unwrap(), config.train.seed);
+        Self { text: "cfg/tiny.toml".into(), config, weights, examples }
+    }
+
     /// The second of two passes, so that nothing may count on fresh memory.
     fn run(&self, precision: Precision) -> (Vec<HeadState>, Weights) {
         let mut rig = Rig::new(&self.config, precision, &self.weights);
@@ -329,17 +351,14 @@ fn bf16_gradients_point_where_f32_ones_do() {
     if !has_bf16() {
         return;
     }
-    let conv = |filters| format!("[conv] filters={filters} size=3 pad=1 BN activation=leaky");
-    let detector = [16, 32, 64, 128].map(conv).join(" [maxpool] size=2 stride=2 ")
-        + " [conv] filters=16 activation=linear [region] classes=3 num=2 anchors=2,3,5,4 softmax=1";
-    for layers in NETWORKS.into_iter().chain([&*detector]) {
-        let trial = Trial::new([64, 48, 32], layers, "auto");
+    let made_up = NETWORKS.map(|layers| Trial::new([64, 48, 32], layers, "auto"));
+    for trial in made_up.into_iter().chain([Trial::toy()]) {
         let [coarse, fine] =
             [Precision::Bf16, Precision::F32].map(|precision| trial.run(precision).1);
         let learnt = |layer: &LayerWeights| LEARNT.map(|at| &layer.arrays()[at][..]).concat();
         let pairs = coarse.layers.iter().zip(&fine.layers).filter(|(a, _)| !a.weights.is_empty());
         let cosines: Vec<_> = pairs.map(|(a, b)| cosine(&learnt(a), &learnt(b))).collect();
         println!("cosines: {cosines:.4?}");
-        assert!(cosines.iter().all(|&cosine| cosine >= 0.99), "{layers}");
+        assert!(cosines.iter().all(|&cosine| cosine >= 0.99), "{}", trial.text);
     }
 }

@@ -1,5 +1,7 @@
 //! A network on the test device, fed by hand, one mini-batch at a time.
 
+use std::path::Path;
+
 use trainer::config::{Config, Network, Precision};
 use trainer::format::Weights;
 use trainer::net::{self, Arena, Learner, Parameters, Setup};
@@ -16,6 +18,15 @@ const MAX_BOXES: usize = 32;
 pub struct Example {
     pub pixels: Vec<f32>,
     pub truths: Vec<Truth>,
+}
+
+impl Example {
+    /// The image must have the network's size.
+    pub fn read(image: &Path, truths: Vec<Truth>) -> Self {
+        let image = trainer::data::decode(image).unwrap();
+        let plane = |channel| image.pixels().map(move |pixel| f32::from(pixel[channel]) / 255.0);
+        Self { pixels: (0..3).flat_map(plane).collect(), truths }
+    }
 }
 
 /// What a pass leaves at one head, in NCHW order.
