@@ -14,7 +14,7 @@
 typedef struct {
     float4 to_x, to_y; // source column and row = x * .x + y * .y + .z, up to .w
     float4 fill;
-    float4 colour;     // hue shift in sixths of a turn; saturation; exposure; whether any applies
+    float4 colour;     // hue shift from 0 to 6; saturation; exposure; whether any applies
     uint4 image;       // first byte / 16, width, height
 } Tile;
 
@@ -35,21 +35,37 @@ INLINE float4 rgb_at(__global const uchar *p) {
 #endif
 }
 
-INLINE float lesser(float a, float b) { return a < b ? a : b; }
-INLINE float greater(float a, float b) { return a > b ? a : b; }
+// A CPU looks pixels up one by one, and then recolours a vector of them.
+#if IS_CPU
+#define LANES 16
+typedef float16 floats;
+#else
+#define LANES 1
+typedef float floats;
+#endif
+typedef union { floats all; float lane[LANES]; } Lanes;
+
+#define LESSER(a, b) ((a) < (b) ? (a) : (b))
+#define GREATER(a, b) ((a) > (b) ? (a) : (b))
 
 // Shifts hue and scales saturation and value, on a scale of 0 to 255.
-INLINE float4 recolour(float4 c, float4 colour) {
-    float high = greater(c.x, greater(c.y, c.z)), range = high - lesser(c.x, lesser(c.y, c.z));
-    float sector = high == c.x ? 0.0f : high == c.y ? 2.0f : 4.0f;
-    float lean = high == c.x ? c.y - c.z : high == c.y ? c.z - c.x : c.x - c.y;
-    float hue = sector + DIVIDE(lean, greater(range, 1e-6f)) + colour.x;
-    float saturation = lesser(DIVIDE(range, greater(high, 1e-6f)) * colour.y, 1.0f);
-    float value = lesser(high * colour.z, 255.0f);
-    // A channel is full within one sixth of a turn of its own hue, and least beyond two.
-    float4 away = hue - (float4)(0.0f, 2.0f, 4.0f, 0.0f);
-    away = fabs(away - 6.0f * rint(away * (1.0f / 6.0f)));
-    return value - value * saturation * clamp(away - 1.0f, 0.0f, 1.0f);
+INLINE void recolour(Lanes *rgb, const Lanes *colour) {
+    floats r = rgb[0].all, g = rgb[1].all, b = rgb[2].all, zero = 0.0f, one = 1.0f, tiny = 1e-6f;
+    floats high = GREATER(r, GREATER(g, b)), range = high - LESSER(r, LESSER(g, b));
+    floats sector = high == r ? zero : high == g ? 2.0f * one : 4.0f * one;
+    floats lean = high == r ? g - b : high == g ? b - r : r - g;
+    floats hue = sector + DIVIDE(lean, GREATER(range, tiny)) + colour[0].all;
+    hue = hue > 5.0f ? hue - 6.0f : hue;
+    floats saturation = DIVIDE(range, GREATER(high, tiny)) * colour[1].all, value = high * colour[2].all;
+    value = LESSER(value, 255.0f * one);
+    floats chroma = value * LESSER(saturation, one);
+#pragma unroll
+    for (int c = 0; c < 3; c++) {
+        // A channel is full within one sixth of a turn of its own hue, and least beyond two.
+        floats fade = 2.0f - fabs(fabs(hue - 2.0f * c) - 3.0f);
+        fade = GREATER(fade, zero);
+        rgb[c].all = colour[3].all != 0.0f ? value - chroma * LESSER(fade, one) : rgb[c].all;
+    }
 }
 
 INLINE float4 look_up(__global const uchar *pixels, __global const Tile *tile, float x, float y) {
@@ -63,7 +79,7 @@ INLINE float4 look_up(__global const uchar *pixels, __global const Tile *tile, f
     __global const uchar *top = pixels + 16 * (size_t)image.x + 3 * (row * image.y + column);
     __global const uchar *bottom = top + (row + 1 < image.z ? 3 * image.y : 0);
     int right = column + 1 < image.y ? 3 : 0;
-    float across = greater(u - column, 0.0f), down = greater(v - row, 0.0f);
+    float across = GREATER(u - column, 0.0f), down = GREATER(v - row, 0.0f);
     float4 a = rgb_at(top), b = rgb_at(top + right), c = rgb_at(bottom), d = rgb_at(bottom + right);
     a += (b - a) * across;
     c += (d - c) * across;
@@ -84,20 +100,32 @@ __kernel void sample(__global const uint *restrict script, uint first,
 
     uint items = get_local_size(0), at = get_group_id(0) * items * RUN + get_local_id(0);
     uint x = at % width, y = at / width, step_x = items % width, step_y = items / width;
-    for (uint run = 0; run < RUN && at < area; run++, at += items) {
-        __global const Tile *tile = picture->tiles + (x >= head.x) + 2 * (y >= head.y);
-        float4 c = look_up(pixels, tile, x, y), colour = tile->colour;
-        if (colour.w != 0.0f) c = recolour(c, colour);
-        float4 share = c * (1.0f / 255.0f);
+    for (uint run = 0; run < RUN && at < area; run += LANES) {
+        Lanes rgb[3], colour[4];
+        bool recolours = false;
+        // Lanes past the last pixel are looked up like any place, and then dropped.
+        for (int lane = 0; lane < LANES; lane++) {
+            __global const Tile *tile = picture->tiles + (x >= head.x) + 2 * (y >= head.y);
+            float4 c = look_up(pixels, tile, x, y), change = tile->colour;
+            rgb[0].lane[lane] = c.x, rgb[1].lane[lane] = c.y, rgb[2].lane[lane] = c.z;
+            colour[0].lane[lane] = change.x, colour[1].lane[lane] = change.y;
+            colour[2].lane[lane] = change.z, colour[3].lane[lane] = change.w;
+            recolours |= change.w != 0.0f;
+            x += step_x;
+            y += step_y + (x >= width);
+            x -= x >= width ? width : 0;
+        }
+        if (recolours) recolour(rgb, colour);
+        for (int lane = 0; lane < LANES && at < area; lane++, at += items) {
+            float4 c = (float4)(rgb[0].lane[lane], rgb[1].lane[lane], rgb[2].lane[lane], 0.0f);
+            float4 share = c * (1.0f / 255.0f);
 #if !BF16 // one correction makes the product the correctly rounded quotient
-        share = fma(fma(share, -255.0f, c), 1.0f / 255.0f, share);
+            share = fma(fma(share, (float4)-255.0f, c), (float4)(1.0f / 255.0f), share);
 #endif
 #if GREY
-        share = (float4)(dot(share.xyz, (float3)(0.299f, 0.587f, 0.114f)), 0.0f, 0.0f, 0.0f);
+            share = (float4)(dot(share, (float4)(0.299f, 0.587f, 0.114f, 0.0f)), 0.0f, 0.0f, 0.0f);
 #endif
-        store4(input + 4 * ((size_t)image * area + at), (float4)(share.xyz, 0.0f));
-        x += step_x;
-        y += step_y + (x >= width);
-        x -= x >= width ? width : 0;
+            store4(input + 4 * ((size_t)image * area + at), share);
+        }
     }
 }

@@ -50,7 +50,12 @@ impl Tile {
         Self {
             map: [row(map[0], size[0]), row(map[1], size[1])],
             fill: [fill[0], fill[1], fill[2], 0.0],
-            colour: [6.0 * hue, saturation, value, f32::from(colour != [0.0, 1.0, 1.0])],
+            colour: [
+                6.0 * hue.rem_euclid(1.0),
+                saturation,
+                value,
+                f32::from(colour != [0.0, 1.0, 1.0]),
+            ],
             image: [(start / Self::ALIGNMENT) as u32, size[0], size[1], 0],
         }
     }
