@@ -81,10 +81,6 @@ impl Report {
         if self.bad_images > 0 {
             log::warn!("images left out for their errors: {}", self.bad_images);
         }
-        if self.held_out {
-            let count = self.dataset.valid.len();
-            log::info!("there is no validation split, so {count} images are held out as one");
-        }
         Ok(self.dataset)
     }
 }
@@ -108,6 +104,10 @@ pub fn check(data: &config::Data, request: Request) -> Result<Report> {
     };
     if let Err(error) = verdicts.save() {
         log::debug!("cannot remember the check: {error:#}");
+    }
+    if report.held_out {
+        let count = report.dataset.valid.len();
+        log::info!("there is no validation split, so {count} images are held out as one");
     }
     report.problems.sort();
     Ok(report)
