@@ -84,7 +84,20 @@ INLINE void store8(__global stored *p, float8 v) { *(__global float8 *)p = v; }
 
 // Activations, on a float or any float vector. `x` is evaluated more than once. A program defines
 // ACTIVATION as one of the names, and uses ACTIVATE(x) and SLOPE(x), the derivative at input x.
-#if BF16 // the hardware's approximations are far finer than the storage
+// In bf16, the hardware's approximations are far finer than the storage.
+#if BF16 && NVIDIA_SM // its `native_` functions take several more instructions, for denormals
+#define OVERLOAD INLINE __attribute__((overloadable))
+#define APPROXIMATE(f) \
+    OVERLOAD float f(float x) { asm(#f ".approx.ftz.f32 %0, %0;" : "+f"(x)); return x; } \
+    OVERLOAD float2 f(float2 x) { return (float2)(f(x.lo), f(x.hi)); } \
+    OVERLOAD float4 f(float4 x) { return (float4)(f(x.lo), f(x.hi)); } \
+    OVERLOAD float8 f(float8 x) { return (float8)(f(x.lo), f(x.hi)); } \
+    OVERLOAD float16 f(float16 x) { return (float16)(f(x.lo), f(x.hi)); }
+APPROXIMATE(ex2)
+APPROXIMATE(rcp)
+#define EXP(x) ex2((x) * M_LOG2E_F)
+#define DIVIDE(a, b) ((a) * rcp(b))
+#elif BF16
 #define EXP(x) native_exp(x)
 #define DIVIDE(a, b) ((a) * native_recip(b))
 #else
@@ -109,7 +122,7 @@ INLINE void store8(__global stored *p, float8 v) { *(__global float8 *)p = v; }
 #define mish_r(x) DIVIDE(1.0f, mish_n(x) + 2.0f)
 #define mish_value(x) ((x) * mish_n(x) * mish_r(x))
 #define mish_slope(x) \
-    (mish_r(x) * (mish_n(x) + 4.0f * (x) * mish_e(x) * mish_r(x) * (mish_e(x) + 1.0f)))
+    (mish_r(x) * (mish_n(x) + (x) * mish_r(x) * (mish_e(x) * (4.0f * mish_e(x) + 4.0f))))
 
 #define PASTE_(a, b) a##b
 #define PASTE(a, b) PASTE_(a, b)

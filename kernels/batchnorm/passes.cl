@@ -33,11 +33,6 @@ INLINE Round fetch_windows(CONST_TENSOR(z), Divisor width, Share share, uint n, 
     return round;
 }
 
-INLINE void hint_windows(CONST_TENSOR(z), Divisor width, Share share, uint n, uint count) {
-    EACH(u, AHEAD ? count : 0) EACH(cell, CELLS)
-        if (n + u < share.count) hint_at(AT(z, cell_pixel(nth(share, n + u), cell, width), share.channel));
-}
-
 // The z of the first maximum in the `u`th window of a round, and its cell.
 INLINE Pair winner(Round z, uint u, Statistics s) {
     Pair best = {unpack(z.at[u * CELLS]), (floats)0.0f};
@@ -60,7 +55,6 @@ KERNEL batchnorm_forward(CONST_TENSOR(z), Divisor width, TENSOR(y), TENSOR(winne
     SCRATCH;
     EACH_SHARE(share, w) {
         Round next = fetch_windows(PASS(z), width, share, 0, FORWARD);
-        hint_windows(PASS(z), width, share, 0, AHEAD * FORWARD);
         Pair parameters = PARAMETERS(share.channel);
         Statistics s;
         if (ITEMS == 1 || parts == 0) s = get_statistics(START(statistics) + share.channel, w.padded);
@@ -70,8 +64,7 @@ KERNEL batchnorm_forward(CONST_TENSOR(z), Divisor width, TENSOR(y), TENSOR(winne
         const float order[16] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
         floats channel = PASTE(vload, WIDTH)(0, order) + (float)share.channel;
         for (uint n = 0; n < share.count; n += FORWARD) {
-            Round now = PIPE ? next : fetch_windows(PASS(z), width, share, n, FORWARD);
-            hint_windows(PASS(z), width, share, n + AHEAD * FORWARD, FORWARD);
+            Round now = next;
             next = fetch_windows(PASS(z), width, share, n + FORWARD, FORWARD);
             EACH(u, FORWARD) {
                 floats best = winner(now, u, s).a, x = normalise(best, s), out = ACTIVATE(x);
@@ -89,10 +82,8 @@ KERNEL batchnorm_forward(CONST_TENSOR(z), Divisor width, TENSOR(y), TENSOR(winne
 INLINE Pair share_sums(CONST_TENSOR(winners), CONST_TENSOR(dy), Statistics s, Share share) {
     Pair sums = {(floats)0.0f, (floats)0.0f};
     Round next_z = fetch(PASS(winners), share, 0, SUMMED), next_dy = fetch(PASS(dy), share, 0, SUMMED);
-    hint(PASS(winners), share, 0, AHEAD * SUMMED), hint(PASS(dy), share, 0, AHEAD * SUMMED);
     for (uint n = 0; n < share.count; n += SUMMED) {
-        Round z = PIPE ? next_z : fetch(PASS(winners), share, n, SUMMED), delta = PIPE ? next_dy : fetch(PASS(dy), share, n, SUMMED);
-        hint(PASS(winners), share, n + AHEAD * SUMMED, SUMMED), hint(PASS(dy), share, n + AHEAD * SUMMED, SUMMED);
+        Round z = next_z, delta = next_dy;
         next_z = fetch(PASS(winners), share, n + SUMMED, SUMMED);
         next_dy = fetch(PASS(dy), share, n + SUMMED, SUMMED);
         EACH(u, SUMMED) {
@@ -112,8 +103,7 @@ INLINE Inputs fetch_inputs(CONST_TENSOR(z), Divisor width, CONST_TENSOR(dy), Sha
 INLINE void share_deltas(TENSOR(z), Divisor width, CONST_TENSOR(dy), Inputs next, Statistics s,
                          Pair coefficients, Share share) {
     for (uint n = 0; n < share.count; n += BACKWARD) {
-        Inputs now = PIPE ? next : fetch_inputs(PASS(z), width, PASS(dy), share, n);
-        hint_windows(PASS(z), width, share, n + AHEAD * BACKWARD, BACKWARD), hint(PASS(dy), share, n + AHEAD * BACKWARD, BACKWARD);
+        Inputs now = next;
         next = fetch_inputs(PASS(z), width, PASS(dy), share, n + BACKWARD);
         EACH(u, BACKWARD) {
             Pair best = winner(now.z, u, s);
@@ -150,7 +140,6 @@ KERNEL batchnorm_backward(TENSOR(z), Divisor width, CONST_TENSOR(dy), SLICE(cons
     EACH_SHARE(share, w) {
         Statistics s = get_statistics(START(statistics) + share.channel, w.padded);
         Inputs first = fetch_inputs(PASS(z), width, PASS(dy), share, 0);
-        hint_windows(PASS(z), width, share, 0, AHEAD * BACKWARD), hint(PASS(dy), share, 0, AHEAD * BACKWARD);
         Pair factors;
         if (ITEMS == 1 || parts == 0) factors = get_pair(START(coefficients) + share.channel, w.padded);
         Pair sums = merge_parts(START(partials), parts, w, share, scratch);

@@ -51,24 +51,24 @@ INLINE Share item_share(Walk w) {
     return (Share){busy ? channel : 0, first, step, count, busy && ROW(w) == 0, false, true};
 }
 #define EACH_SHARE(share, w) Share share = item_share(w);
-// In rounds of three, of which the last may run past the end.
+// In rounds of two, of which the last may run past the end.
 #define EACH_PART(part, parts, w) \
-    for (uint start = ROW(w); start < parts; start += MERGE * w.rows) \
-        EACH(u, MERGE) for (uint part = start + u * w.rows, once = 1; once; once = 0)
+    for (uint start = ROW(w); start < parts; start += 2 * w.rows) \
+        EACH(u, 2) for (uint part = start + u * w.rows, once = 1; once; once = 0)
 
-// Sums over the rows of the group by a tree, and gives every item its lane's total.
+// Sums over the rows of the group by a tree of fours, and gives every item its lane's total.
 INLINE Pair group_total(Pair mine, Walk w, __local float4 *scratch) {
     // As float4 planes, neighbouring items use different banks.
     union { Pair pair; float4 quads[WIDTH / 2]; } sum = {mine};
     uint item = get_local_id(0), row = ROW(w);
     EACH(q, WIDTH / 2) scratch[q * ITEMS + item] = sum.quads[q];
     barrier(CLK_LOCAL_MEM_FENCE);
-    for (uint left = w.rows; left > 1; left = (left + 1) / 2) {
-        if (row < left / 2) {
-            EACH(q, WIDTH / 2) {
-                sum.quads[q] += scratch[q * ITEMS + item + (left + 1) / 2 * w.lanes];
-                scratch[q * ITEMS + item] = sum.quads[q];
-            }
+    for (uint left = w.rows, kept; left > 1; left = kept) {
+        kept = (left + 3) / 4;
+        if (row < kept) {
+            EACH(branch, 3) if (row + (branch + 1) * kept < left)
+                EACH(q, WIDTH / 2) sum.quads[q] += scratch[q * ITEMS + item + (branch + 1) * kept * w.lanes];
+            EACH(q, WIDTH / 2) scratch[q * ITEMS + item] = sum.quads[q];
         }
         barrier(CLK_LOCAL_MEM_FENCE);
     }
@@ -142,14 +142,4 @@ INLINE Pair merge_moments(__global const float *moments, uint parts, float count
     sums = group_total(sums, w, scratch);
     floats shift = sums.a * (1.0f / count), variance = sums.b * (1.0f / count) - shift * shift;
     return (Pair){origin + shift, variance < 0.0f ? (floats)0.0f : variance};
-}
-
-// Asks for those pixels to be brought into the cache, which takes no registers.
-INLINE void hint_at(__global const stored *p) {
-#if NVIDIA_SM
-    asm volatile("prefetch.global.L2 [%0];" ::"l"(p));
-#endif
-}
-INLINE void hint(CONST_TENSOR(x), Share share, uint n, uint count) {
-    EACH(u, AHEAD ? count : 0) if (n + u < share.count) hint_at(AT(x, nth(share, n + u), share.channel));
 }

@@ -249,6 +249,7 @@ impl Trials {
         let usual = pick(target, case)?.choice.variant;
         let mut too_slow = HashMap::new();
         let trials = choices.iter().zip(&rigs).map(|(choice, rig)| {
+            log::debug!("trying {} {} on {case}", choice.variant, choice.tiling);
             let mut trial = Trial { choice: choice.clone(), error: None, timing: None };
             // Training would run the usual variant however long it took.
             let foresee = || is_too_slow(target, case, &choice.variant).unwrap_or(false);

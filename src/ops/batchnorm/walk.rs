@@ -38,34 +38,16 @@ pub fn tilings(target: &Target, pixels: usize, channels: usize) -> Vec<Tiling> {
         all.extend([4, 1, 16].map(on_cpu));
         all.extend((size > 1).then(|| on_gpu((size.min(64), 4, 4, 8))));
     } else {
-        if target.info().nvidia_sm.is_some() {
-            let tried = [
-                (512, 4, 1, 8, 1, 0, 2),
-                (512, 4, 1, 8, 1, 3, 2),
-                (512, 4, 1, 8, 0, 2, 2),
-                (512, 4, 1, 8, 0, 4, 3),
-                (512, 8, 1, 8, 0, 1, 3),
-                (512, 8, 1, 8, 1, 0, 1),
-                (512, 4, 1, 4, 1, 0, 2),
-                (512, 4, 1, 4, 0, 2, 2),
-                (256, 4, 2, 8, 0, 2, 1),
-                (256, 4, 3, 8, 0, 2, 1),
-                (256, 4, 3, 8, 1, 0, 1),
-            ];
-            all.extend(tried.map(|(items, unroll, waves, span, pipe, ahead, merge)| {
-                let mut tiling = on_gpu((items, unroll, waves, span));
-                tiling
-                    .0
-                    .extend(Tiling::from([("PIPE", pipe), ("AHEAD", ahead), ("MERGE", merge)]).0);
-                tiling
-            }));
-        } else {
-            all.extend([4, 2, 8, 16].map(|waves| on_gpu((size, 4, waves, 8))));
-            all.extend(
-                [(8, 4, 8), (4, 4, 4), (4, 4, 32)]
-                    .map(|(unroll, waves, span)| on_gpu((size, unroll, waves, span))),
-            );
-        }
+        // One large group on each unit leaves the fewest parts to merge. Only NVIDIA's units are
+        // known to have the registers for it.
+        let (items, waves) = if target.info().nvidia_sm.is_some() { (512, 1) } else { (size, 4) };
+        // A tensor that fits the cache can be cut narrower, which leaves fewer parts still.
+        let is_small = pixels * padded(channels) * target.precision.bytes() <= 24 << 20;
+        let [first, second] = if is_small { [4, 8] } else { [8, 4] };
+        let usual = [(4, first), (4, second), (4, 32), (8, 8)]
+            .map(|(unroll, span)| (items, unroll, waves, span));
+        let others = [2, 3, 8, 16].map(|waves| (size, 4, waves, 8));
+        all.extend(usual.into_iter().chain(others).map(on_gpu));
     }
     let first_of_its_kind = |at: &usize| !all[..*at].contains(&all[*at]);
     (0..all.len()).filter(first_of_its_kind).map(|at| all[at].clone()).collect()
@@ -98,7 +80,6 @@ pub struct Walk {
     over: Tensor,
     items: usize,
     unroll: usize,
-    loading: [usize; 3],
     width: usize,
     lanes: usize,
     rows: usize,
@@ -116,9 +97,7 @@ impl Walk {
             _ => ((items / tiling["tuning"]).min(over.padded / width), tiling["tuning"]),
         };
         let parts = tiling["groups"].min(over.pixels().div_ceil(rows));
-        let loading = [("PIPE", 1), ("AHEAD", 0), ("MERGE", 2)]
-            .map(|(name, usual)| *tiling.0.get(name).unwrap_or(&usual));
-        Self { over, items, unroll, loading, width, lanes, rows, parts, reversed: false }
+        Self { over, items, unroll, width, lanes, rows, parts, reversed: false }
     }
 
     #[must_use]
@@ -128,7 +107,7 @@ impl Walk {
 
     /// Whether each group of this pass should add up `parts` for itself, which saves a launch.
     pub fn can_merge(&self, parts: usize) -> bool {
-        self.items > 1 && parts <= 5 * self.rows
+        self.items > 1 && parts <= 6 * self.rows
     }
 
     /// The launch that adds up `parts` before this pass.
@@ -158,19 +137,8 @@ impl Walk {
         kernel: &'static str,
         mut args: Vec<Arg>,
     ) -> &'a mut Launch {
-        let Self {
-            over,
-            items,
-            unroll,
-            loading: [pipe, ahead, merge],
-            width,
-            lanes,
-            rows,
-            parts,
-            reversed,
-        } = self;
+        let Self { over, items, unroll, width, lanes, rows, parts, reversed } = self;
         let source = source.define("ITEMS", items).define("UNROLL", unroll).define("WIDTH", width);
-        let source = source.define("PIPE", pipe).define("AHEAD", ahead).define("MERGE", merge);
         let walk = [over.pixels(), over.channels, over.padded, lanes, rows, reversed.into()];
         args.push(Arg::value(walk.map(|size| size as u32)));
         let groups = [(over.padded / width).div_ceil(lanes), parts, 1];
