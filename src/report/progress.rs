@@ -2,6 +2,7 @@
 
 use std::io::Write;
 use std::sync::LazyLock;
+use std::time::Duration;
 
 use console::style;
 use indicatif::{MultiProgress, ProgressBar, ProgressFinish, ProgressStyle};
@@ -13,6 +14,13 @@ static BARS: LazyLock<MultiProgress> = LazyLock::new(MultiProgress::new);
 pub fn bar(label: &str, len: usize) -> ProgressBar {
     styled_bar("{prefix} {bar:30} {pos}/{len}, {eta} left", len as u64)
         .with_prefix(label.to_owned())
+}
+
+/// A spinner for a wait of unknown length. Like a [`bar`], it clears itself when dropped.
+pub fn spinner(label: &str) -> ProgressBar {
+    let spinner = styled_bar("{spinner} {msg}", 0).with_message(label.to_owned());
+    spinner.enable_steady_tick(Duration::from_millis(100));
+    spinner
 }
 
 pub(super) fn styled_bar(template: &str, len: u64) -> ProgressBar {

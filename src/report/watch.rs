@@ -30,6 +30,7 @@ impl Watch {
     /// Follows a run of `steps` from after `step`.
     pub fn new(history: History, step: u64, steps: u64, batch: usize, untuned: bool) -> Self {
         let bar = styled_bar("{prefix}{bar:24} {pos}/{len}  {wide_msg}", steps).with_position(step);
+        bar.set_message("starting");
         let (latest, shown) = ((step, Instant::now()), (step, Instant::now()));
         let (first, images_per_s) = (None, 0.0);
         Self {
@@ -60,6 +61,7 @@ impl Watch {
         }
         let (since, then) = self.first.unwrap_or(self.latest);
         self.latest = (step, Instant::now());
+        let is_warm = self.first.is_some() || step == self.steps;
         self.first.get_or_insert(self.latest);
         let pace = then.elapsed().div_f64((step - since) as f64);
         self.images_per_s = self.batch as f64 / pace.as_secs_f64();
@@ -71,7 +73,7 @@ impl Watch {
             true => twentieth(step) > twentieth(self.shown.0) || silence > LONGEST_SILENCE,
             false => silence > REDRAW,
         };
-        if !is_due {
+        if !(is_due && is_warm) {
             return;
         }
         self.shown = self.latest;

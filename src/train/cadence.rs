@@ -43,6 +43,12 @@ impl<'a> Cadence<'a> {
         }
     }
 
+    /// Whether any step after `first`, up to `last`, is to be validated.
+    pub fn validates_within(&self, first: u64, last: u64) -> bool {
+        let count = |step: u64| step.checked_div(self.eval_every);
+        last == self.train.steps || count(last) > count(first)
+    }
+
     /// Whether a save is due as soon as the one before is out of the way.
     pub fn is_overdue(&self, step: u64) -> bool {
         let (train, seconds) = (self.train, self.saved_at.elapsed().as_secs_f32());

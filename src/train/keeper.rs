@@ -80,6 +80,8 @@ pub struct Keeper<'a> {
     pub backup: Option<&'a Path>,
     /// Those that this run has written. Any other is renamed rather than replaced.
     pub backed_up: Mutex<HashSet<PathBuf>>,
+    /// Whether any snapshot may need validating.
+    pub validates: bool,
     pub layout: Layout,
     pub metrics: Metrics,
     /// The latest snapshot.
@@ -103,7 +105,7 @@ impl Keeper<'_> {
         }
         let target = Target { device: target.device.with_own_queue()?, ..target.clone() };
         let validator = || Validator::new(&target, &config, dataset);
-        let mut validator = (!dataset.valid.is_empty()).then(validator).transpose()?;
+        let mut validator = self.validates.then(validator).transpose()?;
         for Entry { rows, snapshot } in entries {
             let Some((mut snapshot, duty)) = snapshot else {
                 self.metrics.append(&rows, &[])?;

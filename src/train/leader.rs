@@ -48,7 +48,10 @@ impl<'a> Leader<'a> {
         let (start, target) = (self.start, self.replica.target.clone());
         let (train, first) = (&start.checkpoint.model.config.train, self.replica.step);
         log::info!("{}", describe::summary(&self.replica, start, &self.folder.path)?);
-        let keeper = self.open_folder()?;
+        let valid = start.dataset.valid.len();
+        let cadence = Cadence::new(train, first, valid, self.request.backup.is_some());
+        let keeper =
+            self.open_folder(valid > 0 && cadence.validates_within(first, self.last_step))?;
 
         let ((readings, to_read), (entries, to_keep)) = (channel(), channel());
         let ((spent_slates, slates), (spent_snapshots, snapshots)) = (channel(), channel());
@@ -64,7 +67,11 @@ impl<'a> Leader<'a> {
             let monitor = scope
                 .spawn(move || monitor::run(train, first, watch, (to_read, spent_slates), entries));
             let keeper = scope.spawn(move || keeper.run(&target, start, to_keep, spent_snapshots));
-            (self.train(Posts { readings, slates, snapshots }), join(monitor), join(keeper))
+            (
+                self.train(cadence, Posts { readings, slates, snapshots }),
+                join(monitor),
+                join(keeper),
+            )
         });
         let painted = self.painter.take().map_or(Ok(Ok(())), JoinHandle::join);
         let trained = trained.and(painted.unwrap_or_else(|panic| std::panic::resume_unwind(panic)));
@@ -87,7 +94,7 @@ impl<'a> Leader<'a> {
     }
 
     /// Records what this run uses, and brings the metrics back to its first step.
-    fn open_folder(&self) -> Result<Keeper<'a>> {
+    fn open_folder(&self, validates: bool) -> Result<Keeper<'a>> {
         let (replica, folder) = (&self.replica, self.folder.path.as_path());
         let mut checkpoint = self.start.checkpoint.clone();
         let (config, state) = (&mut checkpoint.model.config, &mut checkpoint.state);
@@ -109,15 +116,14 @@ impl<'a> Leader<'a> {
             backup: self.request.backup.as_deref(),
             backed_up: Default::default(),
             evaluation: None,
+            validates,
             folder,
             checkpoint,
         })
     }
 
-    fn train(&mut self, posts: Posts) -> Result<()> {
-        let (config, first) = (&self.start.checkpoint.model.config, self.replica.step);
-        let (valid, backs_up) = (self.start.dataset.valid.len(), self.request.backup.is_some());
-        let mut cadence = Cadence::new(&config.train, first, valid, backs_up);
+    fn train(&mut self, mut cadence: Cadence, posts: Posts) -> Result<()> {
+        let first = self.replica.step;
         let (mut next_reading, mut validated) = (first + 1, false);
         let mut ended = Ok(());
         loop {

@@ -37,6 +37,7 @@ use crate::eval::Evaluation;
 use crate::format::Source;
 use crate::opencl::{self, Device, GPU_DRIVER_HINT};
 use crate::ops::Target;
+use crate::report::progress;
 use crate::tune;
 
 #[derive(Clone, Debug, Default)]
@@ -110,6 +111,7 @@ fn run_members(
         return Ok(leads.then(|| Outcome { run, step, steps, best_score, ..Outcome::default() }));
     }
     let folder = leads.then(|| Folder::claim(request, &origin)).transpose()?;
+    let spinner = leads.then(|| progress::spinner("checking the data and compiling kernels"));
     let (start, targets) = thread::scope(|scope| {
         let config = &config;
         let opening =
@@ -125,6 +127,7 @@ fn run_members(
         let mut replica = Replica::new(target, start, member)?;
         starting.store(false, Ordering::Relaxed);
         if let Some(folder) = folder.as_ref().filter(|_| replica.member.rank == 0) {
+            spinner.iter().for_each(|spinner| spinner.finish_and_clear());
             let (stop, painter) = (&*stop, None);
             return Leader { replica, start, request, folder, last_step, stop, painter }
                 .run()
