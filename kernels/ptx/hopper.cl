@@ -35,12 +35,13 @@ INLINE void store_matrices(uint address, uint4 v) {
 // Where a byte of a tile with rows of 32, 64 or 128 bytes lies under the swizzle of that width.
 INLINE uint swizzled(uint offset, uint row_bytes) { return offset ^ (offset >> 3 & (row_bytes - 16)); }
 
-// This warp's index, as a value that the compiler knows all its lanes to share.
-INLINE uint warp_index() {
-    uint warp;
-    asm("shfl.sync.idx.b32 %0, %1, 0, 31, -1;" : "=r"(warp) : "r"((uint)get_local_id(0) / 32));
-    return warp;
+INLINE uint from_lane(uint value, uint lane) {
+    asm volatile("shfl.sync.idx.b32 %0, %0, %1, 31, -1;" : "+r"(value) : "r"(lane));
+    return value;
 }
+
+// This warp's index, as a value that the compiler knows all its lanes to share.
+INLINE uint warp_index() { return from_lane(get_local_id(0) / 32, 0); }
 
 // True in one lane of the warp, the same one each time.
 INLINE bool elected() {
@@ -58,9 +59,11 @@ INLINE void sync_some(uint count) { asm volatile("bar.sync 1, %0;" ::"r"(count) 
 INLINE void turn_wait(uint warpgroup) { asm volatile("bar.sync %0, 256;" ::"r"(2 + warpgroup) : "memory"); }
 INLINE void turn_give(uint warpgroup) { asm volatile("bar.arrive %0, 256;" ::"r"(2 + warpgroup) : "memory"); }
 
-INLINE uint warp_sum(uint value) {
-    asm volatile("redux.sync.add.u32 %0, %0, -1;" : "+r"(value));
-    return value;
+// A bit for each lane of the warp.
+INLINE uint lanes_where(bool holds) {
+    uint mask;
+    asm volatile("{ .reg .pred p; setp.ne.u32 p, %1, 0; vote.sync.ballot.b32 %0, p, -1; }" : "=r"(mask) : "r"((uint)holds));
+    return mask;
 }
 
 // A whole warpgroup lowers or raises its registers per item.
@@ -170,6 +173,13 @@ INLINE ulong operand(uint address, uint row_bytes, uint group_bytes, uint tile_b
 INLINE void multiplies_begin() { asm volatile(SM_90A "wgmma.fence.sync.aligned;" ::: "memory"); }
 INLINE void multiplies_commit() { asm volatile(SM_90A "wgmma.commit_group.sync.aligned;" ::: "memory"); }
 #define multiplies_wait(pending) asm volatile(SM_90A "wgmma.wait_group.sync.aligned %0;" ::"n"(pending) : "memory")
+
+// Keeps the compiler from putting off the work behind a value, and holding its inputs meanwhile.
+INLINE void compute_now(float4 *value) {
+    float x = (*value).x, y = (*value).y, z = (*value).z, w = (*value).w;
+    asm volatile("" : "+f"(x), "+f"(y), "+f"(z), "+f"(w));
+    *value = (float4)(x, y, z, w);
+}
 
 // Keeps the compiler from reading accumulators before the wait that precedes this.
 #define accumulators_ready(d) asm volatile("" : ACCUMULATORS(d)::"memory")

@@ -7,7 +7,7 @@ use anyhow::{Context, Result};
 use super::forward::{After, Forward, Trace, enter, resample};
 use super::wiring::{Tensors, Wiring};
 use crate::config::{Activation, LayerKind};
-use crate::ops::batchnorm::Saved;
+use crate::ops::batchnorm::{Saved, Upstream};
 use crate::ops::conv::fused::{self, Fused, Norm, Sums};
 use crate::ops::conv::{Conv, Pass};
 use crate::ops::dropout::Dropout;
@@ -129,7 +129,7 @@ struct Backward<'a> {
     /// Whether a layer or anything that feeds it learns.
     wanted: Vec<bool>,
     deltas: Deltas<'a>,
-    /// What a fused convolution leaves for the deferred batch norm before it.
+    /// The backward sums that a convolution took for the batch norm before it.
     sums: Option<Sums>,
 }
 
@@ -250,6 +250,26 @@ impl Backward<'_> {
         }
     }
 
+    /// The batch norm whose output, pooled or not, is all of `source` and has no other reader.
+    fn upstream(&self, plan: &Plan, source: usize) -> Option<Upstream> {
+        let Forward { wiring, traces, .. } = self.forward;
+        let pooled = source.checked_sub(1).filter(|&layer| traces[layer].pools());
+        let layer = pooled.unwrap_or(source);
+        let mut trial = Plan::new(&plan.target);
+        enter(&mut trial, wiring.network, layer);
+        match &traces[layer] {
+            Trace::Conv { after: After::BatchNorm(norm, saved), .. }
+            | Trace::FusedConv { after: After::BatchNorm(norm, saved), .. }
+                if wiring.readers[source] == 1
+                    && wiring.only_pool(layer) == pooled.map(|_| (source, 0))
+                    && batchnorm::may_fuse(&trial) =>
+            {
+                norm.upstream(saved)
+            }
+            _ => None,
+        }
+    }
+
     /// Of a layer's biases and of its weights.
     fn gradients_of(&self, layer: usize) -> Result<(Slice, Slice)> {
         let ranges = self.forward.layout.layers[layer].as_ref().context("no weights")?.ranges();
@@ -275,7 +295,10 @@ impl Backward<'_> {
                 own,
                 statistics,
                 own.activation,
-                own.backward_sums(plan, statistics, own.z, dy, None),
+                self.sums.take().unwrap_or_else(|| {
+                    Upstream { z: own.z, statistics, activation: own.activation }
+                        .sums(plan, dy, None)
+                }),
             ),
             After::Bias(_) => unreachable!("only layers with batch norm are fused"),
         };
@@ -302,7 +325,7 @@ impl Backward<'_> {
         let (bias_gradient, gradient) = self.gradients_of(layer)?;
         let dz = match *after {
             After::BatchNorm(ref norm, ref saved) => {
-                norm.backward(plan, saved, dy)?;
+                norm.backward(plan, saved, dy, self.sums.take())?;
                 norm.z
             }
             After::Deferred(ref norm, statistics) => {
@@ -330,8 +353,10 @@ impl Backward<'_> {
         let detour =
             (connected && dx.stride != dx.padded).then(|| plan.tensor(dx.batch, dx.shape()));
         let x = if connected { detour.unwrap_or(dx).flattened() } else { dx };
-        let pass = Pass::InputGradient { accumulate: accumulate && detour.is_none() };
-        Conv { x, y: dz, pass, ..conv }.plan(plan)?;
+        let upstream = self.upstream(plan, source).filter(|_| !connected && !accumulate);
+        let pass = Pass::InputGradient { accumulate: accumulate && detour.is_none(), upstream };
+        let sums = Conv { x, y: dz, pass, ..conv }.plan(plan)?;
+        self.sums = sums.map(|sums| (sums.values, sums.parts));
         if let Some(dense) = detour {
             channels::copy(plan, (dense, 0), (dx, 0), dx.channels, accumulate);
         }

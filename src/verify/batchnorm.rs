@@ -197,7 +197,7 @@ impl Case for BatchNormCase {
         let moments = self.moments.then(|| batchnorm::moments(&mut rig.plan, z));
         rig.operation(|plan| {
             let saved = norm.forward(plan, moments, y)?;
-            norm.backward(plan, &saved, dy)
+            norm.backward(plan, &saved, dy, None)
         })
     }
 

@@ -8,14 +8,15 @@ use rayon::prelude::*;
 use super::rig::{Extent, Noise, sample};
 use super::{Candidate, Case, Expected, Rig, activate, tolerances};
 use crate::config::{Activation, Shape};
-use crate::ops::batchnorm::{self, Moments};
+use crate::ops::batchnorm::{self, Moments, Upstream};
 use crate::ops::conv::{self, Conv, ConvShape, Direction, Pass, Problem};
-use crate::ops::{Target, Tensor, padded, padded_input};
+use crate::ops::{Slice, Target, Tensor, padded, padded_input};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct ConvCase {
     pub problem: Problem,
-    /// A forward pass with this adds a bias. One without it is asked for moments.
+    /// A forward pass with this adds a bias, and one without it is asked for moments. An input
+    /// gradient with this is asked for the sums of a batch norm before it.
     pub activation: Option<Activation>,
     /// Whether a gradient is added to what is there.
     pub accumulate: bool,
@@ -122,13 +123,24 @@ impl Case for ConvCase {
                 let activation = self.activation.unwrap_or_default();
                 Pass::Forward { bias, activation, moments: bias.is_none() }
             }
-            Direction::InputGradient => Pass::InputGradient { accumulate: self.accumulate },
+            Direction::InputGradient => {
+                let upstream = self.activation.map(|activation| {
+                    let z = rig.input("z", extents[0], Noise { seed: 5, ..noises[0] });
+                    let planes = Extent { rows: (4, 4), ..Extent::row(x.channels, x.padded) };
+                    let statistics = rig.input("statistics", planes, noises[3]).slice();
+                    Upstream { z: z.tensor(shape.batch, shape.input), statistics, activation }
+                });
+                Pass::InputGradient { accumulate: self.accumulate, upstream }
+            }
             Direction::WeightGradient => Pass::WeightGradient { gradient: weights.slice() },
         };
         rig.clock.accumulate = self.accumulate.into();
         let conv = Conv { shape, x, y, weights: weights.slice(), pass };
         let Some(moments) = rig.operation(|plan| conv.plan(plan))? else { return Ok(()) };
-
+        if let Pass::InputGradient { upstream: Some(upstream), .. } = pass {
+            require_sums(rig, moments.values, upstream, x);
+            return Ok(());
+        }
         let tolerance = if self.centre == 0.0 { tolerances(&rig.plan.target).1 } else { 1e-3 };
         require_moments(rig, moments, y, tolerance);
         Ok(())
@@ -149,7 +161,7 @@ impl Case for ConvCase {
                 Direction::InputGradient => reference.input_gradient(row, channel),
                 Direction::WeightGradient => reference.weight_gradient(row, channel),
             };
-            match self.activation {
+            match self.activation.filter(|_| direction == Direction::Forward) {
                 Some(activation) => activate(activation, sum + noises[3].at(channel)).0,
                 None if self.accumulate => sum + noises[written].at(at),
                 None => sum,
@@ -209,6 +221,21 @@ pub(super) fn require_moments(rig: &mut Rig, moments: Moments, y: Tensor, tolera
             worst = worst.max(expected.compare(given.iter().map(|merged| merged[at]))?);
         }
         Ok(worst)
+    });
+}
+
+/// The values of `delta` are checked apart, and so is the kernel that takes their sums here.
+pub(super) fn require_sums(rig: &mut Rig, given: Slice, upstream: Upstream, delta: Tensor) {
+    let (again, _) = upstream.sums(&mut rig.plan, delta, None);
+    let ([given, again], padded) = ([given, again].map(|sums| rig.copy(sums)), delta.padded);
+    let tolerance = tolerances(&rig.plan.target).1;
+    rig.require(move |replay| {
+        let total = |parts: Vec<f32>| -> Vec<f64> {
+            let sum = |at| parts[at..].iter().step_by(2 * padded).map(|&v| f64::from(v)).sum();
+            (0..2 * padded).map(sum).collect()
+        };
+        Expected::whole("sums", padded, total(replay.read_floats(again)?), tolerance)
+            .compare(total(replay.read_floats(given)?))
     });
 }
 

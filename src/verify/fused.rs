@@ -12,7 +12,7 @@ use super::rig::{Extent, Noise, sample};
 use super::{Candidate, Case, ConvCase, Expected, Rig, activate, tolerances};
 use crate::config::Activation;
 use crate::ops::Target;
-use crate::ops::batchnorm::BatchNorm;
+use crate::ops::batchnorm::Upstream;
 use crate::ops::conv::fused::{self, Deltas, Fused, Norm, Problem};
 use crate::ops::conv::{ConvShape, Direction};
 
@@ -117,31 +117,8 @@ impl Case for FusedCase {
             return Ok(());
         };
 
-        // The values of dx are checked already, and so is the kernel that takes their sums.
-        let plain = BatchNorm {
-            z: x,
-            scales: statistics,
-            biases: statistics,
-            scale_gradient: statistics,
-            bias_gradient: statistics,
-            mean_sum: statistics,
-            variance_sum: statistics,
-            fresh: false,
-            activation: Activation::Linear,
-            pool: false,
-        };
-        let (again, _) = plain.backward_sums(&mut rig.plan, statistics, x, deltas.dx, None);
-        let [given, again] = [given, again].map(|sums| rig.copy(sums));
-        rig.require(move |replay| {
-            let total = |parts: Vec<f32>| -> Vec<f64> {
-                let sum =
-                    |at| parts[at..].iter().step_by(2 * x.padded).map(|&v| f64::from(v)).sum();
-                (0..2 * x.padded).map(sum).collect()
-            };
-            let (wanted, tolerance) = (total(replay.read_floats(again)?), tolerances(&target).1);
-            Expected::whole("sums", x.padded, wanted, tolerance)
-                .compare(total(replay.read_floats(given)?))
-        });
+        let upstream = Upstream { z: x, statistics, activation: Activation::Linear };
+        super::conv::require_sums(rig, given, upstream, deltas.dx);
         Ok(())
     }
 

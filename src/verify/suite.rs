@@ -3,7 +3,7 @@
 use anyhow::{Context, Result};
 
 use super::{BatchNormCase, Case, ConvCase, FusedCase, ReduceCase, StemCase};
-use crate::config::{Activation, LayerKind, MaxPool, Network, Tuning};
+use crate::config::{Activation, LayerKind, MaxPool, Network, Node, Tuning};
 use crate::ops::conv::{self, ConvShape, Direction};
 use crate::ops::reduce::{self, Operation};
 use crate::ops::{Chosen, Target, batchnorm, padded, stem};
@@ -70,14 +70,22 @@ pub fn convolutions(target: &Target) -> Vec<ConvCase> {
     let mut cases = Vec::new();
     for (shape, activation) in shapes {
         for plain in passes(shape) {
-            let activation = (plain.problem.direction == Direction::Forward).then_some(activation);
+            let (direction, upstream) = (plain.problem.direction, Some(activation));
+            let activation = (direction == Direction::Forward).then_some(activation);
             let accumulate = activation.is_none();
+            let is_input = direction == Direction::InputGradient;
+            let plain = ConvCase { activation: upstream.filter(|_| is_input), ..plain };
             cases.extend([plain, ConvCase { activation, accumulate, strided: true, ..plain }]);
         }
     }
     // On a GPU, only these give each work-group several tiles.
     let long = [dense([9, 50, 46, 128], 136, 3, 1), dense([12, 90, 86, 32], 64, 3, 2)];
-    cases.extend(long.into_iter().filter(|_| target.info().is_gpu()).flat_map(passes));
+    cases.extend(long.into_iter().filter(|_| target.info().is_gpu()).flat_map(passes).map(
+        |case| {
+            let is_input = case.problem.direction == Direction::InputGradient;
+            ConvCase { activation: is_input.then_some(Leaky), ..case }
+        },
+    ));
     let far = ConvCase::new(Direction::Forward, dense([4, 40, 40, 16], 16, 1, 1));
     cases.extend((!target.is_bf16()).then_some(ConvCase { centre: 1000.0, ..far }));
     cases
@@ -186,8 +194,15 @@ pub fn of_choice(
         return Ok(Some(Box::new(StemCase { problem, activation, awkward: false })));
     }
     if let Some(&conv::Problem { direction, shape, .. }) = chosen.shape.downcast_ref() {
-        let activation =
-            (direction == Direction::Forward && !(normed && training)).then_some(activation);
+        let is_pool = |node: &&Node| matches!(node.layer.kind, LayerKind::MaxPool(_));
+        let before = network.nodes[..layer].iter().rfind(|node| !is_pool(node));
+        let activation = match (direction, before.map(|node| &node.layer.kind)) {
+            (Direction::Forward, _) if !(normed && training) => Some(activation),
+            (Direction::InputGradient, Some(LayerKind::Conv(conv))) if conv.batch_norm => {
+                Some(conv.activation)
+            }
+            _ => None,
+        };
         return Ok(Some(Box::new(ConvCase { activation, ..ConvCase::new(direction, shape) })));
     }
     Ok(chosen.shape.downcast_ref().map(|&batchnorm::Problem { pixels, channels, moments }| {

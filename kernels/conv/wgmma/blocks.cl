@@ -1,6 +1,5 @@
 // Cuts a batch of images into blocks of 64 pixels. Mirrors `Blocks` in src/ops/conv/wgmma/blocks.rs.
 typedef struct {
-    int width, height, batch; // of the whole
     int width_bits, height_bits; // a block is 2^width_bits by 2^height_bits by some images
     int across, down, count;
 } Blocks;

@@ -1,8 +1,11 @@
 // conv_wgmma: the forward pass or the input gradient, as a product of pixels by output channels.
 //
 // Reads    maps: the source, the weights, and the destination of each phase
-// Writes   the destination, overwritten or added to; moments[parts][3][padded filters]
-// Defines  BACKWARD; MOMENTS; BIAS, with ACTIVATION
+// Writes   the destination, overwritten or added to
+// Defines  BACKWARD, and one at most of these:
+//          BIAS, in `extra`, with ACTIVATION
+//          SUMS, written to `extra` for each part. Forward they are batch norm's moments. Backward
+//          they are the sums of the batch norm before, which has `z`, `statistics` and ACTIVATION.
 //          WARPGROUPS, each with BLOCKS blocks of 64 pixels by TILE_N output channels
 //          TURNS: 1 if two warpgroups take tiles in turn, each storing while the other multiplies
 //          TILE_K source channels a step; STAGES steps in flight; STORES in flight for each warp
@@ -54,9 +57,34 @@ INLINE ulong weights_operand(uint address) {
 }
 #define WEIGHTS_K16_BYTES (BACKWARD ? 16 * 2 * CHUNK : 32)
 
+// The index of a block's pixel in the destination, or -1 outside it.
+INLINE int pixel_index(Geometry g, Blocks blocks, int3 origin, int pixel, int2 phase, int phases) {
+    int3 at = origin + block_pixel(blocks, pixel);
+    int3 whole = (int3)(BACKWARD ? (int2)(g.in_width, g.in_height) : (int2)(g.out_width, g.out_height), g.batch);
+    at.xy = at.xy * phases + phase;
+    return all(at < whole) ? (at.z * whole.y + at.y) * whole.x + at.x : -1;
+}
+
+// Of the words that a warp stores at once, lane l sums l, l + 32 and so on: two channels, of some rows.
+#define WORDS (STORE_BYTES / 128)
+#define ROW_WORDS (CHUNK / 2)
+
+// The same words of z. Lane l has the index of row l % 16 in `pixel`.
+INLINE void load_words(uint *words, __global const stored *channels, uint stride, int pixel) {
+#pragma unroll
+    for (int i = 0; i < WORDS; i++) {
+        uint row = from_lane(max(pixel, 0), (32 * i + get_local_id(0) % 32) / ROW_WORDS);
+        asm volatile("ld.global.b32 %0, [%1];" : "=r"(words[i]) : "l"(channels + row * stride));
+    }
+}
+
 __kernel GROUP(32 * (WARPS + LOADERS), 1) void conv_wgmma(
     SLICE(const uchar, maps), CONST_TENSOR(source), SLICE(const stored, w), TENSOR(destination),
-    SLICE(float, extra), Geometry g, Blocks blocks, uint columns, uint accumulate) {
+    SLICE(float, extra), Geometry g, Blocks blocks, uint columns, uint accumulate
+#if BACKWARD && SUMS
+    , CONST_TENSOR(z), SLICE(const float, statistics)
+#endif
+) {
     ONLY_ON_SM_90A;
     SHARED(stages, STAGES * STAGE_BYTES + RESIDENT_BYTES + WARPS * STORES * STORE_BYTES + RING_BYTES);
     const uint resident = stages + STAGES * STAGE_BYTES, outgoing = resident + RESIDENT_BYTES;
@@ -71,7 +99,7 @@ __kernel GROUP(32 * (WARPS + LOADERS), 1) void conv_wgmma(
     const int phases = BACKWARD && !HALO ? g.stride : 1, stride = BACKWARD ? 1 : g.stride;
 
     if (warp >= WARPS) {
-        if (LOADERS == 4) registers_release(56);
+        if (LOADERS == 4) registers_release(40);
         if (warp > WARPS || !elected()) return;
         if (HALO) barrier_expect(ring_spare(ring), HALO * 9 * TAP_BYTES);
         for (int i = 0; i < HALO * 9; i++)
@@ -104,12 +132,13 @@ __kernel GROUP(32 * (WARPS + LOADERS), 1) void conv_wgmma(
         return;
     }
 
-    if (LOADERS == 4) registers_claim(224);
+    if (LOADERS == 4) registers_claim(232);
     float d[BLOCKS][TILE_N / 2];
-    float4 sums[CHUNKS]; // of two channels and of their squares
+    const int width = BACKWARD ? g.padded_channels : g.padded_filters;
+    float4 sums[CHUNKS]; // two kinds, of two channels each
 #pragma unroll
     for (int c = 0; c < CHUNKS; c++) sums[c] = 0.0f;
-    uint rows = 0, stores = 0, turn = 0;
+    uint count = 0, stores = 0, turn = 0;
     const uint warpgroup = warp / 4, own_block = TURNS ? 0 : warpgroup * BLOCKS, own_row = warp % 4 * 16;
     if (HALO) barrier_wait(ring_spare(ring), 0);
 
@@ -118,13 +147,24 @@ __kernel GROUP(32 * (WARPS + LOADERS), 1) void conv_wgmma(
     for (int phase_x = 0; phase_x < phases; phase_x++) {
         const int taps = taps_of(g, phase_y).count * taps_of(g, phase_x).count;
         const int steps = HALO ? HALO : (depth + TILE_K - 1) / TILE_K * taps;
-        if (TURNS) {
-            if (turn++ % 2 != warpgroup) {
-                ring_skip(&ring, steps);
-                continue;
-            }
-            if (turn > 1) turn_wait(warpgroup);
+        if (TURNS && turn++ % 2 != warpgroup) {
+            ring_skip(&ring, steps);
+            continue;
         }
+        int3 origins[BLOCKS];
+        int pixels[BLOCKS];
+#pragma unroll
+        for (int i = 0; i < BLOCKS; i++) {
+            origins[i] = block_origin(blocks, first + own_block + i);
+            pixels[i] = pixel_index(g, blocks, origins[i], own_row + lane % 16, (int2)(phase_x, phase_y), phases);
+        }
+#if BACKWARD && SUMS // z is loaded a chunk ahead
+#define OWN_CHANNEL(chunk) min(n + (chunk) * CHUNK + (int)lane % ROW_WORDS * 2, width - 2)
+#define LOAD_Z(piece) load_words(z[(piece) % 2], START(z) + OWN_CHANNEL((piece) % CHUNKS), z_stride, pixels[(piece) / CHUNKS])
+        uint z[2][WORDS];
+        LOAD_Z(0);
+#endif
+        if (TURNS && turn > 1) turn_wait(warpgroup);
         uint previous = 0;
 #pragma unroll 1
         for (int step = 0; step < steps; step++) {
@@ -139,8 +179,8 @@ __kernel GROUP(32 * (WARPS + LOADERS), 1) void conv_wgmma(
             for (int k = 0; k < TILE_K / 16; k++)
 #pragma unroll
             for (int i = 0; i < BLOCKS; i++) {
-                uint pixels = i * BLOCK_BYTES + (tap / 3 * HALO_SIDE + tap % 3) * ROW_BYTES + 32 * k;
-                multiply(d[i], a + pixels / 16, b + (tap * TAP_BYTES + k * WEIGHTS_K16_BYTES) / 16, step | tap | k);
+                uint rows = i * BLOCK_BYTES + (tap / 3 * HALO_SIDE + tap % 3) * ROW_BYTES + 32 * k;
+                multiply(d[i], a + rows / 16, b + (tap * TAP_BYTES + k * WEIGHTS_K16_BYTES) / 16, step | tap | k);
             }
             multiplies_commit();
             multiplies_wait(1);
@@ -157,14 +197,18 @@ __kernel GROUP(32 * (WARPS + LOADERS), 1) void conv_wgmma(
 #pragma unroll
         for (int i = 0; i < BLOCKS; i++) {
             accumulators_ready(d[i]);
-            const int3 origin = block_origin(blocks, first + own_block + i);
-            const int3 whole = (int3)(blocks.width, blocks.height, blocks.batch);
-            const bool upper = !MOMENTS || all(origin + block_pixel(blocks, own_row + lane / 4) < whole);
-            const bool lower = !MOMENTS || all(origin + block_pixel(blocks, own_row + lane / 4 + 8) < whole);
-            rows += upper + lower;
+            const uint inside = SUMS ? lanes_where(pixels[i] >= 0) : ~0u;
+            const bool upper = !SUMS || inside >> lane / 4 & 1, lower = !SUMS || inside >> (lane / 4 + 8) & 1;
+            count += popcount(inside) / 2;
 #pragma unroll
             for (int c = 0; c < CHUNKS; c++) {
                 const uint buffer = outgoing + (warp * STORES + stores++ % STORES) * STORE_BYTES;
+#if BACKWARD && SUMS
+                const int piece = i * CHUNKS + c;
+                if (piece + 1 < BLOCKS * CHUNKS) LOAD_Z(piece + 1);
+                __global const float2 *own = (__global const float2 *)(START(statistics) + OWN_CHANNEL(c));
+                const float2 mean = own[0], gain = own[width / 2], bias = own[width];
+#endif
                 if (elected()) box_stores_wait(STORES - 1);
                 sync_warp();
 #pragma unroll
@@ -186,24 +230,29 @@ __kernel GROUP(32 * (WARPS + LOADERS), 1) void conv_wgmma(
                 fence_for_copies();
                 sync_warp();
                 Map result = results + (phase_y * phases + phase_x) * MAP_BYTES;
-                int4 at = (int4)(n + c * CHUNK, origin + block_pixel(blocks, own_row));
+                int4 at = (int4)(n + c * CHUNK, origins[i] + block_pixel(blocks, own_row));
                 if (elected()) box_store(buffer, result, at, BACKWARD && accumulate);
 #pragma unroll
-                for (int word = 0; MOMENTS && word < STORE_BYTES / 4; word += 32) {
-                    float2 v = unpack_bf16(shared_load(buffer + swizzled(4 * (word + lane), 2 * CHUNK)));
-                    sums[c] += (float4)(v, v * v);
+                for (int word = 0; SUMS && word < WORDS; word++) {
+                    float2 v = unpack_bf16(shared_load(buffer + swizzled(128 * word + 4 * lane, 2 * CHUNK))), factor = v;
+#if BACKWARD && SUMS
+                    factor = unpack_bf16(z[piece % 2][word]) - mean;
+                    const float2 normalised = fma(factor, gain, bias);
+                    v *= SLOPE(normalised);
+#endif
+                    sums[c] += (float4)(v, v * factor);
                 }
+                if (SUMS) compute_now(&sums[c]);
             }
         }
     }
     if (elected()) box_stores_wait(0);
 
-#if MOMENTS
+#if SUMS
     // The stages are free now, and take each warp's count and each lane's sums.
     const uint shares = stages + 4 * WARPS;
-    rows = warp_sum(rows) / 4;
     sync_some(32 * WARPS);
-    if (lane == 0) shared_store(stages + 4 * warp, rows);
+    if (lane == 0) shared_store(stages + 4 * warp, count);
 #pragma unroll
     for (int c = 0; c < CHUNKS; c++) {
         uint at = shares + 16 * (c * 32 * WARPS + get_local_id(0));
@@ -211,19 +260,18 @@ __kernel GROUP(32 * (WARPS + LOADERS), 1) void conv_wgmma(
         shared_store(at + 8, as_uint(sums[c].z)), shared_store(at + 12, as_uint(sums[c].w));
     }
     sync_some(32 * WARPS);
-    for (int column = get_local_id(0); column < TILE_N && n + column < g.padded_filters; column += 32 * WARPS) {
-        float count = 0.0f, sum = 0.0f, squares = 0.0f;
+    for (int column = get_local_id(0); column < TILE_N && n + column < width; column += 32 * WARPS) {
+        float rows = 0.0f, sum = 0.0f, products = 0.0f;
 #pragma unroll
-        for (int other = 0; other < WARPS; other++) count += shared_load(stages + 4 * other);
+        for (int other = 0; other < WARPS; other++) rows += shared_load(stages + 4 * other);
 #pragma unroll
         for (int item = 0; item < 32 * WARPS; item += CHUNK / 2) {
             uint at = shares + 16 * (column / CHUNK * 32 * WARPS + item + column % CHUNK / 2) + column % 2 * 4;
-            sum += as_float(shared_load(at)), squares += as_float(shared_load(at + 8));
+            sum += as_float(shared_load(at)), products += as_float(shared_load(at + 8));
         }
-        __global float *to = START(extra) + part * 3 * g.padded_filters + n + column;
-        to[0] = count;
-        to[g.padded_filters] = sum / count;
-        to[2 * g.padded_filters] = fmax(squares - sum * sum / count, 0.0f);
+        __global float *to = START(extra) + part * (BACKWARD ? 2 : 3) * width + n + column;
+        if (BACKWARD) to[0] = sum, to[width] = products;
+        else to[0] = rows, to[width] = sum / rows, to[2 * width] = fmax(products - sum * sum / rows, 0.0f);
     }
 #endif
 }

@@ -55,6 +55,16 @@ pub struct Saved {
     tilings: [Tiling; 2],
 }
 
+/// What the kernel that writes a batch norm's whole δ needs to take its backward sums as well.
+#[derive(Clone, Copy, Debug)]
+pub struct Upstream {
+    /// The `z` behind each value of `y`.
+    pub z: Tensor,
+    /// As in [`Saved`].
+    pub statistics: Slice,
+    pub activation: Activation,
+}
+
 /// What a choice of kernel depends on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Problem {
@@ -110,9 +120,24 @@ impl BatchNorm {
         Ok((variant.plan)(plan, self, moments, y, &tiling))
     }
 
-    pub fn backward(&self, plan: &mut Plan, saved: &Saved, dy: Tensor) -> Result<()> {
+    pub fn upstream(&self, saved: &Saved) -> Option<Upstream> {
+        Some(Upstream {
+            z: saved.winners?,
+            statistics: saved.statistics,
+            activation: self.activation,
+        })
+    }
+
+    /// `sums` are the backward sums, if the writer of `dy` took them.
+    pub fn backward(
+        &self,
+        plan: &mut Plan,
+        saved: &Saved,
+        dy: Tensor,
+        sums: Option<(Slice, usize)>,
+    ) -> Result<()> {
         match saved.winners {
-            Some(winners) => self.parallel_backward(plan, saved, winners, dy),
+            Some(winners) => self.parallel_backward(plan, saved, winners, dy, sums),
             None => serial::backward(plan, self, saved.statistics, dy),
         }
         Ok(())

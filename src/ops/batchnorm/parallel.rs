@@ -2,7 +2,7 @@
 //! pass gets its [`Moments`], and share the rest.
 
 use super::walk::{self, Walk};
-use super::{BatchNorm, Moments, Planner, Problem, Saved};
+use super::{BatchNorm, Moments, Planner, Problem, Saved, Upstream};
 use crate::config::Activation;
 use crate::opencl::Source;
 use crate::ops::walk::Divisor;
@@ -109,13 +109,29 @@ impl Moments {
     }
 }
 
+fn passes(activation: Activation, pool: bool) -> Source {
+    kernel!("batchnorm/formulas.cl", "batchnorm/walk.cl", "batchnorm/passes.cl")
+        .activation(activation)
+        .flag("POOL", pool)
+        .flag("LIFTS_ZERO", activation == Activation::Logistic)
+        .flag("RISING", !matches!(activation, Activation::Swish | Activation::Mish))
+}
+
+impl Upstream {
+    /// The backward sums as `f32` `[parts][2][padded channels]`, and the number of parts.
+    pub fn sums(&self, plan: &mut Plan, dy: Tensor, tiling: Option<&Tiling>) -> (Slice, usize) {
+        let tiling = tiling.cloned().unwrap_or_else(|| default_tiling(plan, dy));
+        let walk = Walk::new(&plan.target, dy, &tiling).reversed(true);
+        let partials = plan.floats(walk.parts * 2 * dy.padded);
+        let args = args![self.z, dy, self.statistics, partials];
+        walk.launch(plan, passes(self.activation, false), "fast_mean_variance_delta", args);
+        (partials, walk.parts)
+    }
+}
+
 impl BatchNorm {
     fn passes(&self) -> Source {
-        kernel!("batchnorm/formulas.cl", "batchnorm/walk.cl", "batchnorm/passes.cl")
-            .activation(self.activation)
-            .flag("POOL", self.pool)
-            .flag("LIFTS_ZERO", self.activation == Activation::Logistic)
-            .flag("RISING", !matches!(self.activation, Activation::Swish | Activation::Mish))
+        passes(self.activation, self.pool)
     }
 
     /// Finishes `moments` in a launch of its own, into [`Saved::statistics`] and the rolling sums.
@@ -152,24 +168,6 @@ impl BatchNorm {
         let traffic = bytes(plan, z) + bytes(plan, y) * (1 + u64::from(self.pool));
         walk.launch(plan, self.passes(), "batchnorm_forward", args.concat()).bytes = traffic;
         Saved { statistics, winners: Some(winners), tilings: tilings.map(Tiling::clone) }
-    }
-
-    /// The backward sums as `f32` `[parts][2][padded channels]`, and the number of parts.
-    /// `winners` is the `z` behind each value of `y`.
-    pub fn backward_sums(
-        &self,
-        plan: &mut Plan,
-        statistics: Slice,
-        winners: Tensor,
-        dy: Tensor,
-        tiling: Option<&Tiling>,
-    ) -> (Slice, usize) {
-        let tiling = tiling.cloned().unwrap_or_else(|| default_tiling(plan, dy));
-        let walk = Walk::new(&plan.target, dy, &tiling).reversed(true);
-        let partials = plan.floats(walk.parts * 2 * dy.padded);
-        let args = args![winners, dy, statistics, partials];
-        walk.launch(plan, self.passes(), "fast_mean_variance_delta", args);
-        (partials, walk.parts)
     }
 
     /// Finishes the backward sums in a launch of its own, into the δ of the scales and biases and
@@ -209,15 +207,24 @@ impl BatchNorm {
         Saved { statistics, tilings: [summing, writing], .. }: &Saved,
         winners: Tensor,
         dy: Tensor,
+        sums: Option<(Slice, usize)>,
     ) {
         let (z, statistics, walk) = (self.z, *statistics, Walk::new(&plan.target, dy, writing));
         let traffic = 2 * bytes(plan, z) + bytes(plan, dy);
         let mut coefficients = plan.floats(2 * z.padded);
-        let whole = walk.whole(if self.pool { 11 } else { 5 }).filter(|_| summing == writing);
+        let whole = walk
+            .whole(if self.pool { 11 } else { 5 })
+            .filter(|_| summing == writing && sums.is_none());
         let (walk, kernel, args) = if let Some(whole) = whole {
             (whole, "batchnorm_backward_whole", args![z, Divisor::new(dy.width), winners, dy])
         } else {
-            let mut sums = self.backward_sums(plan, statistics, winners, dy, Some(summing));
+            let mut sums = sums.unwrap_or_else(|| {
+                Upstream { z: winners, statistics, activation: self.activation }.sums(
+                    plan,
+                    dy,
+                    Some(summing),
+                )
+            });
             if !walk.can_merge(sums.1) {
                 coefficients = self.coefficients(plan, statistics, sums);
                 sums = (coefficients, 0);

@@ -105,7 +105,7 @@ fn plan(
         Pass::Forward { bias, activation, moments } => {
             return forward(plan, &fused, tiling, (bias, activation), moments);
         }
-        Pass::InputGradient { accumulate } => (Direction::InputGradient, accumulate, unused),
+        Pass::InputGradient { accumulate, .. } => (Direction::InputGradient, accumulate, unused),
         Pass::WeightGradient { gradient } => (Direction::WeightGradient, false, gradient),
     };
     let norm = Norm { statistics: unused, activation: Activation::Linear };

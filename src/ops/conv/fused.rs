@@ -66,7 +66,7 @@ impl Display for Problem {
     }
 }
 
-/// Backward sums and the number of their parts, as [`batchnorm::BatchNorm::backward_sums`] gives.
+/// Backward sums and the number of their parts, as [`batchnorm::Upstream::sums`] gives.
 pub type Sums = (Slice, usize);
 
 pub struct Planner {

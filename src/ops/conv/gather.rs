@@ -299,7 +299,7 @@ impl From<&Conv> for Job {
                 let epilogue = Epilogue { bias, activation, moments, accumulate: false };
                 Self::Product { from: x, to: y, epilogue }
             }
-            Pass::InputGradient { accumulate } => Self::Product {
+            Pass::InputGradient { accumulate, .. } => Self::Product {
                 from: y,
                 to: x,
                 epilogue: Epilogue { accumulate, ..Epilogue::NONE },

@@ -87,7 +87,7 @@ fn plan(plan: &mut Plan, conv: &Conv, tiling: &Tiling) -> Option<Moments> {
                 *bias = bias.map(|bias| bias.part(first_filter, padded(bundle.shape.filters)));
                 (bundle.weights, *moments) = (weights, false);
             }
-            Pass::InputGradient { .. } => bundle.weights = weights,
+            Pass::InputGradient { upstream, .. } => (bundle.weights, *upstream) = (weights, None),
             Pass::WeightGradient { gradient } => *gradient = weights,
         }
         plan_dense(plan, &bundle);

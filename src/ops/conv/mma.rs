@@ -131,7 +131,7 @@ fn plan(plan: &mut Plan, conv: &Conv, tiling: &Tiling) -> Option<Moments> {
         Pass::Forward { bias, activation, moments } => {
             (x, y, (y.width, y.height), bias, bias.is_some(), activation, moments)
         }
-        Pass::InputGradient { accumulate } => {
+        Pass::InputGradient { accumulate, .. } => {
             (y, x, phase_size(&shape), None, accumulate, Activation::Linear, false)
         }
         Pass::WeightGradient { gradient } => {

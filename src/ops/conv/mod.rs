@@ -19,7 +19,7 @@ mod winograd;
 use anyhow::Result;
 pub use shape::{ConvShape, Direction, Problem};
 
-use super::batchnorm::Moments;
+use super::batchnorm::{Moments, Upstream};
 use super::{Plan, Slice, Tensor, Tiling, Variant, sum_parts};
 use crate::config::{Activation, Kernels};
 
@@ -40,18 +40,12 @@ pub struct Conv {
 pub enum Pass {
     /// `y = activation(x * weights + bias)`. `bias` holds `f32` values for the padded filters too.
     /// With `moments`, there is no bias or activation, and a variant that can returns [`Moments`].
-    Forward {
-        bias: Option<Slice>,
-        activation: Activation,
-        moments: bool,
-    },
-    InputGradient {
-        accumulate: bool,
-    },
+    Forward { bias: Option<Slice>, activation: Activation, moments: bool },
+    /// With `upstream` nothing is added to, and a variant that can returns that batch norm's
+    /// backward sums in place of moments.
+    InputGradient { accumulate: bool, upstream: Option<Upstream> },
     /// Overwrites all of `gradient` (`f32`, laid out as the weights), or adds if the clock says so.
-    WeightGradient {
-        gradient: Slice,
-    },
+    WeightGradient { gradient: Slice },
 }
 
 pub type Planner = fn(&mut Plan, &Conv, &Tiling) -> Option<Moments>;

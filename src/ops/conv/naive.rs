@@ -23,7 +23,7 @@ fn plan(plan: &mut Plan, conv: &Conv, _: &Tiling) -> Option<Moments> {
             let args = args![x, weights, bias.unwrap_or(weights), bias.is_some(), y, shape];
             (source.activation(activation), "conv_naive_forward", y.pixels() * y.padded, args)
         }
-        Pass::InputGradient { accumulate } => {
+        Pass::InputGradient { accumulate, .. } => {
             let args = args![y, weights, x, accumulate, shape];
             (source, "conv_naive_input_gradient", x.pixels() * x.padded, args)
         }

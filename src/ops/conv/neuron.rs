@@ -41,7 +41,7 @@ fn plan(plan: &mut Plan, conv: &Conv, tiling: &Tiling) -> Option<Moments> {
             let args = args![x, weights, bias.unwrap_or(weights), bias.is_some(), y, shape];
             ("conv_neuron_forward", Grid { groups, items: [tiling["GROUP_SIZE"], 1, 1] }, args)
         }
-        Pass::InputGradient { accumulate } => {
+        Pass::InputGradient { accumulate, .. } => {
             let args = args![y, weights, x, accumulate, shape];
             ("conv_neuron_input_gradient", plan.items(shape.batch * x.padded / 8), args)
         }

@@ -51,9 +51,9 @@ impl Blocks {
 /// The `Blocks` of `blocks.cl`.
 impl From<Blocks> for Arg {
     fn from(blocks: Blocks) -> Self {
-        let ([width, height, batch], [across, down, _]) = (blocks.whole, blocks.counts());
+        let [across, down, _] = blocks.counts();
         let [width_bits, height_bits, _] = blocks.size.map(|size| size.ilog2() as usize);
-        let fields = [width, height, batch, width_bits, height_bits, across, down, blocks.count()];
+        let fields = [width_bits, height_bits, across, down, blocks.count()];
         Self::value(fields.map(|field| field as i32))
     }
 }

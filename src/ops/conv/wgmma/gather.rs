@@ -124,7 +124,7 @@ pub fn tilings(units: usize, shape: &ConvShape, backward: bool) -> Vec<(usize, T
         let tile = match sharing {
             Sharing::Tiles => multiplying + storing,
             // Warpgroups that share only the weights drift apart, and hide each other's stores.
-            Sharing::Halo => multiplying + storing / warpgroups,
+            Sharing::Halo => multiplying + storing / 4,
             Sharing::Turns => multiplying.max((multiplying + storing) / 2),
         };
         let [columns, parts, tiles] = product.share(units, &tiling);
@@ -141,15 +141,15 @@ pub fn tilings(units: usize, shape: &ConvShape, backward: bool) -> Vec<(usize, T
 
 pub fn plan(plan: &mut Plan, conv: &Conv, tiling: &Tiling) -> Option<Moments> {
     let Conv { shape, x, y, weights, pass } = *conv;
-    let (backward, accumulate, bias, activation, moments) = match pass {
-        Pass::Forward { bias, activation, moments } => (false, false, bias, activation, moments),
-        _ => (
-            true,
-            matches!(pass, Pass::InputGradient { accumulate: true }),
-            None,
-            Activation::Linear,
-            false,
-        ),
+    let (backward, accumulate, bias, activation, sums, upstream) = match pass {
+        Pass::Forward { bias, activation, moments } => {
+            (false, false, bias, activation, moments, None)
+        }
+        Pass::InputGradient { accumulate, upstream } => {
+            let activation = upstream.map_or(Activation::Linear, |norm| norm.activation);
+            (true, accumulate, None, activation, upstream.is_some(), upstream)
+        }
+        Pass::WeightGradient { .. } => unreachable!("a weight gradient has a kernel of its own"),
     };
     let (product, halo) = (Product::new(&shape, backward), tiling["HALO"] > 0);
     let (blocks, tile_n, tile_k) =
@@ -176,8 +176,9 @@ pub fn plan(plan: &mut Plan, conv: &Conv, tiling: &Tiling) -> Option<Moments> {
     let maps = Map::write(plan, &maps);
 
     let [columns, parts, _] = product.share(plan.target.info().compute_units, tiling);
+    let kinds = if backward { 2 } else { 3 };
     let moments =
-        moments.then(|| Moments { values: plan.floats(parts * 3 * product.width), parts });
+        sums.then(|| Moments { values: plan.floats(parts * kinds * product.width), parts });
     let extra = moments.map(|moments| moments.values).or(bias).unwrap_or(maps);
     let source = kernel!(
         "ptx/hopper.cl",
@@ -187,11 +188,12 @@ pub fn plan(plan: &mut Plan, conv: &Conv, tiling: &Tiling) -> Option<Moments> {
     )
     .tiling(tiling)
     .flag("BACKWARD", backward)
-    .flag("MOMENTS", moments.is_some())
+    .flag("SUMS", sums)
     .flag("BIAS", bias.is_some())
     .activation(activation);
     let grid = Grid::linear(columns * parts, 128 * tiling["WARPGROUPS"] + 32 * tiling["LOADERS"]);
-    let args = args![maps, from, weights, to, extra, shape, blocks, columns, accumulate];
+    let mut args = args![maps, from, weights, to, extra, shape, blocks, columns, accumulate];
+    args.extend(upstream.map_or(vec![], |norm| args![norm.z, norm.statistics]));
     plan.launch(&with_multiply(source, tile_n, [false, backward]), "conv_wgmma", grid, args)
         .flops = shape.flops();
     moments
