@@ -17,7 +17,7 @@ INLINE void fetch_task(Warp warp, Layer l, __global const stored *x, __global co
     int2 size = cells(l);
     int cell = warp.lane / 2, channel = get_group_id(0) * 16 + warp.lane % 2 * 8;
     int rows = at.z < l.batch && at.x + cell < size.x && channel < l.padded_filters ? size.y - at.y : 0;
-    dy += ((at.z * size.y + at.y) * KEPT * size.x + at.x + cell) * KEPT * dy_stride + channel;
+    dy += (cell_pixel(l, at) + cell * KEPT) * dy_stride + channel;
     UNROLL for (int block = 0; block < ROWS * KEPT * KEPT; block++)
         copy_async16(buffer + BAND_CHUNKS + 32 * block + swizzled(cell, warp.lane % 2, 2),
                      dy + (block / KEPT * KEPT * size.x + block % KEPT) * dy_stride, block / KEPT / KEPT < rows);
@@ -53,9 +53,10 @@ INLINE void through_pool(uint2 dy, const float4 z[4], float4 factor, float4 term
 __kernel GROUP(128, 1) void stem_backward(CONST_TENSOR(x), SLICE(const stored, w), CONST_TENSOR(dy), Layer l,
                                           SLICE(const float, statistics), SLICE(float, partials)) {
     __local uint4 buffers[4 * 2 * TASK_CHUNKS];
+    __local float4 totals[32 * (BIAS_BLOCK + 1)];
     WARP(warp, 128);
 #define FETCH(at, buffer) fetch_task(warp, l, AT(x, 0, 0), AT(dy, 0, 0), dy_stride, at, buffer)
-    FIRST_TASK(warp, l, buffers, TASK_CHUNKS);
+    FIRST_TASK(warp, l, buffers, TASK_CHUNKS, 4);
 
     int first = get_group_id(0) * 16, filter = first + warp.lane / 4, pair = warp.lane % 4 * 2;
     Statistics upper = get_statistics(START(statistics) + filter, l.padded_filters);
@@ -73,8 +74,8 @@ __kernel GROUP(128, 1) void stem_backward(CONST_TENSOR(x), SLICE(const stored, w
     int2 across = across_first(warp);
     EACH_TASK(warp, l) {
         _Pragma("unroll 1") for (int row = 0; row < ROWS; row++) {
-            uint4 windows[WINDOW_ROWS], deltas[KEPT * KEPT];
-            UNROLL for (int i = 0; i < WINDOW_ROWS; i++) windows[i] = load_windows(warp, buffer, 2 * row + i, across, false);
+            uint4 windows[WINDOW], deltas[KEPT * KEPT];
+            UNROLL for (int i = 0; i < WINDOW; i++) windows[i] = load_windows(warp, buffer, 2 * row + i, across, false);
             UNROLL for (int i = 0; i < KEPT * KEPT; i++)
                 deltas[i] = load_matrices(warp, buffer + BAND_CHUNKS + 32 * (row * KEPT * KEPT + i) + swizzled(across.y, across.x, 2), true);
             uint2 g[2][SIDE * SIDE];
@@ -92,7 +93,7 @@ __kernel GROUP(128, 1) void stem_backward(CONST_TENSOR(x), SLICE(const stored, w
                     g[eight][place] = through_activation(eight ? deltas[place].hi : deltas[place].lo, fma(z[place], factor, term));
 #endif
             }
-            UNROLL for (int i = 0; i < WINDOW_ROWS; i++) windows[i] = load_windows(warp, buffer, 2 * row + i, down_first(warp), true);
+            UNROLL for (int i = 0; i < WINDOW; i++) windows[i] = load_windows(warp, buffer, 2 * row + i, down_first(warp), true);
             uint4 any = 0;
             UNROLL for (int place = 0; place < SIDE * SIDE; place++) {
                 uint4 a = (uint4)(g[0][place], g[1][place]);
@@ -111,13 +112,12 @@ __kernel GROUP(128, 1) void stem_backward(CONST_TENSOR(x), SLICE(const stored, w
 #endif
         }
     }
-    __local float4 *totals = (__local float4 *)buffers;
-    ADD_WARPS(warp, sums, BIAS_BLOCK + 1, totals);
+    ADD_WARPS(warp, sums, BIAS_BLOCK + 1, buffers, TASK_CHUNKS, totals);
 
     for (int i = get_local_id(0); i < min(16, l.padded_filters - first) * RECORD; i += 128) {
         int own = i / RECORD, k = i % RECORD;
-        float sum = k == PATCH ? total_at(totals, BIAS_BLOCK, own, 0) : 0.0f;
-        for (int right = 0; right < SIDE && k < PATCH; right++) sum += total_at(totals, DELTA_BLOCK(right, k / 12), own, k % 12 + 4 * right);
+        float sum = k == PATCH ? total_at((__local float *)totals, BIAS_BLOCK, own, 0) : 0.0f;
+        for (int right = 0; right < SIDE && k < PATCH; right++) sum += total_at((__local float *)totals, DELTA_BLOCK(right, k / 12), own, k % 12 + 4 * right);
         START(partials)[((first + own) * get_num_groups(1) + get_group_id(1)) * RECORD + k] = sum;
     }
 }

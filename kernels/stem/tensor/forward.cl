@@ -34,7 +34,7 @@ __kernel GROUP(128, 1) void stem_forward(CONST_TENSOR(x), SLICE(const stored, w)
     __local float2 affines[SLAB];
     WARP(warp, 128);
 #define FETCH(at, buffer) fetch_band(warp, l, AT(x, 0, 0), at, buffer)
-    FIRST_TASK(warp, l, buffers, BAND_CHUNKS);
+    FIRST_TASK(warp, l, buffers, BAND_CHUNKS, 4);
 
     int item = get_local_id(0), first = get_group_id(0) * SLAB;
 #if TRAINING
@@ -80,10 +80,10 @@ __kernel GROUP(128, 1) void stem_forward(CONST_TENSOR(x), SLICE(const stored, w)
     int2 size = cells(l);
     EACH_TASK(warp, l) {
         int rows = at.z < l.batch && channel < l.padded_filters ? size.y - at.y : 0;
-        __global stored *corner = AT(y, ((at.z * size.y + at.y) * KEPT * size.x + at.x + quad) * KEPT, channel);
+        __global stored *corner = AT(y, cell_pixel(l, at) + quad * KEPT, channel);
         UNROLL for (int row = 0; row < ROWS; row++) {
-            uint4 windows[WINDOW_ROWS];
-            UNROLL for (int i = 0; i < WINDOW_ROWS; i++) windows[i] = load_windows(warp, buffer, 2 * row + i, down_first(warp), false);
+            uint4 windows[WINDOW];
+            UNROLL for (int i = 0; i < WINDOW; i++) windows[i] = load_windows(warp, buffer, 2 * row + i, down_first(warp), false);
             float4 out[FILTER_TILES];
             UNROLL for (int place = 0; place < SIDE * SIDE; place++) {
                 int below = place / 2, right = place % 2;

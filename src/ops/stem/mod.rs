@@ -4,20 +4,23 @@
 //! So it is never stored. Batch norm's statistics come from the image alone, and the backward pass
 //! recomputes `z`; `kernels/stem/finish.cl` has the algebra.
 
+mod lanes;
 mod tensor;
 
 use std::fmt::Display;
 
 use anyhow::Result;
+use bytemuck::{Pod, Zeroable};
 
 use super::batchnorm::{self, BatchNorm};
 use super::conv::ConvShape;
-use super::{Plan, Slice, Tensor, Tiling, Variant};
+use super::walk::Divisor;
+use super::{Arg, Plan, Slice, Target, Tensor, Tiling, Variant};
 use crate::args;
 use crate::config::Activation;
 use crate::opencl::{Grid, Source};
 
-/// Mirrors `kernels/stem/record.cl`.
+/// Mirrors `kernels/stem/cells.cl`.
 const RECORD: usize = 40;
 
 /// What a choice of kernel depends on.
@@ -89,7 +92,7 @@ pub struct Planner {
 }
 
 /// In the order that `auto` tries them. They answer to `conv`, by the name of their family.
-pub static VARIANTS: &[Variant<Problem, Planner>] = &[tensor::VARIANT];
+pub static VARIANTS: &[Variant<Problem, Planner>] = &[tensor::VARIANT, lanes::SIMD, lanes::TILED];
 
 /// A first layer whose forward pass is planned.
 #[derive(Debug)]
@@ -98,6 +101,14 @@ pub struct Planned {
     planner: &'static Planner,
     tiling: Tiling,
     saved: Option<Saved>,
+}
+
+/// Mirrored in `cells.cl`.
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+struct Layer {
+    sizes: [u32; 5],
+    tasks: [Divisor; 2],
 }
 
 impl Stem {
@@ -127,6 +138,25 @@ impl Stem {
         let saved = (variant.plan.forward)(plan, &self, y, &tiling);
         Ok(Planned { stem: self, planner: &variant.plan, tiling, saved })
     }
+
+    /// The kernels' `Layer`, and the number of tasks.
+    fn layer(&self, tiling: &Tiling) -> (Arg, usize) {
+        let (Tensor { batch, height, width, .. }, shape) = (self.x, self.shape);
+        let tasks = [width.div_ceil(2 * tiling["COLUMNS"]), height.div_ceil(2 * tiling["ROWS"])];
+        let sizes = [batch, height, width, shape.filters, shape.padded_filters()].map(|n| n as u32);
+        (Arg::value(Layer { sizes, tasks: tasks.map(Divisor::new) }), batch * tasks[0] * tasks[1])
+    }
+
+    /// Adds the defines of the files that all variants share.
+    fn specialise(&self, target: &Target, source: Source, tiling: &Tiling) -> Source {
+        (source.tiling(tiling).activation(self.activation))
+            .define("WIDTH", 1)
+            .define("STRIDE", self.shape.stride)
+            .define("FINISH_ITEMS", target.team_size())
+            .flag("POOL", self.pool)
+            .flag("TRAINING", self.problem().training)
+            .flag("MONOTONIC", !matches!(self.activation, Activation::Mish | Activation::Swish))
+    }
 }
 
 impl Planned {
@@ -143,8 +173,14 @@ impl Planned {
         let args = args![self.stem.weights, values, parts, sums.values, sums.parts, gradient];
         let coefficients = plan.floats(2 * dy.padded);
         let args = [args, norm.backward_arrays(statistics, coefficients)].concat();
-        plan.launch(&source, "stem_finish", Grid::linear(dy.padded, 256), args);
+        plan.launch(&source, "stem_finish", Grid::linear(dy.padded, plan.target.team_size()), args);
     }
+}
+
+/// About `per_unit` groups on each compute unit, in at most `most` parts.
+fn grid(plan: &Plan, most: usize, slabs: usize, items: usize, per_unit: usize) -> Grid {
+    let parts = (per_unit * plan.target.info().compute_units / slabs).clamp(1, most);
+    Grid { groups: [slabs, parts, 1], items: [items, 1, 1] }
 }
 
 /// Whether a layer has the shape that every variant needs: whole cells of 2x2 input pixels.

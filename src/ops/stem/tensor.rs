@@ -1,13 +1,9 @@
-//! The first layer on `mma.sync`; `kernels/stem/tensor/cells.cl` describes the method.
-
-use bytemuck::{Pod, Zeroable};
+//! The first layer on `mma.sync`; `kernels/stem/tensor/band.cl` describes the method.
 
 use super::{Planner, Problem, Records, Saved, Shift, Stem, is_stem};
-use crate::config::Activation;
 use crate::opencl::{Grid, Source};
 use crate::ops::conv::mma;
-use crate::ops::walk::Divisor;
-use crate::ops::{Arg, Plan, Slice, Target, Tensor, Tiling, Variant};
+use crate::ops::{Plan, Slice, Target, Tensor, Tiling, Variant};
 use crate::{args, kernel};
 
 pub const VARIANT: Variant<Problem, Planner> = Variant {
@@ -25,32 +21,15 @@ fn tilings(target: &Target, problem: &Problem) -> Vec<Tiling> {
     let rows = if problem.training && !problem.pool && problem.shape.stride == 1 { 2 } else { 4 };
     let backward = (mma::shared_memory(target) / (48 << 10)).clamp(1, 3);
     let tiling = |[rows, forward, backward]: [usize; 3]| {
-        [("ROWS", rows), ("forward", forward), ("backward", backward)].into()
+        [("COLUMNS", 16), ("ROWS", rows), ("forward", forward), ("backward", backward)].into()
     };
     let sizes = [[rows, 3, backward], [rows, 4, 4], [rows, 12, 2], [rows / 2, 4, backward]];
     if is_stem(problem) { sizes.map(tiling).into() } else { Vec::new() }
 }
 
-/// Mirrored in `cells.cl`.
-#[repr(C)]
-#[derive(Clone, Copy, Pod, Zeroable)]
-struct Layer {
-    sizes: [u32; 5],
-    tasks: [Divisor; 2],
-}
-
-/// The kernels' `Layer`, and the number of tasks.
-fn layer(stem: &Stem, tiling: &Tiling) -> (Arg, usize) {
-    let (Tensor { batch, height, width, .. }, shape) = (stem.x, stem.shape);
-    let (strips, bands) = (width.div_ceil(32), height.div_ceil(2 * tiling["ROWS"]));
-    let sizes = [batch, height, width, shape.filters, shape.padded_filters()].map(|n| n as u32);
-    (Arg::value(Layer { sizes, tasks: [strips, bands].map(Divisor::new) }), batch * bands * strips)
-}
-
 /// About `per_unit` groups of `warps` on each compute unit, or fewer if there are few tasks.
 fn grid(plan: &Plan, tasks: usize, slabs: usize, warps: usize, per_unit: usize) -> Grid {
-    let parts = (per_unit * plan.target.info().compute_units / slabs).max(1);
-    Grid { groups: [slabs, parts.min(tasks.div_ceil(warps)), 1], items: [32 * warps, 1, 1] }
+    super::grid(plan, tasks.div_ceil(warps), slabs, 32 * warps, per_unit)
 }
 
 fn filter_tiles(stem: &Stem) -> usize {
@@ -63,15 +42,15 @@ fn gram_warps(target: &Target) -> usize {
 }
 
 fn program(plan: &Plan, stem: &Stem, tiling: &Tiling) -> Source {
-    let training = stem.problem().training;
-    let source = match training {
+    let source = match stem.problem().training {
         true => kernel!(
             "ptx/warp.cl",
             "walk.cl",
             "batchnorm/formulas.cl",
-            "stem/record.cl",
+            "stem/cells.cl",
+            "stem/project.cl",
             "stem/finish.cl",
-            "stem/tensor/cells.cl",
+            "stem/tensor/band.cl",
             "stem/tensor/gram.cl",
             "stem/tensor/forward.cl",
             "stem/tensor/backward.cl"
@@ -80,23 +59,18 @@ fn program(plan: &Plan, stem: &Stem, tiling: &Tiling) -> Source {
             "ptx/warp.cl",
             "walk.cl",
             "batchnorm/formulas.cl",
-            "stem/record.cl",
-            "stem/tensor/cells.cl",
+            "stem/cells.cl",
+            "stem/tensor/band.cl",
             "stem/tensor/forward.cl"
         ),
     };
-    (source.tiling(tiling).activation(stem.activation))
-        .define("WIDTH", 1)
-        .define("STRIDE", stem.shape.stride)
+    (stem.specialise(&plan.target, source, tiling))
         .define("FILTER_TILES", filter_tiles(stem))
         .define("GRAM_WARPS", gram_warps(&plan.target))
-        .flag("POOL", stem.pool)
-        .flag("TRAINING", training)
-        .flag("MONOTONIC", !matches!(stem.activation, Activation::Mish | Activation::Swish))
 }
 
 fn forward(plan: &mut Plan, stem: &Stem, y: Tensor, tiling: &Tiling) -> Option<Saved> {
-    let (Stem { x, weights, .. }, (layer, tasks)) = (*stem, layer(stem, tiling));
+    let (Stem { x, weights, .. }, (layer, tasks)) = (*stem, stem.layer(tiling));
     let source = program(plan, stem, tiling);
     let (rest, saved) = match stem.shift {
         Shift::Bias(bias) => (args![bias], None),
@@ -125,7 +99,7 @@ fn backward(
     dy: Tensor,
     tiling: &Tiling,
 ) -> (Records, Source) {
-    let (source, (layer, tasks)) = (program(plan, stem, tiling), layer(stem, tiling));
+    let (source, (layer, tasks)) = (program(plan, stem, tiling), stem.layer(tiling));
     let grid = grid(plan, tasks, dy.padded.div_ceil(16), 4, tiling["backward"]);
     let sums = Records::new(plan, dy.padded, grid.groups[1]);
     let args = args![stem.x, stem.weights, dy, layer, statistics, sums.values];

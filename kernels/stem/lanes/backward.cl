@@ -1,0 +1,62 @@
+// stem_backward: Σ g p and Σ g for each filter, where p is a patch and g the δ of the activation's
+// input, which it recomputes.
+//
+// Reads    x, w, dy, statistics
+// Writes   partials[filters][parts][RECORD] of Σ g p and then Σ g
+// Launch   see cells.cl
+// Order    fixed
+
+// Gives `g[0]`, the δ of the pooled value, to the first largest of the four outputs.
+INLINE void through_pool(const lanes v[4], lanes g[4]) {
+    lanes key[4], zero = 0.0f;
+    EACH(i, 4) key[i] = pool_key(v[i]);
+    lanes top = key[1] > key[0] ? v[1] : v[0], bottom = key[3] > key[2] ? v[3] : v[2];
+    lanes top_key = larger(key[0], key[1]), bottom_key = larger(key[2], key[3]);
+    lanes won = bottom_key > top_key ? bottom : top, all = g[0] * SLOPE(won);
+    lanes upper = bottom_key > top_key ? zero : all, lower = bottom_key > top_key ? all : zero;
+    g[0] = key[1] > key[0] ? zero : upper, g[1] = key[1] > key[0] ? upper : zero;
+    g[2] = key[3] > key[2] ? zero : lower, g[3] = key[3] > key[2] ? lower : zero;
+}
+
+__kernel GROUP(ITEMS, 1) void stem_backward(CONST_TENSOR(x), SLICE(const float, w), CONST_TENSOR(dy), Layer l,
+                                            SLICE(const float, statistics), SLICE(float, partials)) {
+    __local float4 tile[LINES * LINE];
+    __local lanes totals[RECORD][FILTER_ITEMS];
+    int item = get_local_id(0), sharer = item / FILTER_ITEMS;
+    for (int i = item; i < RECORD * FILTER_ITEMS; i += ITEMS) totals[i / FILTER_ITEMS][i % FILTER_ITEMS] = 0.0f;
+    Filters f;
+    load_filters(&f, l, START(w), START(statistics));
+    lanes sums[9][CHANNELS], sum = 0.0f;
+    EACH(tap, 9) EACH(c, CHANNELS) sums[tap][c] = 0.0f;
+
+    for (int task = get_group_id(1); task < task_count(l); task += get_num_groups(1)) {
+        int3 at = fetch_tile(l, AT(x, 0, 0), task, tile);
+        EACH_CELL(cell, l, at, sharer, ITEMS / FILTER_ITEMS) {
+            __local const float4 *window = tile + window_place(cell);
+            lanes v[SIDE * SIDE], g[SIDE * SIDE];
+            EACH(place, KEPT * KEPT)
+                g[place] = load_within(AT(dy, pixel_of(l, at, cell) + pixel_step(l, place), f.room > 0 ? f.first : 0), f.room);
+            convolve(&f, window, v);
+#if POOL
+            through_pool(v, g);
+#else
+            EACH(place, SIDE * SIDE) g[place] *= SLOPE(v[place]);
+#endif
+            EACH(place, SIDE * SIDE) sum += g[place];
+            EACH(tap, 9) EACH(c, CHANNELS) EACH(place, SIDE * SIDE) sums[tap][c] += g[place] * tapped(window, place, tap, c);
+        }
+    }
+
+#pragma unroll 1
+    for (int turn = 0; turn < ITEMS / FILTER_ITEMS; turn++) {
+        if (turn == sharer) {
+            EACH(tap, 9) EACH(c, CHANNELS) totals[4 * tap + c][item % FILTER_ITEMS] += sums[tap][c];
+            totals[PATCH][item % FILTER_ITEMS] += sum;
+        }
+        barrier(CLK_LOCAL_MEM_FENCE);
+    }
+    int first = get_group_id(0) * SLAB;
+    for (int i = item; i < min(SLAB, l.padded_filters - first) * RECORD; i += ITEMS)
+        START(partials)[((first + i / RECORD) * get_num_groups(1) + get_group_id(1)) * RECORD + i % RECORD] =
+            ((__local float *)totals[i % RECORD])[i / RECORD];
+}

@@ -1,0 +1,116 @@
+//! The first layer in plain `f32`; `kernels/stem/lanes/tile.cl` describes the method.
+
+use super::{Planner, Problem, Records, Saved, Shift, Stem, grid, is_stem};
+use crate::opencl::{Grid, Source};
+use crate::ops::{Plan, Slice, Target, Tensor, Tiling, Variant};
+use crate::{args, kernel};
+
+pub const SIMD: Variant<Problem, Planner> = Variant {
+    name: "simd/stem",
+    summary: "the first layer in a CPU's vectors, without storing the convolution's output",
+    runs_on: |target| if target.is_cpu() { needs_f32(target) } else { Err("needs a CPU") },
+    tilings: |target, problem| {
+        let lanes = target.info().vector_width.clamp(8, 16).min(problem.shape.padded_filters());
+        tilings(problem, &[[1, 32, 4, lanes, lanes, 16]])
+    },
+    preferred: |_, _| true,
+    plan: Planner { forward, backward },
+};
+
+pub const TILED: Variant<Problem, Planner> = Variant {
+    name: "tiled/stem",
+    summary: "the first layer from tiles in local memory, without storing the convolution's output",
+    runs_on: |target| match target.group_size() >= 64 && target.info().local_bytes >= 32 << 10 {
+        true => needs_f32(target),
+        false => Err("needs groups of 64 and 32 KiB of local memory"),
+    },
+    tilings: |target, problem| {
+        let items = target.group_size().min(128);
+        let sizes = [[8, 4, 2, 6], [8, 4, 2, 3], [8, 2, 2, 12], [8, 2, 1, 12], [4, 4, 2, 6]];
+        let sizes = sizes.map(|[rows, wide, narrow, groups]| [items, 16, rows, wide, narrow, groups]);
+        tilings(problem, &sizes)
+    },
+    preferred: |_, _| true,
+    plan: Planner { forward, backward },
+};
+
+/// `forward` and `backward` are an item's filters in those passes, and `groups` is for each
+/// compute unit.
+const NAMES: [&str; 6] = ["ITEMS", "COLUMNS", "ROWS", "forward", "backward", "groups"];
+
+fn needs_f32(target: &Target) -> Result<(), &'static str> {
+    if target.is_bf16() { Err("needs precision = \"f32\"") } else { Ok(()) }
+}
+
+fn tilings(problem: &Problem, sizes: &[[usize; 6]]) -> Vec<Tiling> {
+    let named = |sizes: &[usize; 6]| std::array::from_fn::<_, 6, _>(|i| (NAMES[i], sizes[i])).into();
+    sizes.iter().filter(|_| is_stem(problem)).map(named).collect()
+}
+
+/// The program and the launch size for a pass in which an item has `lanes` filters.
+fn program(plan: &Plan, stem: &Stem, tiling: &Tiling, lanes: usize) -> (Source, Grid) {
+    let source = match stem.problem().training {
+        true => kernel!(
+            "walk.cl",
+            "conv/lanes.cl",
+            "batchnorm/formulas.cl",
+            "stem/cells.cl",
+            "stem/project.cl",
+            "stem/finish.cl",
+            "stem/lanes/tile.cl",
+            "stem/lanes/gram.cl",
+            "stem/lanes/forward.cl",
+            "stem/lanes/backward.cl"
+        ),
+        false => kernel!(
+            "walk.cl",
+            "conv/lanes.cl",
+            "stem/cells.cl",
+            "stem/lanes/tile.cl",
+            "stem/lanes/forward.cl"
+        ),
+    };
+    let (items, filters) = (tiling["ITEMS"], stem.shape.padded_filters());
+    let slab = filters.next_power_of_two().min(32).min(items * lanes);
+    let source = (stem.specialise(&plan.target, source, tiling))
+        .define("CHANNELS", stem.x.channels)
+        .define("LANES", lanes)
+        .define("SLAB", slab);
+    (source, grid(plan, stem.layer(tiling).1, filters.div_ceil(slab), items, tiling["groups"]))
+}
+
+fn forward(plan: &mut Plan, stem: &Stem, y: Tensor, tiling: &Tiling) -> Option<Saved> {
+    let (Stem { x, weights, .. }, (layer, tasks)) = (*stem, stem.layer(tiling));
+    let (source, whole) = program(plan, stem, tiling, tiling["forward"]);
+    let (shift, saved) = match stem.shift {
+        Shift::Bias(bias) => (bias, None),
+        Shift::Norm(norm) => {
+            // Projecting a part's sums costs as much as a few tasks.
+            let grid = grid(plan, tasks.div_ceil(4), 1, tiling["ITEMS"], tiling["groups"].min(4));
+            let projections = Records::new(plan, y.padded + 1, grid.groups[1]);
+            let (Records { values, parts }, statistics) = (projections, plan.floats(4 * y.padded));
+            plan.launch(&source, "stem_gram", grid, args![x, weights, layer.clone(), values]);
+            let args = [args![weights, values, parts], norm.forward_arrays(statistics)].concat();
+            let grid = Grid::linear(y.padded, plan.target.team_size());
+            plan.launch(&source, "stem_statistics", grid, args);
+            (statistics, Some(Saved { statistics, projections }))
+        }
+    };
+    let args = args![x, weights, y, layer, shift];
+    plan.launch(&source, "stem_forward", whole, args).flops = stem.shape.flops();
+    saved
+}
+
+fn backward(
+    plan: &mut Plan,
+    stem: &Stem,
+    statistics: Slice,
+    dy: Tensor,
+    tiling: &Tiling,
+) -> (Records, Source) {
+    let (source, grid) = program(plan, stem, tiling, tiling["backward"]);
+    let sums = Records::new(plan, dy.padded, grid.groups[1]);
+    let args = args![stem.x, stem.weights, dy, stem.layer(tiling).0, statistics, sums.values];
+    plan.launch(&source, "stem_backward", grid, args).flops = stem.shape.flops();
+    (sums, source)
+}
