@@ -6,7 +6,7 @@
 __kernel void activation_forward(CONST_TENSOR(z), TENSOR(y), int channels, Walk walk) {
     WALK(at, walk) {
         float8 input = load8(AT(z, at.pixel, at.channel)), output = ACTIVATE(input);
-        store8(AT(y, at.pixel, at.channel), select((float8)0.0f, output, at.channel + LANES < channels));
+        store8(AT(y, at.pixel, at.channel), select((float8)0.0f, output, at.channel + ZERO_TO_SEVEN < channels));
     }
 }
 

@@ -10,7 +10,7 @@ __kernel void copy_channels(CONST_TENSOR(from), TENSOR(to), int first, int end, 
         if (aligned && at.channel + 8 <= end) {
             put8(target, load8(AT(from, at.pixel, at.channel + shift)), accumulate);
         } else {
-            int8 channel = at.channel + LANES, changes = channel >= first & channel < zeros_end;
+            int8 channel = at.channel + ZERO_TO_SEVEN, changes = channel >= first & channel < zeros_end;
             float values[8];
 #pragma unroll
             for (int lane = 0; lane < 8; lane++) {

@@ -18,7 +18,7 @@ __kernel void dropout(CONST_TENSOR(x), CONST_TENSOR(term), uint has_term, TENSOR
         float8 value = load8(AT(x, at.pixel, at.channel)), sum = 0.0f;
         if (has_term) sum = load8(AT(term, at.pixel, at.channel));
         uint place = (at.row * walk.width.value + at.column) * walk.vectors.value * 8 + at.channel;
-        uint8 draw = absorb(key, clock.first_sample + at.image) ^ (place + as_uint8(LANES)) * 0x9e3779b9u;
+        uint8 draw = absorb(key, clock.first_sample + at.image) ^ (place + as_uint8(ZERO_TO_SEVEN)) * 0x9e3779b9u;
         SCRAMBLE(draw);
         store8(AT(y, at.pixel, at.channel), select(sum + scale * value, sum, draw < threshold));
     }

@@ -12,6 +12,6 @@ __kernel void shortcut(CONST_TENSOR(x), uint has_x, CONST_TENSOR(from), TENSOR(y
         float8 own = 0.0f, other = 0.0f;
         if (has_x) own = load8(AT(x, at.pixel, at.channel));
         if (meets) other = load8(AT(from, pixel_at(source, at.image, row * step, column * step), at.channel));
-        store8(AT(y, at.pixel, at.channel), select(own, own + other, at.channel + LANES < channels));
+        store8(AT(y, at.pixel, at.channel), select(own, own + other, at.channel + ZERO_TO_SEVEN < channels));
     }
 }

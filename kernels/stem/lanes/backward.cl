@@ -18,6 +18,13 @@ INLINE void through_pool(const lanes v[4], lanes g[4]) {
     g[2] = key[3] > key[2] ? zero : lower, g[3] = key[3] > key[2] ? lower : zero;
 }
 
+// Moves an item's sums into the group's totals.
+INLINE void hand_over(lanes sums[9][CHANNELS], lanes *sum, __local lanes totals[RECORD][FILTER_ITEMS]) {
+    int own = get_local_id(0) % FILTER_ITEMS;
+    EACH(tap, 9) EACH(c, CHANNELS) totals[4 * tap + c][own] += sums[tap][c], sums[tap][c] = 0.0f;
+    totals[PATCH][own] += *sum, *sum = 0.0f;
+}
+
 __kernel GROUP(ITEMS, 1) void stem_backward(CONST_TENSOR(x), SLICE(const float, w), CONST_TENSOR(dy), Layer l,
                                             SLICE(const float, statistics), SLICE(float, partials)) {
     __local float4 tile[LINES * LINE];
@@ -45,14 +52,13 @@ __kernel GROUP(ITEMS, 1) void stem_backward(CONST_TENSOR(x), SLICE(const float, 
             EACH(place, SIDE * SIDE) sum += g[place];
             EACH(tap, 9) EACH(c, CHANNELS) EACH(place, SIDE * SIDE) sums[tap][c] += g[place] * tapped(window, place, tap, c);
         }
+        // A CPU has few parts, so it sums each task apart to keep the chains short.
+        if (ITEMS == 1) hand_over(sums, &sum, totals);
     }
 
 #pragma unroll 1
     for (int turn = 0; turn < ITEMS / FILTER_ITEMS; turn++) {
-        if (turn == sharer) {
-            EACH(tap, 9) EACH(c, CHANNELS) totals[4 * tap + c][item % FILTER_ITEMS] += sums[tap][c];
-            totals[PATCH][item % FILTER_ITEMS] += sum;
-        }
+        if (turn == sharer) hand_over(sums, &sum, totals);
         barrier(CLK_LOCAL_MEM_FENCE);
     }
     int first = get_group_id(0) * SLAB;

@@ -2,7 +2,7 @@
 
 mod depthwise;
 pub mod fused;
-mod gather;
+pub(super) mod gather;
 mod grouped;
 pub(super) mod mma;
 mod naive;

@@ -2,6 +2,7 @@
 
 use super::{Planner, Problem, Records, Saved, Shift, Stem, grid, is_stem};
 use crate::opencl::{Grid, Source};
+use crate::ops::conv::gather::needs_f32;
 use crate::ops::{Plan, Slice, Target, Tensor, Tiling, Variant};
 use crate::{args, kernel};
 
@@ -37,10 +38,6 @@ pub const TILED: Variant<Problem, Planner> = Variant {
 /// `forward` and `backward` are an item's filters in those passes, and `groups` is for each
 /// compute unit.
 const NAMES: [&str; 6] = ["ITEMS", "COLUMNS", "ROWS", "forward", "backward", "groups"];
-
-fn needs_f32(target: &Target) -> Result<(), &'static str> {
-    if target.is_bf16() { Err("needs precision = \"f32\"") } else { Ok(()) }
-}
 
 fn tilings(problem: &Problem, sizes: &[[usize; 6]]) -> Vec<Tiling> {
     let named = |sizes: &[usize; 6]| std::array::from_fn::<_, 6, _>(|i| (NAMES[i], sizes[i])).into();
