@@ -14,6 +14,16 @@ typedef float16 __attribute__((aligned(32))) lanes_in_memory;
 typedef lanes lanes_in_memory;
 #endif
 
+// OpenCL's own `prefetch` does nothing on some CPU runtimes.
+#ifndef __has_builtin
+#define __has_builtin(name) 0
+#endif
+#if IS_CPU && __has_builtin(__builtin_prefetch)
+#define PREFETCH(p) __builtin_prefetch((const void *)(size_t)(p), 0, 2)
+#else
+#define PREFETCH(p) prefetch(p, 1)
+#endif
+
 INLINE lanes load_lanes(__global const float *p) { return *(__global const lanes_in_memory *)p; }
 INLINE void store_lanes(__global float *p, lanes v) { *(__global lanes_in_memory *)p = v; }
 

@@ -8,13 +8,6 @@
 #define UNROLL _Pragma("unroll")
 #define ROLLED _Pragma("nounroll")
 
-// OpenCL's own `prefetch` does nothing on some CPU runtimes.
-#if __has_builtin(__builtin_prefetch)
-#define PREFETCH(p) __builtin_prefetch((const void *)(size_t)(p), 0, 2)
-#else
-#define PREFETCH(p) prefetch(p, 1)
-#endif
-
 // Calls `function` with the vectors that `columns` need as a constant, so that it can unroll.
 #define BY_VECTORS(columns, function, ...)                 \
     if ((columns) > 2 * LANES) function(3, __VA_ARGS__);   \

@@ -6,7 +6,7 @@
 //
 // Defines  STRIDE, POOL, COLUMNS, ROWS, ACTIVATION
 //          MONOTONIC  1 if the activation never falls
-// Launch   groups: slabs of filters, then parts, which take turns at the tasks
+// Launch   groups: slabs of filters, then parts, which share the tasks
 
 #define SIDE (3 - STRIDE)      // outputs along a cell's side, before the pool
 #define KEPT (POOL ? 1 : SIDE) // and after it

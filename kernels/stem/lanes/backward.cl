@@ -36,9 +36,11 @@ __kernel GROUP(ITEMS, 1) void stem_backward(CONST_TENSOR(x), SLICE(const float, 
     lanes sums[9][CHANNELS], sum = 0.0f;
     EACH(tap, 9) EACH(c, CHANNELS) sums[tap][c] = 0.0f;
 
-    for (int task = get_group_id(1); task < task_count(l); task += get_num_groups(1)) {
-        int3 at = fetch_tile(l, AT(x, 0, 0), task, tile);
+    EACH_TASK(task, l) {
+        int3 at = fetch_tile(l, AT(x, 0, 0), task, tile), next = task_place(l, task + 1);
         EACH_CELL(cell, l, at, sharer, ITEMS / FILTER_ITEMS) {
+            prefetch_image(l, AT(x, 0, 0), next, cell);
+            prefetch_output(l, AT(dy, 0, f.first), dy_stride, next, cell);
             __local const float4 *window = tile + window_place(cell);
             lanes v[SIDE * SIDE], g[SIDE * SIDE];
             EACH(place, KEPT * KEPT)

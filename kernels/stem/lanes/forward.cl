@@ -4,15 +4,15 @@
 // Writes   y
 // Launch   see cells.cl
 
-INLINE lanes larger(lanes a, lanes b) { return b > a ? b : a; }
-
 __kernel GROUP(ITEMS, 1) void stem_forward(CONST_TENSOR(x), SLICE(const float, w), TENSOR(y), Layer l, SLICE(const float, shift)) {
     __local float4 tile[LINES * LINE];
     Filters f;
     load_filters(&f, l, START(w), START(shift));
-    for (int task = get_group_id(1); task < task_count(l); task += get_num_groups(1)) {
-        int3 at = fetch_tile(l, AT(x, 0, 0), task, tile);
+    EACH_TASK(task, l) {
+        int3 at = fetch_tile(l, AT(x, 0, 0), task, tile), next = task_place(l, task + 1);
         EACH_CELL(cell, l, at, get_local_id(0) / FILTER_ITEMS, ITEMS / FILTER_ITEMS) {
+            prefetch_image(l, AT(x, 0, 0), next, cell);
+            prefetch_output(l, AT(y, 0, f.first), y_stride, next, cell);
             lanes v[SIDE * SIDE];
             convolve(&f, tile + window_place(cell), v);
 #if POOL

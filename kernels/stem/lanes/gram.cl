@@ -39,8 +39,8 @@ __kernel GROUP(ITEMS, 1) void stem_gram(CONST_TENSOR(x), SLICE(const float, w), 
     float16 sums[OWN_JOBS][JOB_SUMS];
     for (int own = 0; own < OWN_JOBS; own++) EACH(i, JOB_SUMS) sums[own][i] = 0.0f;
 
-    for (int task = get_group_id(1); task < task_count(l); task += get_num_groups(1)) {
-        int3 at = fetch_tile(l, AT(x, 0, 0), task, tile);
+    EACH_TASK(task, l) {
+        int3 at = fetch_tile(l, AT(x, 0, 0), task, tile), next = task_place(l, task + 1);
         for (int own = 0; own < OWN_JOBS; own++) {
             int job = item % JOBS + own, pair = job % ROW_PAIRS;
             int row = pair == ROW_PAIRS - 1 ? WINDOW - 1 : pair / 3, other = pair == ROW_PAIRS - 1 ? row : row + pair % 3;
@@ -48,6 +48,7 @@ __kernel GROUP(ITEMS, 1) void stem_gram(CONST_TENSOR(x), SLICE(const float, w), 
             float16 run[JOB_SUMS];
             EACH(i, JOB_SUMS) run[i] = ITEMS == 1 ? (float16)(0.0f) : sums[own][i];
             EACH_CELL(cell, l, at, sharer, JOB_SHARERS) {
+                if (own == 0) prefetch_image(l, AT(x, 0, 0), next, cell);
                 __local const float4 *left = tile + window_place(cell) + row * LINE + job / ROW_PAIRS * JOB_PIXELS;
                 __local const float4 *right = tile + window_place(cell) + other * LINE;
                 float16 values = IS_CPU ? vload16(0, (__local const float *)right) : (float16)(right[0], right[1], right[2], right[3]);

@@ -41,15 +41,33 @@ INLINE int3 fetch_tile(Layer l, __global const float *x, int task, __local float
     return at;
 }
 
+// Heads a loop over the group's tasks. They are consecutive, so that neighbours share cached pixels.
+#define EACH_TASK(task, l)                                                                      \
+    for (int task = (ulong)task_count(l) * get_group_id(1) / get_num_groups(1),                 \
+             end = (ulong)task_count(l) * (get_group_id(1) + 1) / get_num_groups(1); task < end; task++)
+
 // Heads a loop over this item's share of the cells that a task has inside the image.
 #define EACH_CELL(cell, l, at, sharer, sharers)                                 \
     _Pragma("unroll 1") for (uint cell = sharer; cell < COLUMNS * ROWS; cell += sharers) \
         if (at.x + cell % COLUMNS < cells(l).x && at.y + cell / COLUMNS < cells(l).y)
 
 INLINE int window_place(uint cell) { return cell / COLUMNS * 2 * LINE + cell % COLUMNS * 2; }
-INLINE int pixel_of(Layer l, int3 at, uint cell) { return cell_pixel(l, at + (int3)(cell % COLUMNS, cell / COLUMNS, 0)); }
+INLINE int pixel_of(Layer l, int3 at, uint cell) {
+    return cell_pixel(l, at) + (cell / COLUMNS * KEPT * cells(l).x + cell % COLUMNS) * KEPT;
+}
 // From there to a later output of the same cell.
 INLINE int pixel_step(Layer l, int place) { return place / 2 * KEPT * cells(l).x + place % 2; }
+
+// A CPU does not overlap one task's copy with another's arithmetic, unless told what comes `next`.
+// These ask for a cell's share of the image, and of y or its δ.
+INLINE void prefetch_image(Layer l, __global const float *x, int3 next, uint cell) {
+    int row = 2 * (next.y + cell / COLUMNS) + 1 + cell % 2;
+    if (ITEMS == 1) PREFETCH(x + 4 * ((next.z * l.height + row) * l.width + 2 * (next.x + cell % COLUMNS)));
+}
+
+INLINE void prefetch_output(Layer l, __global const float *y, uint stride, int3 next, uint cell) {
+    EACH(place, ITEMS == 1 ? KEPT * KEPT : 0) PREFETCH(y + (pixel_of(l, next, cell) + pixel_step(l, place)) * stride);
+}
 
 // A GPU loads whole pixels, and a CPU broadcasts single values from memory.
 INLINE float channel_of(__local const float4 *pixel, int channel) {
@@ -100,3 +118,4 @@ INLINE void convolve(const Filters *f, __local const float4 *window, lanes input
 
 // What a pool compares.
 INLINE lanes pool_key(lanes input) { return MONOTONIC ? input : ACTIVATE(input); }
+INLINE lanes larger(lanes a, lanes b) { return b > a ? b : a; }

@@ -37,8 +37,8 @@ INLINE uint2 beats(float4 first, float4 second) {
     return (uint2)(sign_masks(lead.lo), sign_masks(lead.hi));
 }
 
-// Gives the δ of the pooled value to the first largest of the four outputs.
-INLINE void through_pool(uint2 dy, const float4 z[4], float4 factor, float4 term, uint2 g[4]) {
+// Gives the δ of the pooled value to the first largest of the four outputs, and returns their sum.
+INLINE uint2 through_pool(uint2 dy, const float4 z[4], float4 factor, float4 term, uint2 g[4]) {
     float4 input[4], key[4];
     UNROLL for (int i = 0; i < 4; i++) input[i] = fma(z[i], factor, term), key[i] = EARLY_POOL ? z[i] : ACTIVATE(input[i]);
     float4 top = fmax(key[0], key[1]), bottom = fmax(key[2], key[3]);
@@ -48,6 +48,7 @@ INLINE void through_pool(uint2 dy, const float4 z[4], float4 factor, float4 term
     uint2 second = beats(key[0], key[1]), fourth = beats(key[2], key[3]);
     g[0] = all & ~lower & ~second, g[1] = all & ~lower & second;
     g[2] = all & lower & ~fourth, g[3] = all & lower & fourth;
+    return all;
 }
 
 __kernel GROUP(128, 1) void stem_backward(CONST_TENSOR(x), SLICE(const stored, w), CONST_TENSOR(dy), Layer l,
@@ -78,7 +79,7 @@ __kernel GROUP(128, 1) void stem_backward(CONST_TENSOR(x), SLICE(const stored, w
             UNROLL for (int i = 0; i < WINDOW; i++) windows[i] = load_windows(warp, buffer, 2 * row + i, across, false);
             UNROLL for (int i = 0; i < KEPT * KEPT; i++)
                 deltas[i] = load_matrices(warp, buffer + BAND_CHUNKS + 32 * (row * KEPT * KEPT + i) + swizzled(across.y, across.x, 2), true);
-            uint2 g[2][SIDE * SIDE];
+            uint2 g[2][SIDE * SIDE], pooled[2];
             UNROLL for (int eight = 0; eight < 2; eight++) {
                 float4 z[SIDE * SIDE];
                 UNROLL for (int place = 0; place < SIDE * SIDE; place++) z[place] = 0.0f;
@@ -87,14 +88,13 @@ __kernel GROUP(128, 1) void stem_backward(CONST_TENSOR(x), SLICE(const stored, w
                     z[place] = mma(warp, weights[place % 2][i], eight ? window.hi : window.lo, z[place]);
                 }
 #if POOL
-                through_pool(eight ? deltas[0].hi : deltas[0].lo, z, factor, term, g[eight]);
+                pooled[eight] = through_pool(eight ? deltas[0].hi : deltas[0].lo, z, factor, term, g[eight]);
 #else
                 UNROLL for (int place = 0; place < SIDE * SIDE; place++)
                     g[eight][place] = through_activation(eight ? deltas[place].hi : deltas[place].lo, fma(z[place], factor, term));
 #endif
             }
             UNROLL for (int i = 0; i < WINDOW; i++) windows[i] = load_windows(warp, buffer, 2 * row + i, down_first(warp), true);
-            uint4 any = 0;
             UNROLL for (int place = 0; place < SIDE * SIDE; place++) {
                 uint4 a = (uint4)(g[0][place], g[1][place]);
                 UNROLL for (int i = 0; i < 6; i++) {
@@ -102,13 +102,12 @@ __kernel GROUP(128, 1) void stem_backward(CONST_TENSOR(x), SLICE(const stored, w
                     int block = DELTA_BLOCK(place % 2, 0) + i;
                     sums[block] = mma(warp, a, i % 2 ? window.hi : window.lo, sums[block]);
                 }
-                any |= a;
 #if !POOL
                 sums[BIAS_BLOCK] = mma(warp, a, ONES, sums[BIAS_BLOCK]);
 #endif
             }
 #if POOL
-            sums[BIAS_BLOCK] = mma(warp, any, ONES, sums[BIAS_BLOCK]);
+            sums[BIAS_BLOCK] = mma(warp, (uint4)(pooled[0], pooled[1]), ONES, sums[BIAS_BLOCK]);
 #endif
         }
     }

@@ -11,18 +11,24 @@
 // The contest can be held before the activation, among filters that carry their gain's sign.
 #define EARLY_POOL (POOL && MONOTONIC)
 
-// Starts to copy the pixels of a task's windows, with zeros outside the image.
-INLINE void fetch_band(Warp warp, Layer l, __global const stored *x, int3 at, __local uint4 *band) {
+INLINE void copy_band(Warp warp, Layer l, __global const stored *x, int3 at, __local uint4 *band, bool interior) {
     __local uint2 *pixels = (__local uint2 *)band;
     int top = 2 * at.y - 1, left = 2 * at.x - 1, height = at.z < l.batch ? l.height : 0;
-    __global const uint2 *corner = (__global const uint2 *)x + ((at.z * l.height + top) * l.width + left);
+    __global const uint2 *corner = (__global const uint2 *)x + ((at.z * l.height + top) * l.width + left + warp.lane);
     uint lines = (uint)(left + warp.lane) < l.width ? height : 0;
     UNROLL for (int line = 0; line < BAND_LINES; line++)
-        copy_async8(pixels + line * 2 * LINE_CHUNKS + warp.lane, corner + (line * l.width + warp.lane), top + line < lines);
+        copy_async8(pixels + line * 2 * LINE_CHUNKS + warp.lane, corner + line * l.width, interior || top + line < lines);
     int line = warp.lane / 2, last = 32 + warp.lane % 2;
     if (line < BAND_LINES)
-        copy_async8(pixels + line * 2 * LINE_CHUNKS + last, corner + (line * l.width + last),
-                    (left + last < l.width) & ((uint)(top + line) < height));
+        copy_async8(pixels + line * 2 * LINE_CHUNKS + last, corner + (line * l.width + last - warp.lane),
+                    interior || (left + last < l.width) & ((uint)(top + line) < height));
+}
+
+// Starts to copy the pixels of a task's windows, with zeros outside the image.
+INLINE void fetch_band(Warp warp, Layer l, __global const stored *x, int3 at, __local uint4 *band) {
+    bool interior = (at.x > 0) & (at.y > 0) & (2 * at.x + 32 < l.width) & (2 * at.y + BAND_LINES <= l.height) & (at.z < l.batch);
+    if (interior) copy_band(warp, l, x, at, band, true);
+    else copy_band(warp, l, x, at, band, false);
 }
 
 // FIRST_TASK starts the copies of a warp's first task, with FETCH(place, buffer), into the first

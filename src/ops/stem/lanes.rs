@@ -44,10 +44,11 @@ fn tilings(problem: &Problem, sizes: &[[usize; 6]]) -> Vec<Tiling> {
     sizes.iter().filter(|_| is_stem(problem)).map(named).collect()
 }
 
-/// The program and the launch size for a pass in which an item has `lanes` filters.
-fn program(plan: &Plan, stem: &Stem, tiling: &Tiling, lanes: usize) -> (Source, Grid) {
-    let source = match stem.problem().training {
-        true => kernel!(
+/// The program and the launch size for the `forward` kernel, or else for all the others.
+fn program(plan: &Plan, stem: &Stem, tiling: &Tiling, forward: bool) -> (Source, Grid) {
+    let lanes = tiling[if forward { "forward" } else { "backward" }];
+    let source = match forward {
+        false => kernel!(
             "walk.cl",
             "conv/lanes.cl",
             "batchnorm/formulas.cl",
@@ -56,10 +57,9 @@ fn program(plan: &Plan, stem: &Stem, tiling: &Tiling, lanes: usize) -> (Source, 
             "stem/finish.cl",
             "stem/lanes/tile.cl",
             "stem/lanes/gram.cl",
-            "stem/lanes/forward.cl",
             "stem/lanes/backward.cl"
         ),
-        false => kernel!(
+        true => kernel!(
             "walk.cl",
             "conv/lanes.cl",
             "stem/cells.cl",
@@ -78,10 +78,10 @@ fn program(plan: &Plan, stem: &Stem, tiling: &Tiling, lanes: usize) -> (Source, 
 
 fn forward(plan: &mut Plan, stem: &Stem, y: Tensor, tiling: &Tiling) -> Option<Saved> {
     let (Stem { x, weights, .. }, (layer, tasks)) = (*stem, stem.layer(tiling));
-    let (source, whole) = program(plan, stem, tiling, tiling["forward"]);
     let (shift, saved) = match stem.shift {
         Shift::Bias(bias) => (bias, None),
         Shift::Norm(norm) => {
+            let (source, _) = program(plan, stem, tiling, false);
             // Projecting a part's sums costs as much as a few tasks.
             let grid = grid(plan, tasks.div_ceil(4), 1, tiling["ITEMS"], tiling["groups"].min(4));
             let projections = Records::new(plan, y.padded + 1, grid.groups[1]);
@@ -93,8 +93,9 @@ fn forward(plan: &mut Plan, stem: &Stem, y: Tensor, tiling: &Tiling) -> Option<S
             (statistics, Some(Saved { statistics, projections }))
         }
     };
+    let (source, grid) = program(plan, stem, tiling, true);
     let args = args![x, weights, y, layer, shift];
-    plan.launch(&source, "stem_forward", whole, args).flops = stem.shape.flops();
+    plan.launch(&source, "stem_forward", grid, args).flops = stem.shape.flops();
     saved
 }
 
@@ -105,7 +106,7 @@ fn backward(
     dy: Tensor,
     tiling: &Tiling,
 ) -> (Records, Source) {
-    let (source, grid) = program(plan, stem, tiling, tiling["backward"]);
+    let (source, grid) = program(plan, stem, tiling, false);
     let sums = Records::new(plan, dy.padded, grid.groups[1]);
     let args = args![stem.x, stem.weights, dy, stem.layer(tiling).0, statistics, sums.values];
     plan.launch(&source, "stem_backward", grid, args).flops = stem.shape.flops();
