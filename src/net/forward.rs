@@ -273,7 +273,7 @@ impl<'a> Forward<'a> {
         let shift =
             norm.map(Shift::Norm).or(self.training.is_none().then_some(Shift::Bias(biases)));
         let stem = shift.map(|shift| Stem { shape, x, weights, activation, pool, shift });
-        if let Some(stem) = stem.filter(|stem| stem.is_wanted(plan)) {
+        if let Some(stem) = stem.filter(|stem| stem.problem().is_wanted(plan)) {
             let y = self.pooled_output(plan, layer);
             return Ok(Trace::Stem(stem.forward(plan, y)?));
         }

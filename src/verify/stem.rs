@@ -20,6 +20,8 @@ pub struct StemCase {
     pub activation: Activation,
     /// Whether sums are added to what is there, and y and its δ are views of wider tensors.
     pub awkward: bool,
+    /// Whether the images are bright with little contrast, which is hard on the Gram matrix.
+    pub faint: bool,
 }
 
 const OUTPUTS: [&str; 6] =
@@ -32,7 +34,7 @@ impl StemCase {
         let shape =
             ConvShape { padded_channels: 4, ..super::ConvCase::shape(size, filters, 3, stride) };
         let problem = Problem { shape, pool, training: true };
-        Self { problem, activation: Activation::Leaky, awkward: false }
+        Self { problem, activation: Activation::Leaky, awkward: false, faint: false }
     }
 
     fn output(&self) -> Shape {
@@ -41,9 +43,10 @@ impl StemCase {
     }
 
     /// The noise of x, the weights, δy, the scales (some negative), the biases and the old sums.
-    fn noises(target: &Target) -> [Noise; 6] {
+    fn noises(&self, target: &Target) -> [Noise; 6] {
         // Coarse values make z exact in f32, so that rounding decides no contest in the pool.
-        let x = Noise { bits: 5, centre: 0.5, spread: 0.5, ..Noise::stored(target, 1) };
+        let (centre, spread) = if self.faint { (0.875, 0.03125) } else { (0.5, 0.5) };
+        let x = Noise { bits: 5, centre, spread, ..Noise::stored(target, 1) };
         let weights = Noise { bits: 5, spread: 0.5, ..Noise::stored(target, 2) };
         let dy = Noise { centre: 0.25, ..Noise::stored(target, 3) };
         [x, weights, dy, Noise { centre: 0.5, ..Noise::new(4) }, Noise::new(5), Noise::new(6)]
@@ -130,7 +133,8 @@ impl StemCase {
 impl Display for StemCase {
     fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
         let note = if self.awkward { ", adding, views" } else { "" };
-        write!(f, "conv {}, {}{note}", self.problem, self.activation.name())
+        let faint = if self.faint { ", faint" } else { "" };
+        write!(f, "conv {}, {}{note}{faint}", self.problem, self.activation.name())
     }
 }
 
@@ -140,8 +144,8 @@ impl Case for StemCase {
     }
 
     fn stage(&self, rig: &mut Rig) -> Result<()> {
-        let Self { problem: Problem { shape, pool, training }, activation, awkward } = *self;
-        let [x, weights, dy, scales, biases, old] = Self::noises(&rig.plan.target);
+        let Self { problem: Problem { shape, pool, training }, activation, awkward, .. } = *self;
+        let [x, weights, dy, scales, biases, old] = self.noises(&rig.plan.target);
         let (ConvShape { batch, input, filters, .. }, padded) = (shape, shape.padded_filters());
         let x = rig.input("x", Extent::pixels(batch, input, 4, false), x).tensor(batch, input);
         let (rows, channels) = ((9 * filters, 9 * padded), (input.channels, 4));
@@ -186,7 +190,7 @@ impl Case for StemCase {
     }
 
     fn expected(&self, target: &Target, effort: usize) -> Vec<Expected> {
-        let (shape, noises) = (self.problem.shape, Self::noises(target));
+        let (shape, noises) = (self.problem.shape, self.noises(target));
         let (channels, area) = (shape.input.channels, shape.input.height * shape.input.width);
         let image =
             (0..shape.batch * area * channels).into_par_iter().map(|at| noises[0].at(at) as f32);

@@ -191,7 +191,7 @@ pub fn of_choice(
     if let Some(&problem) = chosen.shape.downcast_ref::<stem::Problem>() {
         // Among millions of windows, rounding would decide some contests of a falling activation.
         let activation = if problem.pool { Activation::Leaky } else { activation };
-        return Ok(Some(Box::new(StemCase { problem, activation, awkward: false })));
+        return Ok(Some(Box::new(StemCase { problem, activation, awkward: false, faint: false })));
     }
     if let Some(&conv::Problem { direction, shape, .. }) = chosen.shape.downcast_ref() {
         let is_pool = |node: &&Node| matches!(node.layer.kind, LayerKind::MaxPool(_));

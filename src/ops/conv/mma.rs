@@ -192,3 +192,29 @@ fn weight_gradient(plan: &mut Plan, conv: &Conv, gradient: Slice, tiling: &Tilin
         sum_parts(plan, partials, parts, gradient);
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::config::{Kernels, Precision};
+    use crate::verify::{ConvCase, Trials, suite};
+
+    /// On a CPU this checks the indexing, through the twins in `kernels/ptx/warp.cl`.
+    #[test]
+    fn every_pass_matches_float64() {
+        let kernels = Kernels { precision: Some(Precision::Bf16), ..Kernels::default() };
+        let target = Target::new(&crate::opencl::test_device(), &kernels).unwrap();
+        if let Err(reason) = runs_on(&target) {
+            return eprintln!("SKIPPED: tensor/mma {reason}");
+        }
+        let image = ConvCase::shape([2, 21, 17, 3], 13, 5, 1);
+        let strided = ConvCase::shape([3, 15, 12, 20], 75, 3, 2);
+        let dilated = ConvShape { padding: 2, dilation: 2, ..strided };
+        for plain in [image, strided, dilated].into_iter().flat_map(suite::passes) {
+            let forward = plain.problem.direction == Direction::Forward;
+            let activation = (forward && plain.problem.shape == dilated).then_some(Activation::Leaky);
+            let case = ConvCase { activation, accumulate: !forward, strided: true, ..plain };
+            assert_eq!(Trials::default().check(&target, &case, VARIANT.name).unwrap(), 1);
+        }
+    }
+}

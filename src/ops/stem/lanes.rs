@@ -3,7 +3,7 @@
 use super::{Planner, Problem, Records, Saved, Shift, Stem, grid, is_stem};
 use crate::opencl::{Grid, Source};
 use crate::ops::conv::gather::needs_f32;
-use crate::ops::{Plan, Slice, Target, Tensor, Tiling, Variant};
+use crate::ops::{Plan, Slice, Tensor, Tiling, Variant};
 use crate::{args, kernel};
 
 pub const SIMD: Variant<Problem, Planner> = Variant {

@@ -6,6 +6,8 @@
 
 mod lanes;
 mod tensor;
+#[cfg(test)]
+mod tests;
 
 use std::fmt::Display;
 
@@ -30,6 +32,21 @@ pub struct Problem {
     pub pool: bool,
     /// Whether there is batch norm and a backward pass, rather than a bias.
     pub training: bool,
+}
+
+impl Problem {
+    /// Whether the settings call for a variant that can do this layer.
+    pub fn is_wanted(&self, plan: &Plan) -> bool {
+        let (target, problem) = (&plan.target, self);
+        let conv = plan.layer_kernels.conv.as_ref().or(target.kernels.layers.conv.as_ref());
+        let wanted = |variant: &Variant<_, _>| {
+            conv.map_or((variant.preferred)(target, problem), |name| name == variant.family())
+                && !target.excluded.contains(&variant.name)
+                && (variant.runs_on)(target).is_ok()
+                && !(variant.tilings)(target, problem).is_empty()
+        };
+        (!problem.training || batchnorm::may_fuse(plan)) && VARIANTS.iter().any(wanted)
+    }
 }
 
 impl Display for Problem {
@@ -115,19 +132,6 @@ impl Stem {
     pub fn problem(&self) -> Problem {
         let training = matches!(self.shift, Shift::Norm(_));
         Problem { shape: self.shape, pool: self.pool, training }
-    }
-
-    /// Whether the settings call for a variant that can do this layer.
-    pub fn is_wanted(&self, plan: &Plan) -> bool {
-        let (target, problem) = (&plan.target, self.problem());
-        let conv = plan.layer_kernels.conv.as_ref().or(target.kernels.layers.conv.as_ref());
-        let wanted = |variant: &Variant<_, _>| {
-            conv.map_or((variant.preferred)(target, &problem), |name| name == variant.family())
-                && !target.excluded.contains(&variant.name)
-                && (variant.runs_on)(target).is_ok()
-                && !(variant.tilings)(target, &problem).is_empty()
-        };
-        (!problem.training || batchnorm::may_fuse(plan)) && VARIANTS.iter().any(wanted)
     }
 
     /// `y = pool(activation(shift(x * weights)))`.
