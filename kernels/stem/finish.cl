@@ -53,15 +53,6 @@ INLINE float centred_with_z(__local const Sums *sums, int slot, float mean) {
     return sum;
 }
 
-// stem_statistics: the statistics and rolling sums of formulas.cl, from the records of project.cl.
-__kernel GROUP(FINISH_ITEMS, 1) void stem_statistics(SLICE(const stored, w), SLICE(const float, projections), int parts,
-                                                     FORWARD_ARRAYS) {
-    __local Sums sums;
-    float mean = add_records(&sums, 2, START(w), START(projections), parts) / count;
-    float variance = centred_with_z(&sums, 0, mean) / count;
-    FINISH_STATISTICS(mean, variance < 0.0f ? 0.0f : variance, get_group_id(0), get_num_groups(0), get_local_id(0) == 0);
-}
-
 // stem_finish: the gradients of the weights, scales and biases.
 //
 // Batch norm makes δz = gain g + slope (z - mean) + offset (see formulas.cl), which is linear in g

@@ -36,8 +36,9 @@ __kernel GROUP(ITEMS, 1) void stem_backward(CONST_TENSOR(x), SLICE(const float, 
     lanes sums[9][CHANNELS], sum = 0.0f;
     EACH(tap, 9) EACH(c, CHANNELS) sums[tap][c] = 0.0f;
 
+    float4 centre = centre_of(l, AT(x, 0, 0));
     EACH_TASK(task, l) {
-        int3 at = fetch_tile(l, AT(x, 0, 0), task, tile), next = task_place(l, task + 1);
+        int3 at = fetch_tile(l, AT(x, 0, 0), task, centre, tile), next = task_place(l, task + 1);
         EACH_CELL(cell, l, at, sharer, ITEMS / FILTER_ITEMS) {
             prefetch_image(l, AT(x, 0, 0), next, cell);
             prefetch_output(l, AT(dy, 0, f.first), dy_stride, next, cell);

@@ -39,8 +39,9 @@ __kernel GROUP(ITEMS, 1) void stem_gram(CONST_TENSOR(x), SLICE(const float, w), 
     float16 sums[OWN_JOBS][JOB_SUMS];
     for (int own = 0; own < OWN_JOBS; own++) EACH(i, JOB_SUMS) sums[own][i] = 0.0f;
 
+    float4 centre = centre_of(l, AT(x, 0, 0));
     EACH_TASK(task, l) {
-        int3 at = fetch_tile(l, AT(x, 0, 0), task, tile), next = task_place(l, task + 1);
+        int3 at = fetch_tile(l, AT(x, 0, 0), task, centre, tile), next = task_place(l, task + 1);
         for (int own = 0; own < OWN_JOBS; own++) {
             int job = item % JOBS + own, pair = job % ROW_PAIRS;
             int row = pair == ROW_PAIRS - 1 ? WINDOW - 1 : pair / 3, other = pair == ROW_PAIRS - 1 ? row : row + pair % 3;
@@ -70,4 +71,20 @@ __kernel GROUP(ITEMS, 1) void stem_gram(CONST_TENSOR(x), SLICE(const float, w), 
         barrier(CLK_LOCAL_MEM_FENCE);
     }
     project(totals, gram, START(w), l.padded_filters, START(projections));
+}
+
+// stem_statistics: the statistics and rolling sums of formulas.cl, from the records of `stem_gram`.
+// The mean in the statistics is that of the centred image, as the other kernels see it.
+//
+// Launch   see finish.cl
+__kernel GROUP(FINISH_ITEMS, 1) void stem_statistics(CONST_TENSOR(x), SLICE(const float, w), Layer l,
+                                                     SLICE(const float, projections), int parts, FORWARD_ARRAYS) {
+    __local Sums sums;
+    float4 centre = centre_of(l, AT(x, 0, 0));
+    float mean = add_records(&sums, 2, START(w), START(projections), parts) / count;
+    if (get_local_id(0) > 0) return;
+    float variance = centred_with_z(&sums, 0, mean) / count, removed = 0.0f;
+    EACH(tap, 9) removed += dot(vload4(tap, sums.weights), centre);
+    FINISH_STATISTICS(mean + removed, variance < 0.0f ? 0.0f : variance, get_group_id(0), l.padded_filters, true);
+    START(statistics)[get_group_id(0)] = mean;
 }

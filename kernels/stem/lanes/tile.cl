@@ -24,17 +24,26 @@ INLINE float4 pixel_or_zero(Layer l, __global const float *x, int3 at, int line,
     return row < l.height && left < l.width ? ((__global const float4 *)x)[(at.z * l.height + row) * l.width + left] : (float4)(0.0f);
 }
 
-// Copies a task's pixels, and gives its first cell.
-INLINE int3 fetch_tile(Layer l, __global const float *x, int task, __local float4 *tile) {
+// A typical colour of the batch. Batch norm ignores a constant added to every patch, so training
+// takes this one away, from the border's zeros too, and then its sums lose fewer digits.
+INLINE float4 centre_of(Layer l, __global const float *x) {
+    ulong pixels = l.batch * l.height * l.width;
+    float4 sum = 0.0f;
+    EACH(i, TRAINING ? 16 : 0) sum += ((__global const float4 *)x)[pixels * ((i + 1) * 0x9e3779b9u) >> 32];
+    return sum / 16;
+}
+
+// Copies a task's pixels less `centre`, and gives its first cell.
+INLINE int3 fetch_tile(Layer l, __global const float *x, int task, float4 centre, __local float4 *tile) {
     int3 at = task_place(l, task);
 #if ITEMS == 1
     for (int line = 0; line < LINES; line++)
-        for (int column = 0; column < LINE; column++) tile[line * LINE + column] = pixel_or_zero(l, x, at, line, column);
+        for (int column = 0; column < LINE; column++) tile[line * LINE + column] = pixel_or_zero(l, x, at, line, column) - centre;
 #else
     barrier(CLK_LOCAL_MEM_FENCE);
     EACH(round, (LINES * LINE + ITEMS - 1) / ITEMS) {
         int i = round * ITEMS + get_local_id(0);
-        if (i < LINES * LINE) tile[i] = pixel_or_zero(l, x, at, i / LINE, i % LINE);
+        if (i < LINES * LINE) tile[i] = pixel_or_zero(l, x, at, i / LINE, i % LINE) - centre;
     }
     barrier(CLK_LOCAL_MEM_FENCE);
 #endif

@@ -87,7 +87,7 @@ fn forward(plan: &mut Plan, stem: &Stem, y: Tensor, tiling: &Tiling) -> Option<S
             let projections = Records::new(plan, y.padded + 1, grid.groups[1]);
             let (Records { values, parts }, statistics) = (projections, plan.floats(4 * y.padded));
             plan.launch(&source, "stem_gram", grid, args![x, weights, layer.clone(), values]);
-            let args = [args![weights, values, parts], norm.forward_arrays(statistics)].concat();
+            let args = [args![x, weights, layer.clone(), values, parts], norm.forward_arrays(statistics)].concat();
             let grid = Grid::linear(y.padded, plan.target.team_size());
             plan.launch(&source, "stem_statistics", grid, args);
             (statistics, Some(Saved { statistics, projections }))

@@ -40,7 +40,7 @@ fn faint_images_keep_their_variance() {
 }
 
 #[test]
-fn the_convolutions_output_gets_no_memory() {
+fn no_launch_moves_as_much_as_the_convolutions_output() {
     let mut rig = Rig::new(&target(Precision::F32));
     let case = StemCase::new([8, 416, 416, 3], 16, 1, true);
     case.stage(&mut rig).unwrap();
