@@ -212,7 +212,8 @@ mod tests {
         let dilated = ConvShape { padding: 2, dilation: 2, ..strided };
         for plain in [image, strided, dilated].into_iter().flat_map(suite::passes) {
             let forward = plain.problem.direction == Direction::Forward;
-            let activation = (forward && plain.problem.shape == dilated).then_some(Activation::Leaky);
+            let activation =
+                (forward && plain.problem.shape == dilated).then_some(Activation::Leaky);
             let case = ConvCase { activation, accumulate: !forward, strided: true, ..plain };
             assert_eq!(Trials::default().check(&target, &case, VARIANT.name).unwrap(), 1);
         }

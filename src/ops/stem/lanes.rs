@@ -28,7 +28,8 @@ pub const TILED: Variant<Problem, Planner> = Variant {
     tilings: |target, problem| {
         let items = target.group_size().min(128);
         let sizes = [[8, 4, 2, 6], [8, 4, 2, 3], [8, 2, 2, 12], [8, 2, 1, 12], [4, 4, 2, 6]];
-        let sizes = sizes.map(|[rows, wide, narrow, groups]| [items, 16, rows, wide, narrow, groups]);
+        let sizes =
+            sizes.map(|[rows, wide, narrow, groups]| [items, 16, rows, wide, narrow, groups]);
         tilings(problem, &sizes)
     },
     preferred: |_, _| true,
@@ -40,7 +41,8 @@ pub const TILED: Variant<Problem, Planner> = Variant {
 const NAMES: [&str; 6] = ["ITEMS", "COLUMNS", "ROWS", "forward", "backward", "groups"];
 
 fn tilings(problem: &Problem, sizes: &[[usize; 6]]) -> Vec<Tiling> {
-    let named = |sizes: &[usize; 6]| std::array::from_fn::<_, 6, _>(|i| (NAMES[i], sizes[i])).into();
+    let named =
+        |sizes: &[usize; 6]| std::array::from_fn::<_, 6, _>(|i| (NAMES[i], sizes[i])).into();
     sizes.iter().filter(|_| is_stem(problem)).map(named).collect()
 }
 
@@ -87,7 +89,9 @@ fn forward(plan: &mut Plan, stem: &Stem, y: Tensor, tiling: &Tiling) -> Option<S
             let projections = Records::new(plan, y.padded + 1, grid.groups[1]);
             let (Records { values, parts }, statistics) = (projections, plan.floats(4 * y.padded));
             plan.launch(&source, "stem_gram", grid, args![x, weights, layer.clone(), values]);
-            let args = [args![x, weights, layer.clone(), values, parts], norm.forward_arrays(statistics)].concat();
+            let args =
+                [args![x, weights, layer.clone(), values, parts], norm.forward_arrays(statistics)]
+                    .concat();
             let grid = Grid::linear(y.padded, plan.target.team_size());
             plan.launch(&source, "stem_statistics", grid, args);
             (statistics, Some(Saved { statistics, projections }))

@@ -1,7 +1,7 @@
 use super::*;
 use crate::config::{Kernels, Precision};
 use crate::opencl::test_device;
-use crate::verify::{Rig, StemCase, Case, Trials, suite};
+use crate::verify::{Case, Rig, StemCase, Trials, suite};
 
 fn target(precision: Precision) -> Target {
     let kernels = Kernels { precision: Some(precision), ..Kernels::default() };
@@ -24,8 +24,8 @@ fn variants() -> Vec<(&'static str, Target)> {
 #[test]
 fn every_variant_matches_float64() {
     for (name, target) in variants() {
-        // The four layers in training, and one in inference.
-        for case in &suite::stems()[..5] {
+        // Each shape of cell in training, and one layer in inference. The self-test has the rest.
+        for case in &[0, 1, 3, 6].map(|at| suite::stems()[at]) {
             assert_eq!(Trials::default().check(&target, case, name).unwrap(), 1, "{name}");
         }
     }
