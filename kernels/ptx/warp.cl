@@ -59,6 +59,15 @@ INLINE void copy_async16(__local void *to, __global const void *from, bool valid
 #endif
 }
 
+// The same, through the first-level cache, for bytes that the group will soon copy again.
+INLINE void copy_async16_cached(__local void *to, __global const void *from, bool valid) {
+#if HAS_PTX
+    COPY_ASYNC(ca, 16, to, from, valid);
+#else
+    copy_async16(to, from, valid);
+#endif
+}
+
 // COMMIT_COPIES() closes a batch of this item's copies. AWAIT_COPIES(n) waits for all its batches
 // but the last n. Other items see the data after a barrier.
 #if HAS_PTX

@@ -11,7 +11,7 @@ use crate::ops::conv::fused::{Fused, Norm};
 use crate::ops::conv::{Conv, Pass};
 use crate::ops::dropout::Dropout;
 use crate::ops::resample::Resample;
-use crate::ops::stem::{self, Shift, Stem};
+use crate::ops::stem::{self, Stem};
 use crate::ops::{Plan, Slice, Target, Tensor, activation, channels, head, pool, shortcut};
 
 /// Adds the forward pass to `plan`, and returns each head's layer and input.
@@ -270,10 +270,8 @@ impl<'a> Forward<'a> {
                 pool,
             }
         });
-        let shift =
-            norm.map(Shift::Norm).or(self.training.is_none().then_some(Shift::Bias(biases)));
-        let stem = shift.map(|shift| Stem { shape, x, weights, activation, pool, shift });
-        if let Some(stem) = stem.filter(|stem| stem.problem().is_wanted(plan)) {
+        let stem = Stem { shape, x, weights, activation, pool, biases, norm };
+        if norm.is_some() == self.training.is_some() && stem.problem().is_wanted(plan) {
             let y = self.pooled_output(plan, layer);
             return Ok(Trace::Stem(stem.forward(plan, y)?));
         }

@@ -12,7 +12,7 @@ use crate::format::BATCH_NORM_EPSILON;
 use crate::ops::Target;
 use crate::ops::batchnorm::BatchNorm;
 use crate::ops::conv::ConvShape;
-use crate::ops::stem::{self, Problem, Shift, Stem};
+use crate::ops::stem::{self, Problem, Stem};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct StemCase {
@@ -155,7 +155,7 @@ impl Case for StemCase {
         let biases = rig.input("biases", row, biases).slice();
         let extent = Extent::pixels(batch, self.output(), padded, awkward);
         let y = rig.output("y", extent, dy.or_poison(false)).tensor(batch, self.output());
-        let stem = Stem { shape, x, weights, activation, pool, shift: Shift::Bias(biases) };
+        let stem = Stem { shape, x, weights, activation, pool, biases, norm: None };
         if !training {
             return rig.operation(|plan| stem.forward(plan, y).map(drop));
         }
@@ -182,9 +182,7 @@ impl Case for StemCase {
             pool,
         };
         rig.operation(|plan| {
-            Stem { shift: Shift::Norm(norm), ..stem }
-                .forward(plan, y)?
-                .backward(plan, dy, gradient);
+            Stem { norm: Some(norm), ..stem }.forward(plan, y)?.backward(plan, dy, gradient);
             Ok(())
         })
     }

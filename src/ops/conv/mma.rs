@@ -38,26 +38,42 @@ pub fn shared_memory(target: &Target) -> usize {
 }
 
 /// The defines of `kernels/conv/mma_tiles.cl`.
-const NAMES: [&str; 6] = ["TILE_M", "TILE_N", "TILE_K", "WARPS_M", "WARPS_N", "STAGES"];
+const NAMES: [&str; 7] =
+    ["TILE_M", "TILE_N", "TILE_K", "WARPS_M", "WARPS_N", "STAGES", "CACHE_INPUT"];
 
-const GATHER_TILES: &[[usize; 6]] = &[
-    [128, 128, 32, 2, 2, 3],
-    [128, 128, 64, 2, 2, 3],
-    [128, 128, 32, 2, 4, 4],
-    [128, 64, 32, 2, 2, 3],
-    [64, 64, 64, 2, 2, 3],
-    [128, 32, 32, 4, 1, 3],
-    [128, 16, 32, 4, 1, 3],
+const GATHER_TILES: &[[usize; 7]] = &[
+    [128, 128, 64, 2, 2, 3, 0],
+    [128, 128, 32, 2, 2, 3, 0],
+    [128, 128, 32, 2, 2, 5, 0],
+    [128, 128, 64, 2, 2, 2, 1],
+    [128, 128, 64, 2, 4, 3, 0],
+    [256, 128, 64, 4, 2, 3, 0],
+    [128, 64, 32, 2, 2, 3, 0],
+    [128, 64, 32, 2, 2, 3, 1],
+    [128, 64, 64, 2, 2, 3, 0],
+    [128, 64, 64, 2, 2, 2, 1],
+    [256, 64, 64, 4, 1, 2, 1],
+    [64, 64, 64, 2, 2, 3, 0],
+    [128, 32, 32, 4, 1, 3, 0],
+    [128, 32, 32, 4, 1, 3, 1],
+    [256, 32, 32, 4, 1, 3, 1],
+    [128, 32, 64, 4, 1, 2, 1],
+    [128, 16, 32, 4, 1, 3, 1],
 ];
 
-const WEIGHT_TILES: &[[usize; 6]] = &[
-    [128, 128, 32, 2, 2, 3],
-    [128, 128, 64, 2, 2, 3],
-    [64, 128, 32, 2, 2, 4],
-    [64, 64, 64, 2, 2, 3],
-    [32, 128, 32, 1, 4, 4],
-    [32, 64, 64, 1, 4, 3],
-    [16, 64, 64, 1, 4, 4],
+const WEIGHT_TILES: &[[usize; 7]] = &[
+    [128, 128, 32, 2, 2, 3, 0],
+    [128, 128, 32, 2, 2, 5, 0],
+    [128, 128, 64, 2, 2, 3, 0],
+    [256, 128, 64, 4, 2, 3, 0],
+    [64, 128, 32, 2, 2, 4, 0],
+    [64, 128, 32, 2, 2, 4, 1],
+    [64, 256, 32, 1, 4, 3, 1],
+    [64, 64, 64, 2, 2, 3, 0],
+    [32, 128, 32, 1, 4, 4, 0],
+    [32, 128, 32, 1, 4, 4, 1],
+    [32, 64, 64, 1, 4, 3, 1],
+    [16, 64, 64, 1, 4, 4, 1],
 ];
 
 /// The rows and columns of a pass's matrix product, and how many such products it has.
@@ -92,7 +108,7 @@ fn items(tiling: &Tiling) -> usize {
 fn resident(target: &Target, tiling: &Tiling) -> usize {
     let (m, n) = (tiling["TILE_M"], tiling["TILE_N"]);
     let bytes = 2 * (tiling["STAGES"] * (m + n) * tiling["TILE_K"]).max(m * n) + 1024;
-    let registers = m * n + 96 * items(tiling);
+    let registers = (m * n + 96 * items(tiling)).min(65536);
     (shared_memory(target) / bytes).min(65536 / registers).clamp(0, 4) * target.info().compute_units
 }
 
@@ -103,7 +119,7 @@ fn tilings(target: &Target, problem: &Problem) -> Vec<Tiling> {
     }
     let split = direction == Direction::WeightGradient;
     let mut tilings: Vec<Tiling> = (if split { WEIGHT_TILES } else { GATHER_TILES }.iter())
-        .map(|sizes| std::array::from_fn::<_, 6, _>(|i| (NAMES[i], sizes[i])).into())
+        .map(|sizes| std::array::from_fn::<_, 7, _>(|i| (NAMES[i], sizes[i])).into())
         .filter(|tiling| resident(target, tiling) > 0)
         .collect();
     // A tile costs its arithmetic and its copies. A split sum fills the device with any tiles.
@@ -113,7 +129,7 @@ fn tilings(target: &Target, problem: &Problem) -> Vec<Tiling> {
         (down * across).div_ceil(at_once) * (m * n + 64 * (m + n))
     };
     tilings.sort_by_key(cost);
-    let limit = tilings.first().map_or(0, |best| 2 * cost(best));
+    let limit = tilings.first().map_or(0, |best| cost(best) * 7 / 5);
     tilings.retain(|tiling| cost(tiling) <= limit);
     tilings
 }

@@ -1,6 +1,6 @@
 //! The first layer in plain `f32`; `kernels/stem/lanes/tile.cl` describes the method.
 
-use super::{Planner, Problem, Records, Saved, Shift, Stem, grid, is_stem};
+use super::{Planner, Problem, Records, Saved, Stem, grid, is_stem};
 use crate::opencl::{Grid, Source};
 use crate::ops::conv::gather::needs_f32;
 use crate::ops::{Plan, Slice, Tensor, Tiling, Variant};
@@ -80,9 +80,9 @@ fn program(plan: &Plan, stem: &Stem, tiling: &Tiling, forward: bool) -> (Source,
 
 fn forward(plan: &mut Plan, stem: &Stem, y: Tensor, tiling: &Tiling) -> Option<Saved> {
     let (Stem { x, weights, .. }, (layer, tasks)) = (*stem, stem.layer(tiling));
-    let (shift, saved) = match stem.shift {
-        Shift::Bias(bias) => (bias, None),
-        Shift::Norm(norm) => {
+    let (shift, saved) = match stem.norm {
+        None => (stem.biases, None),
+        Some(norm) => {
             let (source, _) = program(plan, stem, tiling, false);
             // Projecting a part's sums costs as much as a few tasks.
             let grid = grid(plan, tasks.div_ceil(4), 1, tiling["ITEMS"], tiling["groups"].min(4));

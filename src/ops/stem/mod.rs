@@ -66,16 +66,10 @@ pub struct Stem {
     pub weights: Slice,
     pub activation: Activation,
     pub pool: bool,
-    pub shift: Shift,
-}
-
-/// What comes between the convolution and the activation.
-#[derive(Clone, Copy, Debug)]
-pub enum Shift {
-    /// In inference.
-    Bias(Slice),
-    /// In training. Its `z` only gives the shape.
-    Norm(BatchNorm),
+    /// Added to the convolution's output, unless there is a `norm`.
+    pub biases: Slice,
+    /// In training, and only then. Its `z` just gives the shape.
+    pub norm: Option<BatchNorm>,
 }
 
 /// Sums over parts of the pixels, as `f32` in `[rows][parts][RECORD]`.
@@ -130,11 +124,10 @@ struct Layer {
 
 impl Stem {
     pub fn problem(&self) -> Problem {
-        let training = matches!(self.shift, Shift::Norm(_));
-        Problem { shape: self.shape, pool: self.pool, training }
+        Problem { shape: self.shape, pool: self.pool, training: self.norm.is_some() }
     }
 
-    /// `y = pool(activation(shift(x * weights)))`.
+    /// `y = pool(activation(z))`, where `z` is `x * weights`, normalised or with its bias.
     pub fn forward(self, plan: &mut Plan, y: Tensor) -> Result<Planned> {
         let conv = plan.layer_kernels.conv.clone().or(plan.target.kernels.layers.conv.clone());
         let (variant, tiling) =
@@ -166,8 +159,7 @@ impl Stem {
 impl Planned {
     /// Writes the gradients of batch norm, and `gradient` as a convolution's weight gradient does.
     pub fn backward(&self, plan: &mut Plan, dy: Tensor, gradient: Slice) {
-        let (Shift::Norm(norm), Some(Saved { statistics, projections })) =
-            (self.stem.shift, self.saved)
+        let (Some(norm), Some(Saved { statistics, projections })) = (self.stem.norm, self.saved)
         else {
             unreachable!("inference has no backward pass")
         };

@@ -1,6 +1,6 @@
 //! The first layer on `mma.sync`; `kernels/stem/tensor/band.cl` describes the method.
 
-use super::{Planner, Problem, Records, Saved, Shift, Stem, is_stem};
+use super::{Planner, Problem, Records, Saved, Stem, is_stem};
 use crate::opencl::{Grid, Source};
 use crate::ops::conv::mma;
 use crate::ops::{Plan, Slice, Target, Tensor, Tiling, Variant};
@@ -72,9 +72,9 @@ fn program(plan: &Plan, stem: &Stem, tiling: &Tiling) -> Source {
 fn forward(plan: &mut Plan, stem: &Stem, y: Tensor, tiling: &Tiling) -> Option<Saved> {
     let (Stem { x, weights, .. }, (layer, tasks)) = (*stem, stem.layer(tiling));
     let source = program(plan, stem, tiling);
-    let (rest, saved) = match stem.shift {
-        Shift::Bias(bias) => (args![bias], None),
-        Shift::Norm(norm) => {
+    let (rest, saved) = match stem.norm {
+        None => (args![stem.biases], None),
+        Some(norm) => {
             let grid = grid(plan, tasks, 1, gram_warps(&plan.target), 1);
             let parts = grid.groups[1];
             let (moments, statistics) =
