@@ -7,7 +7,7 @@ use std::process::Command;
 use serde_json::Value;
 use trainer::config::{Kernels, Precision};
 use trainer::opencl::test_device;
-use trainer::ops::{Target, batchnorm, conv, reduce};
+use trainer::ops::{Target, Variant, batchnorm, conv, reduce, stem};
 
 use crate::common::{Run, repository, trainer};
 
@@ -157,4 +157,17 @@ fn selftest_names_what_passed_and_what_was_skipped() {
         "{report}"
     );
     trainer(".", "selftest nonesuch").fails_with("no check matches `nonesuch`");
+}
+
+#[test]
+fn the_manual_explains_every_variant() {
+    fn names<P, F>(table: &[Variant<P, F>]) -> Vec<&'static str> {
+        table.iter().map(|variant| variant.name).collect()
+    }
+    let page = fs::read_to_string("docs/kernels.md").unwrap();
+    let convolutions = [names(conv::VARIANTS), names(conv::fused::VARIANTS), names(stem::VARIANTS)];
+    let others = [names(batchnorm::VARIANTS), names(reduce::VARIANTS)];
+    for name in [convolutions.concat(), others.concat()].concat() {
+        assert!(page.contains(&format!("`{name}`")), "docs/kernels.md lacks `{name}`");
+    }
 }
