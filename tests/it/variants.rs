@@ -42,8 +42,8 @@ fn every_variant_trains_the_toy_detector_to_the_same_losses() {
     let target = Target::new(&test_device(), &kernels).unwrap();
     let runs_here = conv::VARIANTS.iter().filter(|variant| (variant.runs_on)(&target).is_ok());
     let mut convolutions: Vec<_> = runs_here.map(|variant| variant.name).collect();
-    // Those for depthwise and connected layers find no work in this network.
-    convolutions.retain(|name| !name.contains("depthwise") && !name.contains("neuron"));
+    // These find no work in this network.
+    convolutions.retain(|name| !["depthwise", "grouped", "neuron"].contains(name));
     let norms: Vec<_> = batchnorm::VARIANTS.iter().map(|variant| variant.name).collect();
     let reductions: Vec<_> = reduce::VARIANTS.iter().map(|variant| variant.name).collect();
 
