@@ -30,10 +30,10 @@ name_gpu_drivers() {
   done
 }
 
-# Makes sure that the command "$@", which runs trainer, finds a device.
+# Makes sure that the trainer binary $1 finds a device.
 ensure_opencl() {
   local devices sudo=()
-  devices=$("$@" devices --json 2>/dev/null) || devices=
+  devices=$("$1" devices --json 2>/dev/null) || devices=
   [[ $devices == *' GPU"'* ]] || name_gpu_drivers
   [ -z "$devices" ] || return 0
   echo "There is no OpenCL device, so PoCL, a runtime for the CPU, will be installed." >&2
@@ -45,5 +45,5 @@ ensure_opencl() {
   elif command -v pacman >/dev/null; then
     "${sudo[@]}" pacman -S --needed --noconfirm pocl ocl-icd
   fi
-  "$@" devices >/dev/null
+  "$1" devices >/dev/null
 }

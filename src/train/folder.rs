@@ -22,6 +22,8 @@ pub struct Folder {
     pub is_resumed: bool,
     /// The system releases the lock when the process ends, however it does.
     lock: Option<File>,
+    /// Whether this process made the folder.
+    is_new: bool,
 }
 
 impl Folder {
@@ -35,19 +37,19 @@ impl Folder {
             && home.join(METRICS).exists()
             && request.out.as_deref().is_none_or(|out| same(out, home))
         {
-            let folder = Self::lock(home, true)?;
+            let mut folder = Self::lock(home, false)?;
+            folder.is_resumed = true;
             folder.remove_partial_files()?;
             return Ok(folder);
         }
         let Some(out) = &request.out else {
-            let named = request.config.as_deref().and_then(Path::file_stem);
-            return Self::lock(
-                &numbered(&named.unwrap_or("resumed".as_ref()).to_string_lossy())?,
-                false,
-            );
+            let name = request.config.as_deref().and_then(Path::file_stem);
+            let name = name.map_or("resumed".into(), |name| name.to_string_lossy());
+            return Self::lock(&numbered(&name)?, true);
         };
+        let is_new = !out.exists();
         fs::create_dir_all(out).with_context(|| format!("cannot create {}", out.display()))?;
-        let folder = Self::lock(out, false)?;
+        let folder = Self::lock(out, is_new)?;
         for name in [LAST, BEST, CONFIG, METRICS, CURVES].iter().chain(pictures::NAMES) {
             ensure!(
                 !out.join(name).exists(),
@@ -70,7 +72,7 @@ impl Folder {
         Ok(())
     }
 
-    fn lock(path: &Path, is_resumed: bool) -> Result<Self> {
+    fn lock(path: &Path, is_new: bool) -> Result<Self> {
         let unwritable = || format!("cannot write in {}", path.display());
         tempfile::tempfile_in(path).with_context(unwritable)?;
         let lock = File::options().create(true).append(true).open(path.join(LOCK));
@@ -83,7 +85,7 @@ impl Folder {
                 log::warn!("cannot lock {}: {error}", path.display())
             }
         }
-        Ok(Self { path: path.into(), is_resumed, lock: Some(lock) })
+        Ok(Self { path: path.into(), is_resumed: false, is_new, lock: Some(lock) })
     }
 
     /// Removes what a process that was killed during a save left.
@@ -100,7 +102,7 @@ impl Folder {
 /// A run that never began leaves no folder.
 impl Drop for Folder {
     fn drop(&mut self) {
-        if fs::read_dir(&self.path).is_ok_and(|entries| entries.count() == 1) {
+        if self.is_new && fs::read_dir(&self.path).is_ok_and(|entries| entries.count() == 1) {
             self.lock.take();
             _ = fs::remove_file(self.path.join(LOCK)).and_then(|()| fs::remove_dir(&self.path));
         }

@@ -7,7 +7,7 @@ use anyhow::{Context, Result, bail, ensure};
 use serde::{Deserialize, Serialize};
 
 use super::Request;
-use crate::config::Config;
+use crate::config::{Config, Optimizer};
 use crate::data::{self, Dataset, Task};
 use crate::format::{self, Checkpoint, LAST, Loaded, Model, TrainState, Weights, darknet};
 use crate::ops::Choice;
@@ -72,6 +72,10 @@ impl Origin {
             compare(path, &request.overrides, model)?;
         }
         model.config.data.path = request.data.clone().or(model.config.data.path.take());
+        // One optimiser's buffers mean nothing to another.
+        if (state.moments.len() == 1) != (model.config.train.optimizer == Optimizer::Sgd) {
+            state.moments.clear();
+        }
         let resized = ["train.batch=", "train.subdivisions="];
         if request.overrides.iter().any(|set| resized.iter().any(|key| set.starts_with(key))) {
             state.mini_batch = 0;
