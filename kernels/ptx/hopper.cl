@@ -137,6 +137,9 @@ INLINE void ring_release(uint empty) {
 #define MAP_BYTES 128
 typedef __global const uchar *Map;
 
+// Starts to fetch the 128 bytes at an address into the L2 cache.
+INLINE void cache_line(__global const void *at) { asm volatile("prefetch.global.L2 [%0];" ::"l"(at)); }
+
 INLINE void map_prefetch(Map map) { asm volatile("prefetch.tensormap [%0];" ::"l"(map) : "memory"); }
 
 INLINE void box_load(uint to, Map map, int4 at, uint full) {

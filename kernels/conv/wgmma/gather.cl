@@ -157,13 +157,12 @@ __kernel GROUP(32 * (WARPS + LOADERS), 1) void conv_wgmma(
         for (int i = 0; i < BLOCKS; i++) {
             origins[i] = block_origin(blocks, first + own_block + i);
             pixels[i] = pixel_index(g, blocks, origins[i], own_row + lane % 16, (int2)(phase_x, phase_y), phases);
-        }
-#if BACKWARD && SUMS // z is loaded a chunk ahead
-#define OWN_CHANNEL(chunk) min(n + (chunk) * CHUNK + (int)lane % ROW_WORDS * 2, width - 2)
-#define LOAD_Z(piece) load_words(z[(piece) % 2], START(z) + OWN_CHANNEL((piece) % CHUNKS), z_stride, pixels[(piece) / CHUNKS])
-        uint z[2][WORDS];
-        LOAD_Z(0);
+#if BACKWARD && SUMS
+#pragma unroll
+            for (int c = 0; c < CHUNKS; c += 2)
+                cache_line(AT(z, max(pixels[i], 0), min(n + (c + (int)lane / 16 % CHUNKS) * CHUNK, width - 2)));
 #endif
+        }
         if (TURNS && turn > 1) turn_wait(warpgroup);
         uint previous = 0;
 #pragma unroll 1
@@ -204,9 +203,10 @@ __kernel GROUP(32 * (WARPS + LOADERS), 1) void conv_wgmma(
             for (int c = 0; c < CHUNKS; c++) {
                 const uint buffer = outgoing + (warp * STORES + stores++ % STORES) * STORE_BYTES;
 #if BACKWARD && SUMS
-                const int piece = i * CHUNKS + c;
-                if (piece + 1 < BLOCKS * CHUNKS) LOAD_Z(piece + 1);
-                __global const float2 *own = (__global const float2 *)(START(statistics) + OWN_CHANNEL(c));
+                const int channel = min(n + c * CHUNK + (int)lane % ROW_WORDS * 2, width - 2);
+                uint z[WORDS];
+                load_words(z, START(z) + channel, z_stride, pixels[i]);
+                __global const float2 *own = (__global const float2 *)(START(statistics) + channel);
                 const float2 mean = own[0], gain = own[width / 2], bias = own[width];
 #endif
                 if (elected()) box_stores_wait(STORES - 1);
@@ -236,7 +236,7 @@ __kernel GROUP(32 * (WARPS + LOADERS), 1) void conv_wgmma(
                 for (int word = 0; SUMS && word < WORDS; word++) {
                     float2 v = unpack_bf16(shared_load(buffer + swizzled(128 * word + 4 * lane, 2 * CHUNK))), factor = v;
 #if BACKWARD && SUMS
-                    factor = unpack_bf16(z[piece % 2][word]) - mean;
+                    factor = unpack_bf16(z[word]) - mean;
                     const float2 normalised = fma(factor, gain, bias);
                     v *= SLOPE(normalised);
 #endif
