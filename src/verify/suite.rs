@@ -142,6 +142,7 @@ pub fn batch_norms(target: &Target) -> Vec<BatchNormCase> {
     let mut cases = vec![
         case([1, 1, 1, 8], false),
         case([3, 50, 46, 24], true),
+        case([1, 51, 49, 8], false),
         case([2, 61, 47, 16], false),
         case([1, 6, 4, 1024], true),
         BatchNormCase { awkward: true, ..case([5, 19, 31, 136], false) },
@@ -152,7 +153,7 @@ pub fn batch_norms(target: &Target) -> Vec<BatchNormCase> {
         published([1, 21, 17, 1100]),
         BatchNormCase {
             tuning: Some(Tuning::Items(7)),
-            groups: Some(45),
+            groups: Some(75),
             ..case([2, 22, 18, 24], true)
         },
         BatchNormCase { tuning: Some(Tuning::Items(5000)), ..case([2, 31, 29, 16], false) },
