@@ -21,7 +21,7 @@ use crate::ops::head::{self, Boxes, Candidates};
 use crate::ops::{Batch, Clock, Plan, Pool, Replay, Target};
 
 /// The input pixels of a mini-batch: enough to fill a GPU, and few enough for a CPU's caches.
-const GPU_PIXELS: u64 = 1 << 22;
+const GPU_PIXELS: u64 = 1 << 23;
 const CPU_PIXELS: u64 = 1 << 19;
 /// A device has at least this much memory for each of those pixels.
 const BYTES_PER_PIXEL: u64 = 4096;

@@ -109,8 +109,8 @@ fn doze_until(event: &Event) -> Result<()> {
 }
 
 impl Uploader {
-    /// Copies a draft to pinned memory, on all cores.
-    fn stage(&mut self, draft: &Draft) -> Result<()> {
+    /// Copies a draft to pinned memory, on all cores. They free its images too, which takes as long.
+    fn stage(&mut self, draft: &mut Draft) -> Result<()> {
         if self.pinned.bytes() < draft.bytes {
             let roomy =
                 (draft.bytes + draft.bytes / 4).min(self.device.info().max_buffer_bytes as usize);
@@ -119,13 +119,13 @@ impl Uploader {
         let mut rest: &mut [u8] = self.pinned.values()?;
         let places: Vec<_> =
             draft.parts.iter().map(|part| rest.split_off_mut(..part.room())).collect();
-        let copy = |(place, part): (Option<&mut [u8]>, &Part)| {
+        let copy = |(place, part): (Option<&mut [u8]>, Part)| {
             place
                 .into_iter()
                 .for_each(|place| place[..part.bytes().len()].copy_from_slice(part.bytes()));
         };
         let at_least = (draft.parts.len() * PACKET_BYTES).div_ceil(draft.bytes.max(1));
-        places.into_par_iter().zip(&draft.parts).with_min_len(at_least).for_each(copy);
+        places.into_par_iter().zip(draft.parts.par_drain(..)).with_min_len(at_least).for_each(copy);
         Ok(())
     }
 
@@ -184,7 +184,7 @@ impl Packer {
                 break;
             }
             most = (2 * most).min(PACKET_BYTES);
-            uploader.stage(&draft)?;
+            uploader.stage(&mut draft)?;
             let Ok((mut buffer, busy)) = slots.recv() else { break };
             busy.iter().try_for_each(doze_until)?;
             if buffer.bytes() < draft.bytes {
@@ -220,7 +220,7 @@ impl Packer {
                 "{path} or an image before it changed after the check"
             );
             if draft.bytes >= UPLOAD_BYTES || image + 1 == count {
-                uploader.stage(&draft)?;
+                uploader.stage(&mut draft)?;
                 uploader.upload(&cache, start, draft.bytes)?;
                 start += std::mem::take(&mut draft).bytes;
             }

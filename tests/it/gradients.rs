@@ -297,6 +297,26 @@ fn every_layer_has_its_true_gradient() {
     NETWORKS.iter().for_each(|layers| Trial::new([10, 6, 3], layers, "auto").check());
 }
 
+/// Depthwise and 1x1 layers in chains, after other layers, and around shortcuts.
+const MOBILE: &str = "[conv] filters=8 size=3 pad=1 BN activation=leaky
+    [conv] filters=20 BN activation=leaky [conv] filters=20 groups=20 size=3 pad=1 BN activation=leaky
+    [conv] filters=8 BN activation=linear [shortcut] from=0
+    [conv] filters=8 groups=8 size=3 pad=1 BN activation=linear [shortcut] from=-2
+    [conv] filters=13 size=3 pad=1 BN activation=swish
+    [conv] filters=13 groups=13 size=3 stride=2 pad=1 BN activation=leaky
+    [conv] filters=13 groups=13 size=3 pad=1 BN activation=leaky HEAD";
+
+#[test]
+fn convolutions_fused_with_batch_norm_have_their_true_gradients() {
+    let mut trial = Trial::new([10, 6, 3], MOBILE, "auto");
+    // A CPU fuses them only when it runs a GPU's kernels.
+    trial.config.kernels.portable = true;
+    let rig = Rig::new(&trial.config, Precision::F32, &trial.weights);
+    let chosen = rig.learner.passes[0].plan.chosen.iter();
+    assert_eq!(chosen.filter(|chosen| chosen.choice.variant == "depthwise/fused").count(), 8);
+    trial.check();
+}
+
 /// Views, in-place layers and shared δ can meet in more ways than anyone would write down.
 #[test]
 fn random_wirings_have_their_true_gradients() {
@@ -351,8 +371,9 @@ fn bf16_gradients_point_where_f32_ones_do() {
     if !has_bf16() {
         return;
     }
-    let made_up = NETWORKS.map(|layers| Trial::new([64, 48, 32], layers, "auto"));
-    for trial in made_up.into_iter().chain([Trial::toy()]) {
+    let made_up = NETWORKS.into_iter().chain([MOBILE]);
+    let made_up = made_up.map(|layers| Trial::new([64, 48, 32], layers, "auto"));
+    for trial in made_up.chain([Trial::toy()]) {
         let [coarse, fine] =
             [Precision::Bf16, Precision::F32].map(|precision| trial.run(precision).1);
         let learnt = |layer: &LayerWeights| LEARNT.map(|at| &layer.arrays()[at][..]).concat();

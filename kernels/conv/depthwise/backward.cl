@@ -41,7 +41,7 @@ __kernel GROUP(GROUP_SIZE, 1) void conv_depthwise_backward(
         lanes sums[ROWS][COLUMNS], values[ROWS][COLUMNS];
         EACH(j, WINDOW(COLUMNS)) columns[j] = column_at(tile.column / STRIDE - BEFORE + j, t.from_width);
         EACH(c, COLUMNS) own_columns[c] = column_at(tile.column + c, t.to_width);
-        EACH(step, SPAN + WINDOW(ROWS) + AHEAD) {
+        EACH_STEP(step, SPAN + WINDOW(ROWS) + AHEAD) {
             int next = step - SPAN, i = next - AHEAD;
             EACH_COMPLETED(r, next + SPAN) {
                 own_rows[r] = row_at(tile.image, tile.row + r, t.to_height, t.to_width);
@@ -59,15 +59,18 @@ __kernel GROUP(GROUP_SIZE, 1) void conv_depthwise_backward(
                 if (DW) values[r][c] = masked(input_value(unpack(inputs[r][c]), x_norm), own_rows[r], own_columns[c]);
             }
             if (i < 0) continue;
+            lanes line[WINDOW(COLUMNS)];
             EACH(j, WINDOW(COLUMNS)) {
                 lanes delta = unpack(deltas[i][j]);
                 if (Z_NORM) delta = output_delta(delta, unpack(outputs[i][j]), norm);
-                delta = masked(delta, rows[i], columns[j]);
-                EACH(tap, TAPS) {
-                    int r = READ_BY(i, tap / SIZE * DILATION), c = READ_BY(j, tap % SIZE * DILATION);
-                    if (!WITHIN(c, COLUMNS) || !WITHIN(r, ROWS)) continue;
-                    if (DX) sums[r][c] += weights[tap] * delta;
-                    if (DW) totals[tap] += values[r][c] * delta;
+                line[j] = masked(delta, rows[i], columns[j]);
+            }
+            EACH(down, SIZE) {
+                int r = READ_BY(i, down * DILATION);
+                if (WITHIN(r, ROWS)) EACH(j, WINDOW(COLUMNS)) EACH(across, SIZE) {
+                    int c = READ_BY(j, across * DILATION), tap = down * SIZE + across;
+                    if (DX && WITHIN(c, COLUMNS)) sums[r][c] += weights[tap] * line[j];
+                    if (DW && WITHIN(c, COLUMNS)) totals[tap] += values[r][c] * line[j];
                 }
             }
             if (DX) EACH_COMPLETED(r, i) EACH(c, COLUMNS) {

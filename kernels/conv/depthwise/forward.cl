@@ -31,7 +31,7 @@ __kernel GROUP(GROUP_SIZE, 1) void conv_depthwise(CONST_TENSOR(x), SLICE(const f
         lanes sums[ROWS][COLUMNS];
         EACH(j, WINDOW(COLUMNS)) columns[j] = column_at(tile.column * STRIDE - PADDING + j, t.from_width);
         EACH(r, ROWS) EACH(c, COLUMNS) sums[r][c] = start;
-        EACH(next, WINDOW(ROWS) + AHEAD) {
+        EACH_STEP(next, WINDOW(ROWS) + AHEAD) {
             if (next < WINDOW(ROWS)) {
                 rows[next] = row_at(tile.image, tile.row * STRIDE - PADDING + next, t.from_height, t.from_width);
                 EACH(j, WINDOW(COLUMNS)) window[next][j] = CELL(x, rows[next], columns[j]);

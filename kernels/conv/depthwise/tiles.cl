@@ -11,6 +11,9 @@
 
 #define TAPS (SIZE * SIZE)
 #define REACH ((SIZE - 1) * DILATION)
+// With its exact count, a loop is unrolled however large its body is.
+#define PRAGMA(words) _Pragma(#words)
+#define EACH_STEP(i, count) PRAGMA(unroll (count)) for (int i = 0; i < (count); i++)
 #define WITHIN(i, count) ((i) >= 0 && (i) < (count))
 
 // A vector of `stored` values as it lies in memory.

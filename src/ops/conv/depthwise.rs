@@ -1,6 +1,6 @@
 //! Convolution with one filter for each channel, which is bound by memory.
 
-use super::fused::{self, Deltas, Fused, Norm, Sums, knob};
+use super::fused::{self, Deltas, Fused, Norm, Sums};
 use super::{Conv, ConvShape, Direction, Pass, Planner, Problem, sum_parts};
 use crate::config::Activation;
 use crate::opencl::{Grid, Source};
@@ -24,7 +24,8 @@ pub const FUSED: Variant<fused::Problem, fused::Planner> = Variant {
     summary: "the same, fused with the batch norms around it",
     runs_on: |_| Ok(()),
     tilings: |target, problem| tilings(target, &problem.shape, problem.after.is_some()),
-    preferred: |_, _| knob("DW_FUSED", 1) == 1,
+    // A CPU runs out of registers, and is faster with the passes apart.
+    preferred: |target, _| !target.is_cpu() || target.kernels.portable,
     plan: fused::Planner {
         forward: |plan, fused, tiling| {
             forward(plan, fused, tiling, (None, Activation::Linear), true)
@@ -41,7 +42,13 @@ const MAX_STRIDE: usize = 4;
 /// The values that a CPU's part should read: its groups revisit them, a vector at a time.
 const CACHED: usize = 32 << 10;
 
-/// `band` is the most vectors that a group spans, and `groups` how many a compute unit gets.
+/// Under this many values for each compute unit, large tiles would leave a GPU idle.
+const SMALL: usize = 2048;
+/// The most channels that a GPU's group spans, and the fewest that fill a cache line.
+const WIDEST_BAND: usize = 128;
+const NARROWEST_BAND: usize = 32;
+
+/// `groups` is how many a compute unit gets.
 fn tilings(target: &Target, shape: &ConvShape, backward: bool) -> Vec<Tiling> {
     let ConvShape { groups, size, stride, dilation, padding, .. } = *shape;
     let padded = shape.padded_filters();
@@ -53,45 +60,50 @@ fn tilings(target: &Target, shape: &ConvShape, backward: bool) -> Vec<Tiling> {
     {
         return Vec::new();
     }
-    // Rows, columns, lanes and rows loaded ahead.
-    let tiles: &[[usize; 4]] = match (backward, stride) {
-        (false, 1) => {
-            &[[5, 2, 4, 3], [10, 2, 4, 2], [5, 4, 2, 3], [10, 4, 2, 2], [5, 2, 2, 7], [4, 1, 4, 6]]
-        }
-        (false, _) => {
-            &[[2, 2, 4, 3], [5, 2, 4, 2], [5, 2, 2, 4], [5, 1, 4, 4], [2, 2, 2, 5], [2, 1, 4, 5]]
-        }
-        (true, 1) => {
-            &[[5, 2, 2, 2], [10, 2, 2, 2], [5, 4, 2, 1], [10, 4, 2, 1], [5, 2, 4, 1], [10, 2, 2, 3]]
-        }
-        (true, _) => {
-            &[[4, 4, 2, 2], [10, 2, 2, 2], [4, 2, 4, 1], [10, 4, 2, 1], [2, 2, 4, 2], [10, 2, 4, 1]]
-        }
-    };
-    let mut tiles = tiles.to_vec();
-    tiles.rotate_left(knob("DW_TILE", 0));
-    let whole = |side: usize| if backward { side.next_multiple_of(stride) } else { side };
-    let tiling = |[rows, columns, lanes, ahead]: [usize; 4], items: usize, groups| {
-        let band = items.min(knob("DW_BAND", 128) / lanes);
-        let tile = [("ROWS", whole(rows)), ("COLUMNS", whole(columns)), ("AHEAD", ahead)];
-        let launch = [("LANES", lanes), ("GROUP_SIZE", items), ("band", band), ("groups", groups)];
+    let to = if backward { shape.input } else { shape.output() };
+    let tiling = |[rows, columns, lanes, ahead, groups]: [usize; 5], items: usize| {
+        let whole = |side: usize| side.next_multiple_of(if backward { stride } else { 1 });
+        // Equal tiles leave the last with the fewest idle rows.
+        let rows = whole(to.height.div_ceil(to.height.div_ceil(rows)));
+        let tile = [("ROWS", rows), ("COLUMNS", whole(columns)), ("AHEAD", ahead)];
+        let launch = [("LANES", lanes), ("GROUP_SIZE", items), ("groups", groups)];
         Tiling(tile.into_iter().chain(launch).map(|(name, size)| (name.into(), size)).collect())
     };
-    let on_gpu = |[rows, columns, lanes, ahead]: [usize; 4], groups| {
-        let lanes = if size > 3 { 2 } else { lanes };
+    let on_gpu = |tile @ [_, _, lanes, ..]: [usize; 5]| {
         let fitting = target.info().local_bytes / ((shape.taps() + 2) * lanes * size_of::<f32>());
-        let items = 1 << fitting.clamp(1, target.group_size().min(128)).ilog2();
-        tiling([rows, columns, lanes, ahead], items, groups)
+        tiling(tile, 1 << fitting.clamp(1, target.group_size().min(128)).ilog2())
     };
+    // Rows, columns, lanes, rows loaded ahead, and groups. The first won on an H200 in bf16, the
+    // second takes fewer registers, and the third spreads a small tensor over more items.
+    let mut tiles = match (backward, size <= 3, stride) {
+        (false, true, 1) => [[5, 4, 2, 3, 6], [5, 2, 2, 3, 6], [2, 2, 2, 4, 6]],
+        (false, true, _) => [[2, 2, 4, 3, 6], [2, 2, 2, 3, 6], [2, 1, 2, 5, 6]],
+        (true, true, 1) => [[10, 2, 2, 2, 6], [5, 2, 2, 1, 6], [2, 2, 2, 2, 6]],
+        (true, true, _) => [[4, 4, 2, 2, 6], [4, 2, 2, 1, 6], [2, 2, 2, 2, 6]],
+        (_, false, _) => [[5, 2, 2, 2, 2], [4, 2, 2, 1, 4], [2, 2, 2, 1, 4]],
+    };
+    let mut all = Vec::new();
     if target.is_cpu() {
         let wide = target.info().vector_width >= 16 && padded.is_multiple_of(16);
         let lanes = if target.is_bf16() { 4 } else { 8 << usize::from(wide) };
-        let on_cpu = |&[rows, columns, ..]: &[usize; 4]| tiling([rows, columns, lanes, 0], 1, 4);
-        // The last lets tests on a CPU cover a GPU's kernel.
-        return tiles[..3].iter().map(on_cpu).chain([on_gpu(tiles[0], 4)]).collect();
+        let [rows, columns, ..] = tiles[1];
+        let tiles = [[rows, columns], [rows, 2 * columns], [2, 2]];
+        all.extend(tiles.map(|[rows, columns]| tiling([rows, columns, lanes, 0, 4], 1)));
     }
-    let groups = [knob("DW_GROUPS", 2), 3, 6];
-    tiles.iter().flat_map(|&tile| groups.map(|groups| on_gpu(tile, groups))).collect()
+    let values = shape.batch * to.height * to.width * padded;
+    if values < SMALL * target.info().compute_units {
+        tiles.rotate_right(1);
+    } else if !target.is_bf16() {
+        tiles.rotate_left(1);
+    }
+    let fewer_groups =
+        |[rows, columns, lanes, ahead, _]: [usize; 5]| [rows, columns, lanes, ahead, 2];
+    // A CPU gets one too, so that its tests cover a GPU's kernel.
+    let tiles = tiles.into_iter().chain(tiles.map(fewer_groups));
+    for tiling in tiles.map(on_gpu).take(if target.is_cpu() { 1 } else { usize::MAX }) {
+        all.extend((!all.contains(&tiling)).then_some(tiling));
+    }
+    all
 }
 
 fn plan(
@@ -118,14 +130,11 @@ fn plan(
 fn tiles(target: &Target, from: Tensor, to: Tensor, tiling: &Tiling) -> (Grid, Arg) {
     let (down, across) = (to.height.div_ceil(tiling["ROWS"]), to.width.div_ceil(tiling["COLUMNS"]));
     let (count, vectors) = (to.batch * down * across, to.padded / tiling["LANES"]);
-    let (items, bands) = (tiling["GROUP_SIZE"], vectors.div_ceil(tiling["band"]));
-    // The width of band that keeps the most items busy.
-    let band = (bands..=4 * bands)
-        .map(|bands| vectors.div_ceil(bands))
-        .filter(|band| *band * tiling["LANES"] >= 32.min(to.padded) || items < 16);
-    let band = band
-        .min_by_key(|band| vectors.div_ceil(*band) * 4096 / (items / band))
-        .unwrap_or(vectors.div_ceil(bands));
+    let (items, lanes) = (tiling["GROUP_SIZE"], tiling["LANES"]);
+    // The vectors that a group spans: whichever number keeps the most items busy.
+    let widest = vectors.min(WIDEST_BAND / lanes).min(items);
+    let turns = |band: &usize| vectors.div_ceil(*band) * items * items / (items / band);
+    let band = (widest.min(NARROWEST_BAND / lanes)..=widest).rev().min_by_key(turns).unwrap_or(1);
     let bands = vectors.div_ceil(band);
     let mut parts = (target.info().compute_units * tiling["groups"] / bands).max(1);
     if items == 1 {

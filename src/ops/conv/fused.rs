@@ -147,7 +147,3 @@ impl Fused {
         ([self.args(), rest].concat(), sums)
     }
 }
-
-pub(super) fn knob(name: &str, usual: usize) -> usize {
-    std::env::var(name).ok().and_then(|value| value.parse().ok()).unwrap_or(usual)
-}

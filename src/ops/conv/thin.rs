@@ -1,6 +1,6 @@
 //! Fused 1x1 convolution with few channels, on `mma.sync`.
 
-use super::fused::{Deltas, Fused, Planner, Problem, Sums, knob};
+use super::fused::{Deltas, Fused, Planner, Problem, Sums};
 use super::{mma, sum_parts};
 use crate::config::Activation;
 use crate::opencl::{Grid, Source};
@@ -13,7 +13,8 @@ pub const VARIANT: Variant<Problem, Planner> = Variant {
     summary: "1x1 with the weights in local memory, fused with the batch norms around it",
     runs_on: mma::runs_on,
     tilings,
-    preferred: |_, problem| weights(problem) <= knob("THIN_MOST", 15_000),
+    // Past that, the warps wait for local memory rather than for the tensors.
+    preferred: |_, problem| weights(problem) < MAX_WEIGHTS,
     plan: Planner { forward, backward },
 };
 
@@ -61,9 +62,11 @@ fn tilings(target: &Target, problem: &Problem) -> Vec<Tiling> {
             [("PIXELS", pixels), ("STAGES", stages), ("SPLITS", splits), ("groups", groups)];
         (groups > 0).then(|| Tiling::from(sizes))
     };
-    let first = match backward {
-        true => [knob("THIN_BV", 10 << 10), knob("THIN_BS", 2), knob("THIN_BG", 2)],
-        false => [knob("THIN_FV", 10 << 10), knob("THIN_FS", 3), knob("THIN_FG", 2)],
+    // Values in a tile, stages and groups. Each group writes a whole weight gradient.
+    let first = match (backward, weights(problem)) {
+        (true, 6144..) => [20 << 10, 2, 1],
+        (true, _) => [10 << 10, 2, 2],
+        (false, _) => [10 << 10, 3, 2],
     };
     let mut all = Vec::new();
     for tiling in
