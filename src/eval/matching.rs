@@ -116,7 +116,7 @@ fn judge_class(truths: &[&Object], detections: &[&Detection], rules: &Rules) -> 
         truths: truths.iter().filter(|truth| !is_optional(truth)).count(),
         ..Tally::default()
     };
-    let mut taken = vec![[false; DARKNET + 1]; truths.len()];
+    let mut taken = [(); DARKNET + 1].map(|()| vec![false; truths.len()]);
     let mut near = Vec::new();
     for (rank, found) in detections.iter().enumerate() {
         let overlaps = truths.iter().map(|truth| overlap(found.bounds, truth)).enumerate();
@@ -126,12 +126,12 @@ fn judge_class(truths: &[&Object], detections: &[&Detection], rules: &Rules) -> 
         let mut verdict = Verdict { score: found.score, hit: 0, ignored: 0 };
 
         // COCO takes the best truth that is still free, the last of equals, or else a crowd.
-        for step in 0..COCO_THRESHOLDS {
+        for (step, taken) in taken[..COCO_THRESHOLDS].iter_mut().enumerate() {
             let least = MATCH + step as f64 * 0.05;
-            let free = over(least).rev().filter(|&(at, _)| !truths[at].crowd && !taken[at][step]);
+            let free = over(least).rev().filter(|&(at, _)| !truths[at].crowd && !taken[at]);
             let right = match best(free) {
                 _ if rank >= COCO_DETECTIONS => None,
-                Some((at, _)) => Some(!std::mem::replace(&mut taken[at][step], true)),
+                Some((at, _)) => Some(!std::mem::replace(&mut taken[at], true)),
                 None if over(least).any(|(at, _)| truths[at].crowd) => None,
                 None => Some(false),
             };
@@ -141,7 +141,7 @@ fn judge_class(truths: &[&Object], detections: &[&Detection], rules: &Rules) -> 
         // The others take the best truth even if it is taken, which makes a false positive.
         let right = match best(over(MATCH)) {
             Some((at, _)) if is_optional(truths[at]) => None,
-            Some((at, _)) => Some(!std::mem::replace(&mut taken[at][VOC], true)),
+            Some((at, _)) => Some(!std::mem::replace(&mut taken[VOC][at], true)),
             None => Some(false),
         };
         verdict.set(VOC, right);
@@ -149,7 +149,7 @@ fn judge_class(truths: &[&Object], detections: &[&Detection], rules: &Rules) -> 
         // Darknet looks at the difficult truths only if no other is hit.
         let least = f64::from(rules.iou).next_up();
         let right = match best(over(least).filter(|&(at, _)| !is_optional(truths[at]))) {
-            Some((at, iou)) if !std::mem::replace(&mut taken[at][DARKNET], true) => {
+            Some((at, iou)) if !std::mem::replace(&mut taken[DARKNET][at], true) => {
                 tally.iou_sum += if found.score > rules.confidence { iou } else { 0.0 };
                 Some(true)
             }

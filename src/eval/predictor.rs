@@ -153,7 +153,7 @@ impl Predictor {
             previous = Some((self.candidates.take(&self.replay)?, places));
         }
         // A receiver that has gone has an error of its own to report.
-        _ = previous.map(|output| outputs.send(output));
+        previous.into_iter().for_each(|output| _ = outputs.send(output));
         Ok(())
     }
 }

@@ -24,8 +24,10 @@ pub const FUSED: Variant<fused::Problem, fused::Planner> = Variant {
     summary: "the same, fused with the batch norms around it",
     runs_on: |_| Ok(()),
     tilings: |target, problem| tilings(target, &problem.shape, problem.after.is_some()),
-    // A CPU runs out of registers, and is faster with the passes apart.
-    preferred: |target, _| !target.is_cpu() || target.kernels.portable,
+    // A CPU runs out of registers and is faster with the passes apart; a GPU runs out past 5x5.
+    preferred: |target, problem| {
+        problem.shape.size <= 5 && (!target.is_cpu() || target.kernels.portable)
+    },
     plan: fused::Planner {
         forward: |plan, fused, tiling| {
             forward(plan, fused, tiling, (None, Activation::Linear), true)

@@ -46,7 +46,7 @@ fn tilings(target: &Target, problem: &Problem) -> Vec<Tiling> {
     }
     let (backward, normed) = (problem.after.is_some(), usize::from(problem.before.is_some()));
     let splits = if backward { 1 << (WARPS * 256 / weights(problem)).max(1).ilog2() } else { 1 };
-    let [x_row, z_row] = [channels, filters].map(|side| 16 * (side / 8 | 1));
+    let [x_row, z_row] = [channels, filters].map(|side| 16 * ((side / 8) | 1));
     let tiling = |[values, stages, groups]: [usize; 3]| {
         // A small tensor is cut finer, so that each compute unit has a share.
         let share = shape.output_pixels().div_ceil(groups * target.info().compute_units);
