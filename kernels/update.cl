@@ -2,6 +2,7 @@
 // one of them, or the loss, is not finite.
 //
 // Defines  GROUP_SIZE, which is 1 on a CPU
+//          GRADIENT_LIMIT, from which a gradient counts as infinite
 //          OPTIMIZER, one of the names below
 // Edges    jobs start and end at multiples of 64 values
 
@@ -26,8 +27,7 @@ typedef PASTE(float, WIDTH) floats;
     for (uint index = job.offset + WIDTH * get_local_id(0); index < job.offset + job.len; index += WIDTH * GROUP_SIZE)
 
 #define NO_FAULT UINT_MAX
-// Past this bound Adam's square of a gradient would overflow, so such a one counts as infinite.
-#define IS_SOUND(gradient) (fabs(gradient) < 1e19f)
+#define IS_SOUND(gradient) (fabs(gradient) < GRADIENT_LIMIT)
 
 // The least `value` of the group. Nearly always they are all NO_FAULT.
 INLINE uint first_fault(uint value, __local uint *least) {

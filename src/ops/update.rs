@@ -11,6 +11,9 @@ use crate::{args, kernel};
 /// Segments start at multiples of this many values.
 pub const ALIGNMENT: usize = 64;
 
+/// A gradient this large counts as not finite, since Adam squares it.
+pub const GRADIENT_LIMIT: f32 = 1e19;
+
 /// A run of the arenas that is updated in one way.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Segment {
@@ -107,6 +110,7 @@ pub fn update(
     }
     let (job_count, jobs) = (jobs.len(), plan.constant(&jobs));
     let source = kernel!("update.cl")
+        .define("GRADIENT_LIMIT", format!("{GRADIENT_LIMIT:e}f"))
         .define("GROUP_SIZE", items)
         .define("OPTIMIZER", format!("{:?}", train.optimizer).to_uppercase());
 

@@ -43,7 +43,11 @@ pub struct Diverged {
 
 impl std::fmt::Display for Diverged {
     fn fmt(&self, formatter: &mut std::fmt::Formatter) -> std::fmt::Result {
-        write!(formatter, "the loss or a gradient has not been finite since step {}", self.since)
+        write!(
+            formatter,
+            "the loss or a gradient has overflowed at every step since {}",
+            self.since
+        )
     }
 }
 
@@ -71,7 +75,7 @@ pub fn run(
             if fault == u32::MAX {
                 last_good = step;
             } else if last_good + 1 == step {
-                log::warn!("skipping step {step}, whose loss or gradient is not finite");
+                log::warn!("skipping step {step}, whose loss or gradient has overflowed");
             }
             watch.add(step, &loss);
             rows.push(Row { step, losses: loss, rate: learning_rate(train, step) });

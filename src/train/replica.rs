@@ -14,6 +14,7 @@ use crate::config::{Network, Shape, Train};
 use crate::feed::{self, Feeder, Share};
 use crate::format::Checkpoint;
 use crate::net::{Arena, Learner, Setup};
+use crate::ops::update::GRADIENT_LIMIT;
 use crate::ops::{Clock, Target};
 
 pub struct Replica<'a> {
@@ -131,13 +132,13 @@ impl<'a> Replica<'a> {
         let (parameters, nodes) = (&self.learner.parameters, &self.networks[0].nodes);
         let weights = parameters.download(Arena::Values)?.layers;
         let gradients = parameters.download(Arena::Gradients)?.layers;
+        let is_sound = |array: &Vec<f32>| array.iter().all(|value| value.abs() < GRADIENT_LIMIT);
         // The forward pass leaves each batch norm's statistics among the gradients.
-        let overflows = |layer: &usize| {
-            let statistics = &gradients[*layer].rolling_variance;
-            !weights[*layer].is_finite() || !statistics.iter().all(|value| value.is_finite())
-        };
+        let overflows =
+            |&at: &usize| !weights[at].is_finite() || !is_sound(&gradients[at].rolling_variance);
         let name = |layer: usize| format!("layer {layer} ({})", nodes[layer].layer.kind.name());
-        let backward = gradients.iter().rposition(|layer| !layer.is_finite());
+        let backward =
+            gradients.iter().rposition(|layer| !layer.arrays().into_iter().all(is_sound));
         let place = match ((0..nodes.len()).find(overflows), backward) {
             (Some(layer), _) => format!("the output of {}", name(layer)),
             (None, Some(layer)) => format!("the gradient of {}", name(layer)),

@@ -13,7 +13,8 @@ fn divergence_stops_the_run_and_keeps_the_last_good_checkpoint() {
     project.train("net.toml --out run --set train.optimizer=sgd --stop-after 5").succeeds();
     let good = project.last("run");
     let output = project.train("--resume run --set train.learning_rate=1e30").exits(1);
-    for expected in ["layer ", "learning rate", "last good checkpoint"] {
+    for expected in ["since 7", "output of layer 0 (conv)", "learning rate", "last good checkpoint"]
+    {
         assert!(output.stderr.contains(expected), "{}", output.stderr);
     }
     assert_eq!(project.last("run"), good);
