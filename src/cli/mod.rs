@@ -23,6 +23,8 @@ use std::process::ExitCode;
 use anyhow::Result;
 use clap::{CommandFactory, Parser, Subcommand};
 
+use crate::opencl;
+
 /// Trains Darknet-style networks on any OpenCL device.
 #[derive(Parser)]
 #[command(name = "trainer", version, after_help = FIRST_STEPS)]
@@ -120,6 +122,10 @@ pub fn print(line: impl Display) -> Result<()> {
 
 /// Exits with 0 on success, 1 on failure and 2 on a wrong command line.
 pub fn main() -> ExitCode {
+    if let Ok(device) = std::env::var(opencl::WORKER_VARIABLE) {
+        return opencl::serve(&device).map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS);
+    }
+    opencl::enable_workers();
     let root = Root::parse();
     crate::report::progress::init_logging();
     let closed_pipe = |error: &io::Error| error.kind() == io::ErrorKind::BrokenPipe;

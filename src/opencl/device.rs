@@ -1,12 +1,13 @@
 //! An open device: its context, main queue and built programs.
 
-use std::collections::HashMap;
-use std::sync::{Arc, Mutex, OnceLock};
+use std::collections::{HashMap, HashSet};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
 
 use anyhow::{Context as _, Result};
 use opencl3::context::Context;
+use rayon::prelude::*;
 
-use super::{DeviceInfo, Program, Queue, Source, select};
+use super::{DeviceInfo, Program, Queue, Source, select, workers};
 
 /// A handle to an open device. Clones share it.
 #[derive(Clone)]
@@ -47,13 +48,38 @@ impl Device {
 
     /// The built program, from memory, the binary cache or the compiler.
     pub fn program(&self, source: &Source) -> Result<Program> {
-        let programs = || self.0.programs.lock().expect("no thread panics with this lock");
-        if let Some(program) = programs().get(source) {
+        if let Some(program) = self.programs().get(source) {
             return Ok(program.clone());
         }
-        let program = Program::build(self, source)?;
-        programs().insert(source.clone(), program.clone());
+        let program = Program::build(self, &source.text())
+            .with_context(|| format!("cannot build {source} for {}", self.info().name))?;
+        self.programs().insert(source.clone(), program.clone());
         Ok(program)
+    }
+
+    /// Builds programs in parallel, and fails if any does. Calls `progress` after each piece of
+    /// the work, with the number of pieces.
+    pub fn build_all<'a>(
+        &self,
+        sources: impl Iterator<Item = &'a Source>,
+        progress: impl Fn(usize) + Sync,
+    ) -> Result<()> {
+        let distinct: HashSet<_> =
+            sources.filter(|source| !self.programs().contains_key(source)).collect();
+        let sources = Vec::from_iter(distinct);
+        let uncached = |source: &&Source| {
+            Program::cache_path(self, &source.text()).is_some_and(|path| !path.exists())
+        };
+        let uncached: Vec<_> = sources.iter().copied().filter(uncached).collect();
+        let total = uncached.len() + sources.len();
+        workers::precompile(self, &uncached, &|| progress(total));
+        let build = |source| self.program(source).map(|_| progress(total));
+        let results: Vec<_> = sources.into_par_iter().with_max_len(1).map(build).collect();
+        results.into_iter().collect()
+    }
+
+    fn programs(&self) -> MutexGuard<'_, HashMap<Source, Program>> {
+        self.0.programs.lock().expect("no thread panics with this lock")
     }
 
     pub(super) fn context(&self) -> &Context {

@@ -9,6 +9,7 @@ mod discover;
 mod kernel;
 mod program;
 mod queue;
+mod workers;
 
 pub use buffer::{Buffer, Pinned};
 pub use device::{Device, test_device};
@@ -18,3 +19,4 @@ pub use program::{Program, Source};
 
 pub use crate::config::cache_folder;
 pub use queue::{Event, Queue};
+pub use workers::{WORKER_VARIABLE, enable_workers, serve};

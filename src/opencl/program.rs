@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::fmt::Display;
 use std::io::Write;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::{Context, Result, anyhow};
@@ -79,31 +79,34 @@ impl Display for Source {
 pub struct Program(pub(super) Arc<program::Program>);
 
 impl Program {
-    pub(super) fn build(device: &Device, source: &Source) -> Result<Self> {
-        let (info, text) = (device.info(), source.text());
+    /// Where the binary of `text` is kept, if anywhere.
+    pub(super) fn cache_path(device: &Device, text: &str) -> Option<PathBuf> {
+        let info = device.info();
         let key = xxh3_128(format!("{}\n{}\n{text}", info.name, info.driver).as_bytes());
         // PoCL has a cache of its own, and compiles every kernel again when asked for a binary.
-        let path = cache_folder()
+        cache_folder()
             .filter(|_| info.platform != "Portable Computing Language")
-            .map(|folder| folder.join("programs").join(format!("{key:032x}")));
+            .map(|folder| folder.join("programs").join(format!("{key:032x}")))
+    }
+
+    pub(super) fn build(device: &Device, text: &str) -> Result<Self> {
+        let path = Self::cache_path(device, text);
         if let Some(cached) = path.as_deref().and_then(load)
             && let Ok(program) = Self::from_binary(device, &cached)
         {
             return Ok(program);
         }
-        log::debug!("compiling {source}");
-        let failed = || format!("cannot build {source} for {}", info.name);
-        let made = program::Program::create_from_source(device.context(), &text)?;
-        let mut program = Self::finish(device, made).with_context(failed)?;
+        let made = program::Program::create_from_source(device.context(), text)?;
+        let mut program = Self::finish(device, made)?;
         let mut binary = None;
         if text.contains(HOPPER_MARK) {
             let patched = retarget(&program.binary()?);
-            program = Self::from_binary(device, &patched).with_context(failed)?;
+            program = Self::from_binary(device, &patched)?;
             binary = Some(patched);
         }
         if let Some(path) = path {
             let stored = binary.map_or_else(|| program.binary(), Ok).and_then(|b| store(&path, &b));
-            stored.unwrap_or_else(|error| log::debug!("cannot cache {source}: {error:#}"));
+            stored.unwrap_or_else(|error| log::debug!("cannot cache a program: {error:#}"));
         }
         Ok(program)
     }

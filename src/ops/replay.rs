@@ -1,13 +1,11 @@
 //! A plan bound to memory and built kernels.
 
-use std::collections::HashSet;
 use std::ops::Range;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use bytemuck::Pod;
 use half::bf16;
-use rayon::prelude::*;
 
 use super::plan::{Arg, Launch, Plan, Step, Storage};
 use super::{Clock, Pool, Slice, Tensor};
@@ -26,11 +24,8 @@ pub struct Replay {
 impl Plan {
     /// Builds the programs of all `plans`, which are for one device, in parallel.
     pub fn compile(plans: &[&Plan]) -> Result<()> {
-        let sources: HashSet<_> =
-            plans.iter().flat_map(|p| p.launches()).map(|l| &l.source).collect();
-        let sources: Vec<_> = sources.into_iter().collect();
-        let build = |source| plans[0].target.device.program(source).map(drop);
-        sources.into_par_iter().with_max_len(1).try_for_each(build)
+        let sources = plans.iter().flat_map(|plan| plan.launches()).map(|launch| &launch.source);
+        plans[0].target.device.build_all(sources, |_| ())
     }
 }
 

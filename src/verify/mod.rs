@@ -27,7 +27,6 @@ use anyhow::{Context, Result, ensure};
 pub use batchnorm::BatchNormCase;
 pub use conv::ConvCase;
 pub use fused::FusedCase;
-use rayon::prelude::*;
 pub use reduce::ReduceCase;
 pub use rig::{Expected, Rig};
 pub use stem::StemCase;
@@ -229,11 +228,8 @@ impl Trials {
         let rigs: Vec<_> =
             each.filter_map(|(case, one)| rig(target, case, one, &[]).ok()).collect();
         let launches = rigs.iter().flat_map(|rig| rig.plan.launches());
-        let sources: HashSet<_> = launches.map(|launch| &launch.source).collect();
-        Vec::from_iter(&sources).par_iter().with_max_len(1).for_each(|source| {
-            _ = target.device.program(source);
-            built(sources.len());
-        });
+        // A program that fails does so again in its trial, which reports it.
+        _ = target.device.build_all(launches.map(|launch| &launch.source), built);
     }
 
     /// Runs a trial of each of `choices`. It fails only if none can be set up.

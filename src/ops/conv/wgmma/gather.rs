@@ -146,6 +146,8 @@ pub fn plan(plan: &mut Plan, conv: &Conv, tiling: &Tiling) -> Option<Moments> {
             (false, false, bias, activation, moments, None)
         }
         Pass::InputGradient { accumulate, upstream } => {
+            // The largest tiles would keep the tensor cores waiting for longer than a pass takes.
+            let upstream = upstream.filter(|_| tile_blocks(tiling) * tiling["TILE_N"] < 512);
             let activation = upstream.map_or(Activation::Linear, |norm| norm.activation);
             (true, accumulate, None, activation, upstream.is_some(), upstream)
         }
