@@ -242,7 +242,7 @@ impl Rig {
 
     /// A copy of `f32` scratch memory that the host can read.
     pub fn copy(&mut self, values: Slice) -> Slice {
-        let (extent, frame) = (Extent::row(values.len, values.len), (values.offset, values.len));
+        let (extent, frame) = (Extent::row(values.len, values.len), (0, values.len));
         let places: Vec<_> = (0..values.len as u32).map(|at| [0, at]).collect();
         self.gather(describe("", values, frame, extent, Noise::new(0), 0.0), &places)
     }
