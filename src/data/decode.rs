@@ -6,7 +6,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 use image::metadata::Orientation;
-use image::{DynamicImage, ImageDecoder, ImageFormat, ImageReader, Limits, RgbImage};
+use image::{ColorType, DynamicImage, ImageDecoder, ImageFormat, ImageReader, Limits, RgbImage};
 
 /// The most pixels that an image may have.
 pub const MAX_PIXELS: u64 = 1 << 27;
@@ -15,7 +15,13 @@ const MAX_BYTES: u64 = 8 * MAX_PIXELS;
 
 /// Decodes an image to 8-bit RGB, turned as its EXIF data says. Its content tells the format.
 pub fn decode(path: &Path) -> Result<RgbImage> {
-    read(path).and_then(|bytes| from_bytes(&bytes)).with_context(|| path.display().to_string())
+    decode_into(path, Vec::new())
+}
+
+/// As [`decode`], into `spare` if that is the right size: fresh pages add a tenth to the time.
+pub fn decode_into(path: &Path, spare: Vec<u8>) -> Result<RgbImage> {
+    let image = read(path).and_then(|bytes| from_bytes(&bytes, spare));
+    image.with_context(|| path.display().to_string())
 }
 
 pub(super) fn read(path: &Path) -> Result<Vec<u8>> {
@@ -27,7 +33,7 @@ pub(super) fn read(path: &Path) -> Result<Vec<u8>> {
     Ok(bytes)
 }
 
-pub(super) fn from_bytes(bytes: &[u8]) -> Result<RgbImage> {
+pub(super) fn from_bytes(bytes: &[u8], mut spare: Vec<u8>) -> Result<RgbImage> {
     let pixels = || {
         ensure!(!bytes.is_empty(), "the file is empty");
         let mut reader = ImageReader::new(Cursor::new(bytes)).with_guessed_format()?;
@@ -42,7 +48,16 @@ pub(super) fn from_bytes(bytes: &[u8]) -> Result<RgbImage> {
             "it has {width}×{height} pixels; the limit is {MAX_PIXELS}"
         );
         let orientation = decoder.orientation().unwrap_or(Orientation::NoTransforms);
-        let mut image = DynamicImage::from_decoder(decoder)?;
+        let mut image = if decoder.color_type() == ColorType::Rgb8 {
+            match decoder.total_bytes() as usize {
+                bytes if bytes == spare.len() => spare.fill(0),
+                bytes => spare = vec![0; bytes],
+            }
+            decoder.read_image(&mut spare)?;
+            RgbImage::from_raw(width, height, spare).context("its size is inconsistent")?.into()
+        } else {
+            DynamicImage::from_decoder(decoder)?
+        };
         image.apply_orientation(orientation);
         Ok(image.into_rgb8())
     };

@@ -59,7 +59,7 @@ impl Verdicts {
             return Ok(*known);
         }
         let bytes = decode::read(image)?;
-        let (width, height) = decode::from_bytes(&bytes)?.dimensions();
+        let (width, height) = decode::from_bytes(&bytes, Vec::new())?.dimensions();
         Ok(Verdict { path, stamp, content: xxh3_64(&bytes), width, height })
     }
 

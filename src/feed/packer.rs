@@ -147,8 +147,9 @@ impl Packer {
         let loaded = self.resident.map(|(count, bytes)| self.preload(count, bytes, &mut uploader));
         let (cache, mut places) = loaded.transpose()?.unzip();
         let mut ahead = VecDeque::<(Order, Vec<(usize, Arc<Ticket>)>)>::new();
+        // Decoding must not run dry while one mini-batch is staged and the next awaited.
         let depth =
-            if cache.is_some() { 1 } else { 1 + self.store.window().div_ceil(self.batch_size) };
+            if cache.is_some() { 1 } else { 2 + self.store.window().div_ceil(self.batch_size) };
         // The first packets are short, so that the first step starts at once.
         let mut most = 1;
         while !self.stop.load(Ordering::Relaxed) {

@@ -2,6 +2,7 @@
 
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::mpsc::{Receiver, SyncSender, sync_channel};
 use std::sync::{Arc, Mutex, OnceLock, Weak};
 
 use anyhow::{Result, anyhow};
@@ -47,6 +48,13 @@ pub struct Facts {
 pub struct Decoded {
     pub facts: Facts,
     pub pixels: Vec<u8>,
+    spares: SyncSender<Vec<u8>>,
+}
+
+impl Drop for Decoded {
+    fn drop(&mut self) {
+        _ = self.spares.try_send(std::mem::take(&mut self.pixels));
+    }
 }
 
 /// Resizes as the sampling kernel does, so that a network sees the same texture either way.
@@ -89,6 +97,8 @@ struct Shared {
     /// The images that fitted the budget, first come, first served. Under random access, replacing
     /// them would gain nothing.
     kept: Mutex<Vec<Arc<Ticket>>>,
+    /// The memory of images that are done with, for the next ones.
+    spares: (SyncSender<Vec<u8>>, Mutex<Receiver<Vec<u8>>>),
 }
 
 pub struct Store {
@@ -103,7 +113,9 @@ impl Store {
         let threads = rayon::current_num_threads().min(paths.len().max(1));
         let pool = ThreadPoolBuilder::new().num_threads(threads).build()?;
         let tickets = paths.iter().map(|_| Weak::new()).collect();
-        let shared = Shared { paths, shrink, bytes_left: budget.into(), kept: Mutex::default() };
+        let (sender, receiver) = sync_channel(8 * threads);
+        let (bytes_left, spares) = (budget.into(), (sender, receiver.into()));
+        let shared = Shared { paths, shrink, bytes_left, kept: Mutex::default(), spares };
         Ok(Self { shared: Arc::new(shared), tickets, pool })
     }
 
@@ -132,17 +144,20 @@ impl Store {
 
 impl Shared {
     fn fill(&self, ticket: Arc<Ticket>, image: usize) {
-        let decoded = data::decode(&self.paths[image]).map(|mut image| {
-            let original = image.dimensions().into();
-            let size = self.shrink.size(original);
-            if size != original {
-                image = resize(&image, size);
-            }
-            Decoded {
-                facts: Facts { original, size, mean: mean(&image) },
-                pixels: image.into_raw(),
-            }
-        });
+        let spare = self.spares.1.lock().ok().and_then(|spares| spares.try_recv().ok());
+        let decoded =
+            data::decode_into(&self.paths[image], spare.unwrap_or_default()).map(|mut image| {
+                let original = image.dimensions().into();
+                let size = self.shrink.size(original);
+                if size != original {
+                    image = resize(&image, size);
+                }
+                Decoded {
+                    facts: Facts { original, size, mean: mean(&image) },
+                    pixels: image.into_raw(),
+                    spares: self.spares.0.clone(),
+                }
+            });
         let spend = |left: usize| left.checked_sub(Tile::room(decoded.as_ref().ok()?.facts.size));
         if self.bytes_left.try_update(Ordering::Relaxed, Ordering::Relaxed, spend).is_ok() {
             self.kept.lock().expect("no thread panics with this lock").push(ticket.clone());

@@ -53,7 +53,8 @@ fn pixel_boxes_refer_to_the_turned_image() {
 
 #[test]
 fn cut_and_huge_images_are_refused() {
-    let message = |bytes: &[u8]| format!("{:#}", decode::from_bytes(bytes).unwrap_err());
+    let message =
+        |bytes: &[u8]| format!("{:#}", decode::from_bytes(bytes, Vec::new()).unwrap_err());
     for bytes in SAVED {
         (0..bytes.len() - 20).step_by(7).for_each(|length| _ = message(&bytes[..length]));
     }
