@@ -17,6 +17,7 @@ mod recipe;
 mod rule;
 mod schema;
 mod shapes;
+mod short_run;
 #[cfg(test)]
 mod tests;
 mod text;

@@ -37,6 +37,8 @@ pub struct Train {
     pub ema: f32,
     /// Average from half way and swap the average in 1,000 steps before the end, as Darknet does.
     pub ema_swap: bool,
+    /// The share of each mini-batch in batch norm's rolling statistics.
+    pub rolling_rate: f32,
     /// Freezes this many layers from the start of the network.
     pub freeze: usize,
     /// Steps between validations; `None` chooses.

@@ -63,6 +63,7 @@ impl Train {
         k.key("epsilon", &mut self.epsilon, 1e-8, 1e-12..=1.0);
         k.key("ema", &mut self.ema, 0.0, BELOW_ONE);
         k.key("ema_swap", &mut self.ema_swap, false, Flag);
+        k.key("rolling_rate", &mut self.rolling_rate, 0.01, SHARE);
         k.key("freeze", &mut self.freeze, 0, 0..=limits::LAYERS);
         k.key("eval_every", &mut self.eval_every, None, Auto(STEPS));
         k.key("save_every", &mut self.save_every, None, Auto(STEPS));

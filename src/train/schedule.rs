@@ -5,9 +5,6 @@ use std::f64::consts::PI;
 use crate::config::{Policy, Train};
 use crate::ops::Clock;
 
-/// Darknet's rate for rolling statistics.
-const ROLLING_RATE: f64 = 0.01;
-
 /// The learning rate of update number `step`, counted from 1.
 pub fn learning_rate(train: &Train, step: u64) -> f32 {
     let (base, t) = (f64::from(train.learning_rate), step as f64);
@@ -95,7 +92,8 @@ impl<'a> Clocks<'a> {
         for (index, clock) in self.clocks.iter_mut().enumerate().rev() {
             let first = index * self.mini_batch;
             let count = (earlier + index as u64 + 1) as f64;
-            let rates = [ROLLING_RATE, ROLLING_RATE.max(1.0 / count)];
+            let rate = f64::from(train.rolling_rate);
+            let rates = [rate, rate.max(1.0 / count)];
             let seen = seen.saturating_add((first + self.mini_batch) as u64);
             *clock = Clock {
                 seen: seen.try_into().unwrap_or(u32::MAX),
@@ -115,7 +113,14 @@ mod tests {
     use super::*;
 
     fn train(policy: Policy) -> Train {
-        Train { steps: 100, batch: 4, learning_rate: 2.0, policy, ..Train::default() }
+        Train {
+            steps: 100,
+            batch: 4,
+            learning_rate: 2.0,
+            rolling_rate: 0.01,
+            policy,
+            ..Train::default()
+        }
     }
 
     #[test]

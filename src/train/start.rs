@@ -130,6 +130,10 @@ fn begin(mut config: Config, names: Vec<String>, request: &Request) -> Result<Ch
     if request.weights.is_some() && request.backup.is_none() {
         config.forget_classes();
     }
+    let departs = request.weights.is_some() || config.replaces_burn_in();
+    if departs && request.resume.is_none() && request.backup.is_none() {
+        config.suit_short_run();
+    }
     config.set_classes(names.len())?;
     let (seed, layers) = (config.train.seed, config.layers.len());
     let Loaded { weights, seen, loaded } = match (&request.weights, &request.resume) {

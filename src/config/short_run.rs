@@ -1,0 +1,62 @@
+//! Defaults for runs far shorter than Darknet's were chosen for.
+
+use super::{Config, LayerKind, document::Origin, has_extension};
+
+impl Config {
+    /// Whether this is a `.cfg` whose burn-in was replaced on the command line.
+    pub fn replaces_burn_in(&self) -> bool {
+        let warmup = self.source.entries.get("train.warmup");
+        has_extension(&self.source.file, "cfg")
+            && warmup.is_some_and(|entry| matches!(entry.origin, Origin::Override(_)))
+    }
+
+    /// Changes two defaults, and logs the changes. A fresh yolo head that sees an object in half of
+    /// its cells diverges without a long burn-in, and rolling statistics that average over much of
+    /// the run describe weights long gone.
+    pub fn suit_short_run(&mut self) {
+        const OBJECTNESS: f32 = 0.01;
+        /// The statistics average over at most the schedule divided by this.
+        const WINDOWS: f32 = 20.0;
+        let mut changes = Vec::new();
+        for (index, layer) in self.layers.iter_mut().enumerate() {
+            let key = format!("layers.{index}.initial_objectness");
+            if let LayerKind::Yolo(yolo) = &mut layer.kind
+                && yolo.initial_objectness != OBJECTNESS
+                && !self.source.states(&key)
+            {
+                yolo.initial_objectness = OBJECTNESS;
+                changes.push(format!("{key}={OBJECTNESS}"));
+            }
+        }
+        let rate = (WINDOWS / self.train.steps as f32).min(0.1);
+        if rate > self.train.rolling_rate && !self.source.states("train.rolling_rate") {
+            self.train.rolling_rate = rate;
+            changes.push(format!("train.rolling_rate={rate}"));
+        }
+        if !changes.is_empty() {
+            log::info!("to suit a short run, {}; `--set` overrides", changes.join(", "));
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_what_the_user_left_unsaid_changes() {
+        let text = "[net]\nwidth=32\nheight=32\nchannels=3\nburn_in=9\nmax_batches=400\n\
+                    [conv]\nfilters=6\n[yolo]\nclasses=1\nanchors=4,4";
+        let suited = |settings: &[&str]| {
+            let settings: Vec<_> = settings.iter().map(|&setting| setting.into()).collect();
+            let mut config = Config::parse(text, "x.cfg", &settings).unwrap();
+            config.suit_short_run();
+            let LayerKind::Yolo(yolo) = &config.layers[1].kind else { panic!() };
+            (config.replaces_burn_in(), yolo.initial_objectness, config.train.rolling_rate)
+        };
+        assert_eq!(suited(&[]), (false, 0.01, 0.05));
+        assert_eq!(suited(&["train.warmup=5", "train.steps=9000"]), (true, 0.01, 0.01));
+        let stated = ["train.rolling_rate=0.01", "layers.1.initial_objectness=0.5"];
+        assert_eq!(suited(&stated), (false, 0.5, 0.01));
+    }
+}
