@@ -5,7 +5,6 @@ use std::collections::hash_map::{Entry, HashMap};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::{Receiver, Sender};
-use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use bytemuck::cast_slice;
@@ -100,14 +99,6 @@ struct Uploader {
     pinned: Pinned,
 }
 
-/// Waits asleep, where some drivers' own wait would keep a core busy.
-fn doze_until(event: &Event) -> Result<()> {
-    while !event.is_done()? {
-        std::thread::sleep(Duration::from_micros(100));
-    }
-    Ok(())
-}
-
 impl Uploader {
     /// Copies a draft to pinned memory, on all cores. They free its images too, which takes as long.
     fn stage(&mut self, draft: &mut Draft) -> Result<()> {
@@ -130,7 +121,7 @@ impl Uploader {
     }
 
     fn upload(&mut self, to: &Buffer, start: usize, bytes: usize) -> Result<()> {
-        doze_until(&self.queue.upload(&mut self.pinned, to, start..start + bytes)?)
+        Event::doze(&self.queue.upload(&mut self.pinned, to, start..start + bytes)?)
     }
 }
 
@@ -187,7 +178,7 @@ impl Packer {
             most = (2 * most).min(PACKET_BYTES);
             uploader.stage(&mut draft)?;
             let Ok((mut buffer, busy)) = slots.recv() else { break };
-            busy.iter().try_for_each(doze_until)?;
+            busy.iter().try_for_each(Event::doze)?;
             if buffer.bytes() < draft.bytes {
                 buffer = Buffer::new(&self.device, uploader.pinned.bytes())?;
             }

@@ -103,9 +103,9 @@ impl Pinned {
         self.buffer.bytes
     }
 
-    /// Whether [`Self::values`] would return at once.
-    pub fn is_ready(&self) -> Result<bool> {
-        self.transfer.as_ref().map_or(Ok(true), Event::is_done)
+    /// Sleeps until [`Self::values`] would return at once.
+    pub fn doze(&self) -> Result<()> {
+        self.transfer.iter().try_for_each(Event::doze)
     }
 
     /// The memory, once its last transfer is over.

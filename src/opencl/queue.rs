@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::ptr::{null, null_mut};
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context as _, Result, anyhow};
 use bytemuck::Pod;
@@ -34,7 +34,17 @@ impl Event {
         self.0.wait().context("the device failed")
     }
 
-    pub fn is_done(&self) -> Result<bool> {
+    /// Waits asleep, and wakes up to an eighth late. Some drivers' own wait keeps a core busy, and
+    /// every question takes a lock that launches need.
+    pub fn doze(&self) -> Result<()> {
+        let start = Instant::now();
+        while !self.is_done()? {
+            std::thread::sleep(Duration::from_micros(100).max(start.elapsed() / 8));
+        }
+        Ok(())
+    }
+
+    fn is_done(&self) -> Result<bool> {
         match self.0.command_execution_status()?.0 {
             status if status < 0 => Err(ClError(status)).context("the device failed"),
             status => Ok(status == CL_COMPLETE),

@@ -64,10 +64,7 @@ pub fn run(
 ) -> Result<f64> {
     let (first, mut last_good, mut read_at) = (step, step, Instant::now());
     for Reading { step: end, mut slate, mut snapshot, is_last } in readings {
-        // Some drivers spin while they wait, or hold up the thread that enqueues.
-        while !slate.ring.is_ready()? {
-            std::thread::sleep(Duration::from_micros(500));
-        }
+        slate.ring.doze()?;
         let (records, mut rows) = (slate.ring.values::<Record>()?, Vec::new());
         for step in step + 1..=end {
             let Record { loss, step: written, fault } = records[step as usize % RING_LEN];
