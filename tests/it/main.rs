@@ -1,4 +1,6 @@
 //! Tests of the `trainer` binary, as a user runs it. They are one program, since linking is slow.
+// The harness captures what tests print.
+#![allow(clippy::print_stdout)]
 
 mod command_line;
 mod common;
