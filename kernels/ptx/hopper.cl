@@ -8,7 +8,6 @@
 #define ONLY_ON_SM_90A asm volatile("exit; //until sm_90a")
 
 #define ROUND_UP(value, step) (((value) + (step) - 1) / (step) * (step))
-#define LEAST(a, b) ((a) < (b) ? (a) : (b))
 
 // Declares `name` as the address of `bytes` of shared memory, aligned as swizzled tiles must be.
 #define SHARED(name, bytes)                    \

@@ -3,6 +3,7 @@
 use std::io::{self, BufRead, BufReader, Write};
 use std::process::{Command, Stdio};
 use std::sync::{Mutex, OnceLock};
+use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
 
@@ -45,7 +46,7 @@ pub(super) fn precompile(device: &Device, sources: &[&Source], built: &(impl Fn(
     if ENABLED.get().is_none() || count < 2 {
         return;
     }
-    let queue = Mutex::new(sources.iter());
+    let (queue, start) = (Mutex::new(sources.iter()), Instant::now());
     let next = || queue.lock().ok()?.next().map(|source| source.text());
     std::thread::scope(|scope| {
         for _ in 0..count {
@@ -56,6 +57,7 @@ pub(super) fn precompile(device: &Device, sources: &[&Source], built: &(impl Fn(
             });
         }
     });
+    log::debug!("{count} processes compiled {} programs in {:.2?}", sources.len(), start.elapsed());
 }
 
 /// Starts one worker, and keeps it busy until `next` has nothing left.

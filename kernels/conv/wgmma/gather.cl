@@ -6,7 +6,8 @@
 //          BIAS, in `extra`, with ACTIVATION
 //          SUMS, written to `extra` for each part. Forward they are batch norm's moments. Backward
 //          they are the sums of the batch norm before, which has `z`, `statistics` and ACTIVATION.
-//          WARPGROUPS, each with BLOCKS blocks of 64 pixels by TILE_N output channels
+//          WARPGROUPS, each with BLOCKS blocks of 64 pixels by TILE_N output channels,
+//          CHUNK of which make a swizzled tile
 //          TURNS: 1 if two warpgroups take tiles in turn, each storing while the other multiplies
 //          TILE_K source channels a step; STAGES steps in flight; STORES in flight for each warp
 //          HALO: 0, or the number of steps in a tile, when all weights stay in shared memory
@@ -21,7 +22,6 @@
 #define WARPS (4 * WARPGROUPS)
 #define TILE_BLOCKS (TURNS ? BLOCKS : WARPGROUPS * BLOCKS)
 #define ROW_BYTES (2 * TILE_K)
-#define CHUNK LEAST(TILE_N, 64) // output channels in one swizzled tile
 #define CHUNKS (TILE_N / CHUNK)
 #define BOX_BYTES ((HALO ? HALO_SIDE * HALO_SIDE : 64) * ROW_BYTES)
 #define BLOCK_BYTES ROUND_UP(BOX_BYTES, 1024)

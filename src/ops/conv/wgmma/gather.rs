@@ -2,7 +2,7 @@
 
 use super::blocks::{Blocks, HALO_SIDE};
 use super::map::Map;
-use super::{BYTES_PER_CYCLE, SHARED_BYTES, chunk, has_halo, multiply_cycles, with_multiply};
+use super::{SHARED_BYTES, chunk, copy_cycles, has_halo, multiply_cycles, with_multiply};
 use crate::config::Activation;
 use crate::opencl::Grid;
 use crate::ops::batchnorm::Moments;
@@ -57,11 +57,14 @@ enum Sharing {
 }
 
 /// A sharing, the warpgroups, the blocks of each, and the output channels.
-const TILES: [(Sharing, usize, usize, usize); 18] = [
+const TILES: [(Sharing, usize, usize, usize); 21] = [
     (Sharing::Turns, 2, 2, 128),
+    (Sharing::Turns, 2, 2, 96),
     (Sharing::Turns, 2, 2, 64),
     (Sharing::Tiles, 2, 1, 256),
+    (Sharing::Tiles, 2, 1, 192),
     (Sharing::Tiles, 2, 2, 128),
+    (Sharing::Tiles, 2, 2, 96),
     (Sharing::Tiles, 2, 1, 128),
     (Sharing::Tiles, 4, 1, 64),
     (Sharing::Tiles, 2, 1, 64),
@@ -71,7 +74,7 @@ const TILES: [(Sharing, usize, usize, usize); 18] = [
     (Sharing::Tiles, 4, 1, 16),
     (Sharing::Tiles, 1, 1, 16),
     (Sharing::Halo, 2, 1, 128),
-    (Sharing::Halo, 3, 1, 128),
+    (Sharing::Halo, 2, 1, 96),
     (Sharing::Halo, 2, 1, 64),
     (Sharing::Halo, 4, 1, 64),
     (Sharing::Halo, 4, 1, 32),
@@ -90,18 +93,19 @@ pub fn tilings(units: usize, shape: &ConvShape, backward: bool) -> Vec<(usize, T
     if product.phases > 1 && (shape.dilation > 1 || least < product.phases) {
         return Vec::new();
     }
-    let tile_k = chunk(product.depth);
-    let chunks = product.depth.div_ceil(tile_k);
-    let candidate = |(sharing, warpgroups, blocks, tile_n): (Sharing, usize, usize, usize)| {
+    let candidate = |(sharing, warpgroups, blocks, tile_n): (Sharing, usize, usize, usize),
+                     tile_k: usize| {
+        let (chunks, chunk) = (product.depth.div_ceil(tile_k), 1 << tile_n.trailing_zeros().min(6));
         let halo = sharing == Sharing::Halo;
         let mut tiling = Tiling::from([
             ("HALO", if halo { chunks } else { 0 }),
             ("TURNS", usize::from(sharing == Sharing::Turns)),
             ("WARPGROUPS", warpgroups),
             ("BLOCKS", blocks),
-            ("LOADERS", if blocks * tile_n == 256 { 4 } else { 1 }),
+            ("LOADERS", if blocks * tile_n > 128 { 4 } else { 1 }),
             ("TILE_N", tile_n),
             ("TILE_K", tile_k),
+            ("CHUNK", chunk),
         ]);
         let (tile_blocks, tap_bytes) = (tile_blocks(&tiling), 2 * tile_k * tile_n);
         let box_bytes = 2 * tile_k * if halo { HALO_SIDE * HALO_SIDE } else { 64 };
@@ -109,7 +113,7 @@ pub fn tilings(units: usize, shape: &ConvShape, backward: bool) -> Vec<(usize, T
         let stage =
             tile_blocks * box_bytes.next_multiple_of(1024) + streamed.next_multiple_of(1024);
         let stages_with = |stores: usize| {
-            let outgoing = stores * warpgroups * 128 * chunk(tile_n);
+            let outgoing = stores * warpgroups * 128 * chunk;
             (SHARED_BYTES.saturating_sub(resident.next_multiple_of(1024) + outgoing) / stage)
                 .min(12)
         };
@@ -118,7 +122,14 @@ pub fn tilings(units: usize, shape: &ConvShape, backward: bool) -> Vec<(usize, T
 
         let (taps, steps) = if halo { (9, chunks) } else { (1, chunks * shape.taps()) };
         let arithmetic = taps * tile_blocks * tile_k / 16 * multiply_cycles(tile_n);
-        let loading = (tile_blocks * box_bytes + streamed) / BYTES_PER_CYCLE;
+        let weights = if backward {
+            copy_cycles(tile_k * tile_n / chunk, chunk, product.width)
+        } else {
+            copy_cycles(tile_n, tile_k, product.depth)
+        };
+        let pixels = copy_cycles(tile_blocks * box_bytes / 2 / tile_k, tile_k, product.depth);
+        let (at_first, loading) =
+            if halo { (9 * chunks * weights, pixels) } else { (0, pixels + weights) };
         let multiplying = steps * arithmetic.max(loading).max(160);
         let storing = product.phases.pow(2) * (400 + 6 * blocks * tile_n);
         let tile = match sharing {
@@ -129,13 +140,18 @@ pub fn tilings(units: usize, shape: &ConvShape, backward: bool) -> Vec<(usize, T
         };
         let [columns, parts, tiles] = product.share(units, &tiling);
         let rounds = tiles * (columns * parts).div_ceil(units);
-        let cycles = resident / BYTES_PER_CYCLE + (rounds - 1) * tile + multiplying + storing;
+        let cycles = at_first + (rounds - 1) * tile + multiplying + storing;
         (stages_with(stores) >= 2).then_some((cycles, tiling))
     };
+    // Half steps waste less where the last whole one would be half empty.
+    let whole = chunk(product.depth);
+    let half = (whole == 64 && (1..=32).contains(&(product.depth % 64))).then_some(32);
     (TILES.into_iter())
         .filter(|&(sharing, ..)| sharing != Sharing::Halo || has_halo(shape))
         .filter(|&(.., tile_n)| tile_n == 16 || tile_n < 2 * product.width)
-        .filter_map(candidate)
+        .filter(|&(.., tile_n)| tile_n.is_power_of_two() || !product.width.is_power_of_two())
+        .flat_map(|tile| [whole].into_iter().chain(half).map(move |tile_k| (tile, tile_k)))
+        .filter_map(|(tile, tile_k)| candidate(tile, tile_k))
         .collect()
 }
 
@@ -165,13 +181,13 @@ pub fn plan(plan: &mut Plan, conv: &Conv, tiling: &Tiling) -> Option<Moments> {
             values: weights,
             sizes: [channels, shape.taps(), shape.padded_filters(), 1],
             strides: [channels, filter, weights.len],
-            tile: if backward { [chunk(tile_n), 1, tile_k, 1] } else { [tile_k, 1, tile_n, 1] },
+            tile: if backward { [tiling["CHUNK"], 1, tile_k, 1] } else { [tile_k, 1, tile_n, 1] },
             step: 1,
         },
     ];
     let period = product.phases;
     let phase = |index| {
-        Map::pixels(to, chunk(tile_n), blocks.quarter(), 1)
+        Map::pixels(to, tiling["CHUNK"], blocks.quarter(), 1)
             .phase([index % period, index / period], period)
     };
     maps.extend((0..period * period).map(phase));

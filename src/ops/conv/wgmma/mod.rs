@@ -15,15 +15,12 @@ pub const VARIANT: Variant<Problem, Planner> = Variant {
     summary: "implicit GEMM on Hopper's warpgroup tensor cores, fed by its copy engine",
     runs_on,
     tilings,
-    preferred: |_, _| true,
+    preferred,
     plan,
 };
 
 /// The shared memory that a group can have, less its barriers and the slack for alignment.
 const SHARED_BYTES: usize = 224 << 10;
-
-/// What the cost models assume that one multiprocessor can read from the L2 cache in a cycle.
-const BYTES_PER_CYCLE: usize = 60;
 
 fn runs_on(target: &Target) -> Result<(), &'static str> {
     // Older drivers count the strides of a tensor map in other units.
@@ -32,6 +29,13 @@ fn runs_on(target: &Target) -> Result<(), &'static str> {
         (90, Some(560..)) if target.is_bf16() => Ok(()),
         _ => Err("needs bf16, NVIDIA compute capability 9.0 and driver 560 or newer"),
     }
+}
+
+/// Narrow pixels that end inside a 32-byte sector load slowly, unless one load serves nine taps.
+fn preferred(_: &Target, Problem { direction, shape }: &Problem) -> bool {
+    let backward = *direction == Direction::InputGradient;
+    let channels = if backward { shape.padded_filters() } else { shape.padded_channels };
+    has_halo(shape) || channels > 64 || channels.is_multiple_of(16)
 }
 
 /// Cheapest first, by estimated cycles.
@@ -80,6 +84,19 @@ fn has_halo(shape: &ConvShape) -> bool {
 /// The channels in a row of a swizzled tile.
 fn chunk(channels: usize) -> usize {
     channels.next_power_of_two().clamp(16, 64)
+}
+
+/// The cycles that the copy engine takes for `rows` rows of `chunk` channels, out of `channels`.
+/// A row's length hardly matters, but one that the tensor cuts short takes several times as long.
+fn copy_cycles(rows: usize, chunk: usize, channels: usize) -> usize {
+    let cut = if channels.is_multiple_of(chunk) {
+        0
+    } else if channels.is_multiple_of(16) {
+        32
+    } else {
+        64
+    };
+    rows * (32 + cut / channels.div_ceil(chunk).min(2)) / 15
 }
 
 /// The cycles of one `wgmma`, which is bound by its arithmetic or by reading its operands.

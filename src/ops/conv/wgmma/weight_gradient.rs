@@ -2,7 +2,7 @@
 
 use super::blocks::{Blocks, HALO_SIDE};
 use super::map::Map;
-use super::{BYTES_PER_CYCLE, SHARED_BYTES, chunk, has_halo, multiply_cycles, with_multiply};
+use super::{SHARED_BYTES, chunk, copy_cycles, has_halo, multiply_cycles, with_multiply};
 use crate::opencl::Grid;
 use crate::ops::conv::{Conv, ConvShape, sum_parts};
 use crate::ops::{Arg, Plan, Slice, Tiling};
@@ -32,7 +32,11 @@ pub fn tilings(units: usize, shape: &ConvShape) -> Vec<(usize, Tiling)> {
         } else {
             8192 * warpgroups + 128 * tile_n
         };
-        let step = (4 * warpgroups * multiply_cycles(tile_n)).max(stage / BYTES_PER_CYCLE);
+        let rows =
+            if halo { [64, HALO_SIDE * HALO_SIDE] } else { [64 * warpgroups, 64 * tile_n / chunk] };
+        let loading = copy_cycles(rows[0], 64, shape.padded_filters())
+            + copy_cycles(rows[1], chunk, shape.padded_channels);
+        let step = (4 * warpgroups * multiply_cycles(tile_n)).max(loading);
         let tiles: usize = tiles(shape, halo, warpgroups, tile_n).iter().product();
         let (blocks, ending) = (blocks(shape, halo).count(), 2000 + 10 * warpgroups * tile_n);
         let cycles = |parts: usize| {
