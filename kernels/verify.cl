@@ -28,7 +28,8 @@ INLINE float value_at(__global const uint *buffer, Array a, uint at) {
 INLINE uint2 role(Array a, uint at) {
     uint row = (at - a.offset) / a.stride, channel = (at - a.offset) % a.stride;
     if (at < a.offset || row >= a.padded_rows || channel >= a.padded) return (uint2)(WRONG_GUARD, 0);
-    return (uint2)(row < a.rows && channel < a.channels ? NOT_FINITE : WRONG_PADDING, row * a.channels + channel);
+    bool is_value = row < a.rows && channel < a.channels;
+    return (uint2)(is_value ? NOT_FINITE : WRONG_PADDING, row * a.channels + channel);
 }
 
 // Launch  one item per place

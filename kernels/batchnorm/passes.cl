@@ -27,8 +27,8 @@ INLINE uint cell_pixel(uint pixel, uint cell, Divisor width) {
 INLINE Round fetch_windows(CONST_TENSOR(z), Divisor width, Share share, uint n, uint count) {
     Round round;
     EACH(u, count) EACH(cell, CELLS) {
-        uint pixel = cell_pixel(nth(share, n + u), cell, width);
-        round.at[u * CELLS + cell] = n + u < share.count ? load_packed(AT(z, pixel, share.channel)) : (packed)0;
+        __global const stored *p = AT(z, cell_pixel(nth(share, n + u), cell, width), share.channel);
+        round.at[u * CELLS + cell] = n + u < share.count ? load_packed(p) : (packed)0;
     }
     return round;
 }
@@ -111,7 +111,8 @@ INLINE void share_deltas(TENSOR(z), Divisor width, CONST_TENSOR(dy), Inputs next
             EACH(cell, CELLS) {
                 floats mine = select((floats)0.0f, g, best.b == (float)cell);
                 floats delta = input_delta(unpack(now.z.at[u * CELLS + cell]), mine, s, coefficients);
-                if (n + u < share.count) STORE(AT(z, cell_pixel(nth(share, n + u), cell, width), share.channel), delta);
+                uint pixel = cell_pixel(nth(share, n + u), cell, width);
+                if (n + u < share.count) STORE(AT(z, pixel, share.channel), delta);
             }
         }
     }

@@ -6,7 +6,8 @@
 // Walks a share of z, with the round that starts at its `n`th pixel as `now`.
 #define FIRST_ROUND Round now, next = fetch(PASS(z), share, 0, UNROLL)
 #define EACH_ROUND(n) \
-    for (uint n = 0; n < share.count && (now = next, next = fetch(PASS(z), share, n + UNROLL, UNROLL), true); n += UNROLL)
+    for (uint n = 0; n < share.count && (now = next, next = fetch(PASS(z), share, n + UNROLL, UNROLL), true); \
+         n += UNROLL)
 
 // Sums of the deviations from `origin + centre` in a round, and of their squares. The two are kept
 // apart, as a small centre would be lost beside a large origin.

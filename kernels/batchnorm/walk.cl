@@ -31,7 +31,8 @@ typedef struct {
 #define SCRATCH __local float4 *scratch = 0
 INLINE uint block_start(Walk w, uint part) { return (ulong)w.pixels * part / get_num_groups(1); }
 #define EACH_SHARE(share, w) \
-    for (uint start = block_start(w, PART), stop = block_start(w, PART + 1), at = start; at < stop; at += w.rows) \
+    for (uint start = block_start(w, PART), stop = block_start(w, PART + 1), at = start; \
+         at < stop; at += w.rows) \
         for (Share share = {0, at, 1, min(w.rows, stop - at), true, at > start, at + w.rows >= stop}; \
              share.channel < w.padded; share.channel += WIDTH)
 #define EACH_PART(part, parts, w) for (uint part = 0; part < parts; part++)

@@ -7,6 +7,7 @@ use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
+use clap::ArgGroup;
 use serde_json::json;
 
 use super::{Options, print};
@@ -14,6 +15,7 @@ use crate::config::Config;
 use crate::tune::{self, Job, step::Steps};
 
 #[derive(clap::Args)]
+#[command(group = ArgGroup::new("trials").args(["tilings", "slow"]).multiple(true).requires("variants"))]
 pub struct Args {
     #[command(flatten)]
     subject: Subject,
