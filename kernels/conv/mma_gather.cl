@@ -58,7 +58,7 @@ INLINE void load_step(const Operands *o, Geometry g, int step, __local uint4 *st
     UNROLL for (int i = 0; i < TILE_M / ROWS_AT_ONCE; i++) {
         bool valid = (k < o->length) & ((uint)(o->column[i] + right) < o->width) & ((uint)(o->row[i] + below) < o->height);
         copy_to_tile(stage, TILE_K, item / ROW_ITEMS + i * ROWS_AT_ONCE, column, PIECE,
-                     o->from + (o->offset[i] + shift), valid, CACHE_INPUT);
+                     o->from + (o->offset[i] + shift), valid, true);
     }
 #if BACKWARD
     // Few rows and several chunks of each, because finding a row costs more than finding a chunk.

@@ -4,7 +4,6 @@
 //          WARPS_M, WARPS_N            how warps divide that share, each taking multiples of 16
 //          STAGES                      steps whose operands are in local memory or on their way
 //          A_TRANSPOSED, B_TRANSPOSED  1 if that operand's rows are k, else its columns are
-//          CACHE_INPUT                 1 to serve neighbouring taps from the first-level cache
 //          PIECE                       values in one copy of the input: 8, or 4 for an image
 
 #define ITEMS (32 * WARPS_M * WARPS_N)
@@ -21,7 +20,7 @@ typedef float4 Sums[WARP_M / 16][WARP_N / 8];
 INLINE void copy_to_tile(__local uint4 *tile, int width, int row, int column, int count,
                          __global const stored *from, bool valid, bool cached) {
     __local uint4 *chunk = tile + swizzled(row, column / 8, width / 8);
-    if (count == 8 && cached) copy_async16_cached(chunk, from, valid);
+    if (count == 8 && (cached || CACHE_ALL)) copy_async16_cached(chunk, from, valid);
     else if (count == 8) copy_async16(chunk, from, valid);
     else copy_async8((__local uint2 *)chunk + column / 4 % 2, from, valid);
 }

@@ -39,7 +39,7 @@ INLINE void load_step(const Operands *o, Geometry g, int step, __local uint4 *st
         UNROLL for (int i = 0; i < COLUMNS; i++) {
             bool valid = (at.z < g.batch) & ((uint)(left + o->right[i]) < g.in_width) & ((uint)(top + o->below[i]) < g.in_height);
             copy_to_tile(stage + A_CHUNKS, TILE_N, row, (item % ROW_ITEMS + i * ROW_ITEMS) * PIECE, PIECE,
-                         o->x + (offset + o->shift[i]), valid, CACHE_INPUT);
+                         o->x + (offset + o->shift[i]), valid, true);
         }
     }
 }

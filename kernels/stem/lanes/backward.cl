@@ -25,9 +25,24 @@ INLINE void hand_over(lanes sums[9][CHANNELS], lanes *sum, __local lanes totals[
     totals[PATCH][own] += *sum, *sum = 0.0f;
 }
 
+// A GPU has too few groups at a time to hide a load in the loop over cells, so it copies a task's
+// δ to local memory first, as [cells][outputs of a cell][SLAB].
+#define DELTA_VECTORS (ITEMS == 1 ? 0 : COLUMNS * ROWS * KEPT * KEPT * SLAB / 4)
+
+INLINE void fetch_deltas(Layer l, __global const float *dy, uint stride, int3 at, __local float4 *deltas) {
+    EACH(round, (DELTA_VECTORS + ITEMS - 1) / ITEMS) {
+        uint i = round * ITEMS + get_local_id(0), output = i / (SLAB / 4), cell = output / (KEPT * KEPT);
+        int filter = get_group_id(0) * SLAB + i % (SLAB / 4) * 4;
+        if (i < DELTA_VECTORS)
+            deltas[i] = is_inside(l, at, cell) && filter < l.padded_filters
+                            ? load4(dy + (pixel_of(l, at, cell) + pixel_step(l, output % (KEPT * KEPT))) * stride + filter)
+                            : (float4)(0.0f);
+    }
+}
+
 __kernel GROUP(ITEMS, 1) void stem_backward(CONST_TENSOR(x), SLICE(const float, w), CONST_TENSOR(dy), Layer l,
                                             SLICE(const float, statistics), SLICE(float, partials)) {
-    __local float4 tile[LINES * LINE];
+    __local float4 tile[LINES * LINE], deltas[DELTA_VECTORS + 1];
     __local lanes totals[RECORD][FILTER_ITEMS];
     int item = get_local_id(0), sharer = item / FILTER_ITEMS;
     for (int i = item; i < RECORD * FILTER_ITEMS; i += ITEMS) totals[i / FILTER_ITEMS][i % FILTER_ITEMS] = 0.0f;
@@ -38,14 +53,18 @@ __kernel GROUP(ITEMS, 1) void stem_backward(CONST_TENSOR(x), SLICE(const float, 
 
     float4 centre = centre_of(l, AT(x, 0, 0));
     EACH_TASK(task, l) {
-        int3 at = fetch_tile(l, AT(x, 0, 0), task, centre, tile), next = task_place(l, task + 1);
+        int3 at = task_place(l, task), next = task_place(l, task + 1);
+        sync_group();
+        fetch_deltas(l, AT(dy, 0, 0), dy_stride, at, deltas);
+        fetch_tile(l, AT(x, 0, 0), at, centre, tile);
         EACH_CELL(cell, l, at, sharer, ITEMS / FILTER_ITEMS) {
             prefetch_image(l, AT(x, 0, 0), next, cell);
             prefetch_output(l, AT(dy, 0, f.first), dy_stride, next, cell);
             __local const float4 *window = tile + window_place(cell);
             lanes v[SIDE * SIDE], g[SIDE * SIDE];
             EACH(place, KEPT * KEPT)
-                g[place] = load_within(AT(dy, pixel_of(l, at, cell) + pixel_step(l, place), f.room > 0 ? f.first : 0), f.room);
+                g[place] = ITEMS == 1 ? load_within(AT(dy, pixel_of(l, at, cell) + pixel_step(l, place), f.first), f.room)
+                                      : ((__local lanes *)deltas)[(cell * KEPT * KEPT + place) * FILTER_ITEMS + item % FILTER_ITEMS];
             convolve(&f, window, v);
 #if POOL
             through_pool(v, g);

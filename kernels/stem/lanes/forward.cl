@@ -10,7 +10,9 @@ __kernel GROUP(ITEMS, 1) void stem_forward(CONST_TENSOR(x), SLICE(const float, w
     load_filters(&f, l, START(w), START(shift));
     float4 centre = centre_of(l, AT(x, 0, 0));
     EACH_TASK(task, l) {
-        int3 at = fetch_tile(l, AT(x, 0, 0), task, centre, tile), next = task_place(l, task + 1);
+        int3 at = task_place(l, task), next = task_place(l, task + 1);
+        sync_group();
+        fetch_tile(l, AT(x, 0, 0), at, centre, tile);
         EACH_CELL(cell, l, at, get_local_id(0) / FILTER_ITEMS, ITEMS / FILTER_ITEMS) {
             prefetch_image(l, AT(x, 0, 0), next, cell);
             prefetch_output(l, AT(y, 0, f.first), y_stride, next, cell);

@@ -41,7 +41,9 @@ __kernel GROUP(ITEMS, 1) void stem_gram(CONST_TENSOR(x), SLICE(const float, w), 
 
     float4 centre = centre_of(l, AT(x, 0, 0));
     EACH_TASK(task, l) {
-        int3 at = fetch_tile(l, AT(x, 0, 0), task, centre, tile), next = task_place(l, task + 1);
+        int3 at = task_place(l, task), next = task_place(l, task + 1);
+        sync_group();
+        fetch_tile(l, AT(x, 0, 0), at, centre, tile);
         for (int own = 0; own < OWN_JOBS; own++) {
             int job = item % JOBS + own, pair = job % ROW_PAIRS;
             int row = pair == ROW_PAIRS - 1 ? WINDOW - 1 : pair / 3, other = pair == ROW_PAIRS - 1 ? row : row + pair % 3;

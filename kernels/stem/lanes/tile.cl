@@ -33,21 +33,24 @@ INLINE float4 centre_of(Layer l, __global const float *x) {
     return sum / 16;
 }
 
-// Copies a task's pixels less `centre`, and gives its first cell.
-INLINE int3 fetch_tile(Layer l, __global const float *x, int task, float4 centre, __local float4 *tile) {
-    int3 at = task_place(l, task);
+INLINE void sync_group(void) {
+#if ITEMS > 1
+    barrier(CLK_LOCAL_MEM_FENCE);
+#endif
+}
+
+// Copies a task's pixels less `centre`, and waits for the group.
+INLINE void fetch_tile(Layer l, __global const float *x, int3 at, float4 centre, __local float4 *tile) {
 #if ITEMS == 1
     for (int line = 0; line < LINES; line++)
         for (int column = 0; column < LINE; column++) tile[line * LINE + column] = pixel_or_zero(l, x, at, line, column) - centre;
 #else
-    barrier(CLK_LOCAL_MEM_FENCE);
     EACH(round, (LINES * LINE + ITEMS - 1) / ITEMS) {
         int i = round * ITEMS + get_local_id(0);
         if (i < LINES * LINE) tile[i] = pixel_or_zero(l, x, at, i / LINE, i % LINE) - centre;
     }
     barrier(CLK_LOCAL_MEM_FENCE);
 #endif
-    return at;
 }
 
 // Heads a loop over the group's tasks. They are consecutive, so that neighbours share cached pixels.
@@ -55,10 +58,14 @@ INLINE int3 fetch_tile(Layer l, __global const float *x, int task, float4 centre
     for (int task = (ulong)task_count(l) * get_group_id(1) / get_num_groups(1),                 \
              end = (ulong)task_count(l) * (get_group_id(1) + 1) / get_num_groups(1); task < end; task++)
 
+INLINE bool is_inside(Layer l, int3 at, uint cell) {
+    return at.x + cell % COLUMNS < cells(l).x && at.y + cell / COLUMNS < cells(l).y;
+}
+
 // Heads a loop over this item's share of the cells that a task has inside the image.
 #define EACH_CELL(cell, l, at, sharer, sharers)                                 \
     _Pragma("unroll 1") for (uint cell = sharer; cell < COLUMNS * ROWS; cell += sharers) \
-        if (at.x + cell % COLUMNS < cells(l).x && at.y + cell / COLUMNS < cells(l).y)
+        if (is_inside(l, at, cell))
 
 INLINE int window_place(uint cell) { return cell / COLUMNS * 2 * LINE + cell % COLUMNS * 2; }
 INLINE int pixel_of(Layer l, int3 at, uint cell) {

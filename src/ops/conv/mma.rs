@@ -39,41 +39,34 @@ pub fn shared_memory(target: &Target) -> usize {
 
 /// The defines of `kernels/conv/mma_tiles.cl`.
 const NAMES: [&str; 7] =
-    ["TILE_M", "TILE_N", "TILE_K", "WARPS_M", "WARPS_N", "STAGES", "CACHE_INPUT"];
+    ["TILE_M", "TILE_N", "TILE_K", "WARPS_M", "WARPS_N", "STAGES", "CACHE_ALL"];
 
+// No tiling needs over the 48 KiB of local memory that every driver promises a group.
 const GATHER_TILES: &[[usize; 7]] = &[
-    [128, 128, 64, 2, 2, 3, 0],
     [128, 128, 32, 2, 2, 3, 0],
-    [128, 128, 32, 2, 2, 5, 0],
-    [128, 128, 64, 2, 2, 2, 1],
-    [128, 128, 64, 2, 4, 3, 0],
-    [256, 128, 64, 4, 2, 3, 0],
+    [128, 128, 32, 2, 2, 3, 1],
+    [256, 64, 32, 4, 1, 2, 0],
+    [256, 64, 32, 4, 1, 2, 1],
     [128, 64, 32, 2, 2, 3, 0],
     [128, 64, 32, 2, 2, 3, 1],
-    [128, 64, 64, 2, 2, 3, 0],
     [128, 64, 64, 2, 2, 2, 1],
-    [256, 64, 64, 4, 1, 2, 1],
     [64, 64, 64, 2, 2, 3, 0],
     [128, 32, 32, 4, 1, 3, 0],
     [128, 32, 32, 4, 1, 3, 1],
-    [256, 32, 32, 4, 1, 3, 1],
-    [128, 32, 64, 4, 1, 2, 1],
-    [128, 16, 32, 4, 1, 3, 1],
+    [128, 16, 32, 4, 1, 3, 0],
 ];
 
 const WEIGHT_TILES: &[[usize; 7]] = &[
     [128, 128, 32, 2, 2, 3, 0],
-    [128, 128, 32, 2, 2, 5, 0],
-    [128, 128, 64, 2, 2, 3, 0],
-    [256, 128, 64, 4, 2, 3, 0],
+    [128, 128, 32, 2, 2, 3, 1],
+    [64, 256, 32, 1, 4, 2, 0],
+    [64, 256, 32, 1, 4, 2, 1],
     [64, 128, 32, 2, 2, 4, 0],
     [64, 128, 32, 2, 2, 4, 1],
-    [64, 256, 32, 1, 4, 3, 1],
     [64, 64, 64, 2, 2, 3, 0],
     [32, 128, 32, 1, 4, 4, 0],
     [32, 128, 32, 1, 4, 4, 1],
-    [32, 64, 64, 1, 4, 3, 1],
-    [16, 64, 64, 1, 4, 4, 1],
+    [16, 64, 64, 1, 4, 4, 0],
 ];
 
 /// The rows and columns of a pass's matrix product, and how many such products it has.
@@ -108,7 +101,7 @@ fn items(tiling: &Tiling) -> usize {
 fn resident(target: &Target, tiling: &Tiling) -> usize {
     let (m, n) = (tiling["TILE_M"], tiling["TILE_N"]);
     let bytes = 2 * (tiling["STAGES"] * (m + n) * tiling["TILE_K"]).max(m * n) + 1024;
-    let registers = (m * n + 96 * items(tiling)).min(65536);
+    let registers = m * n + 96 * items(tiling);
     (shared_memory(target) / bytes).min(65536 / registers).clamp(0, 4) * target.info().compute_units
 }
 

@@ -26,11 +26,12 @@ pub const TILED: Variant<Problem, Planner> = Variant {
         false => Err("needs groups of 64 and 32 KiB of local memory"),
     },
     tilings: |target, problem| {
+        // A task's δ must fit in local memory too.
+        let rows =
+            if problem.pool || problem.shape.stride == 2 || !problem.training { 8 } else { 2 };
         let items = target.group_size().min(128);
-        let sizes = [[8, 4, 2, 6], [8, 4, 2, 3], [8, 2, 2, 12], [8, 2, 1, 12], [4, 4, 2, 6]];
-        let sizes =
-            sizes.map(|[rows, wide, narrow, groups]| [items, 16, rows, wide, narrow, groups]);
-        tilings(problem, &sizes)
+        let lanes = if problem.shape.stride == 1 { [[2, 1], [4, 2]] } else { [[4, 2], [2, 1]] };
+        tilings(problem, &lanes.map(|[forward, backward]| [items, 16, rows, forward, backward, 12]))
     },
     preferred: |_, _| true,
     plan: Planner { forward, backward },
@@ -44,6 +45,14 @@ fn tilings(problem: &Problem, sizes: &[[usize; 6]]) -> Vec<Tiling> {
     let named =
         |sizes: &[usize; 6]| std::array::from_fn::<_, 6, _>(|i| (NAMES[i], sizes[i])).into();
     sizes.iter().filter(|_| is_stem(problem)).map(named).collect()
+}
+
+/// A multiple of `groups` for each compute unit that keeps the items' running sums short, and so
+/// accurate. A lone item sums each task apart anyway.
+fn enough_groups(plan: &Plan, tiling: &Tiling, tasks: usize, groups: usize) -> usize {
+    const MOST_TASKS: usize = 32;
+    let least = tasks.div_ceil(MOST_TASKS * plan.target.info().compute_units);
+    if tiling["ITEMS"] == 1 { groups } else { least.next_multiple_of(groups) }
 }
 
 /// The program and the launch size for the `forward` kernel, or else for all the others.
@@ -75,7 +84,9 @@ fn program(plan: &Plan, stem: &Stem, tiling: &Tiling, forward: bool) -> (Source,
         .define("CHANNELS", stem.x.channels)
         .define("LANES", lanes)
         .define("SLAB", slab);
-    (source, grid(plan, stem.layer(tiling).1, filters.div_ceil(slab), items, tiling["groups"]))
+    let (tasks, slabs) = (stem.layer(tiling).1, filters.div_ceil(slab));
+    let groups = enough_groups(plan, tiling, tasks * slabs, tiling["groups"]);
+    (source, grid(plan, tasks, slabs, items, groups))
 }
 
 fn forward(plan: &mut Plan, stem: &Stem, y: Tensor, tiling: &Tiling) -> Option<Saved> {
@@ -85,7 +96,8 @@ fn forward(plan: &mut Plan, stem: &Stem, y: Tensor, tiling: &Tiling) -> Option<S
         Some(norm) => {
             let (source, _) = program(plan, stem, tiling, false);
             // Projecting a part's sums costs as much as a few tasks.
-            let grid = grid(plan, tasks.div_ceil(4), 1, tiling["ITEMS"], tiling["groups"].min(4));
+            let groups = enough_groups(plan, tiling, tasks, tiling["groups"] / 2);
+            let grid = grid(plan, tasks.div_ceil(4), 1, tiling["ITEMS"], groups);
             let projections = Records::new(plan, y.padded + 1, grid.groups[1]);
             let (Records { values, parts }, statistics) = (projections, plan.floats(4 * y.padded));
             plan.launch(&source, "stem_gram", grid, args![x, weights, layer.clone(), values]);

@@ -18,12 +18,13 @@ pub const VARIANT: Variant<Problem, Planner> = Variant {
 /// `forward` and `backward` are the groups that each compute unit gets in those passes.
 fn tilings(target: &Target, problem: &Problem) -> Vec<Tiling> {
     // Without a pool, a cell of stride 1 has four pixels of δ to keep in local memory.
-    let rows = if problem.training && !problem.pool && problem.shape.stride == 1 { 2 } else { 4 };
+    let crowded = problem.training && !problem.pool && problem.shape.stride == 1;
+    let rows = if crowded { 1 + usize::from(has_large_groups(target)) } else { 4 };
     let backward = (mma::shared_memory(target) / (48 << 10)).clamp(1, 3);
     let tiling = |[rows, forward, backward]: [usize; 3]| {
         [("COLUMNS", 16), ("ROWS", rows), ("forward", forward), ("backward", backward)].into()
     };
-    let sizes = [[rows, 3, backward], [rows, 4, 4], [rows, 12, 2], [rows / 2, 4, backward]];
+    let sizes = [[rows, 3, backward], [rows, 12, 2], [rows.div_ceil(2), 4, backward]];
     if is_stem(problem) { sizes.map(tiling).into() } else { Vec::new() }
 }
 
@@ -36,9 +37,14 @@ fn filter_tiles(stem: &Stem) -> usize {
     stem.shape.filters.div_ceil(8).next_power_of_two().min(4)
 }
 
+/// Whether a group is known to get more than the 48 KiB of local memory that the driver reports.
+fn has_large_groups(target: &Target) -> bool {
+    target.nvidia_sm == 90
+}
+
 /// One large group on each compute unit leaves few parts to add up.
 fn gram_warps(target: &Target) -> usize {
-    if target.nvidia_sm >= 80 { 12 } else { 4 }
+    if has_large_groups(target) { 12 } else { 4 }
 }
 
 fn program(plan: &Plan, stem: &Stem, tiling: &Tiling) -> Source {
@@ -75,7 +81,8 @@ fn forward(plan: &mut Plan, stem: &Stem, y: Tensor, tiling: &Tiling) -> Option<S
     let (rest, saved) = match stem.norm {
         None => (args![stem.biases], None),
         Some(norm) => {
-            let grid = grid(plan, tasks, 1, gram_warps(&plan.target), 1);
+            let warps = gram_warps(&plan.target);
+            let grid = grid(plan, tasks, 1, warps, 12 / warps);
             let parts = grid.groups[1];
             let (moments, statistics) =
                 (plan.floats(parts * 2 * y.padded), plan.floats(4 * y.padded));
