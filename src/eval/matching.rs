@@ -122,6 +122,12 @@ fn judge_class(truths: &[&Object], detections: &[&Detection], rules: &Rules) -> 
         let overlaps = truths.iter().map(|truth| overlap(found.bounds, truth)).enumerate();
         near.clear();
         near.extend(overlaps.filter(|(_, iou)| *iou >= MATCH.min(rules.iou.into())));
+        if near.is_empty() {
+            // Most detections touch nothing, above all those of an untrained network.
+            let ignored = if rank < COCO_DETECTIONS { 0 } else { (1 << COCO_THRESHOLDS) - 1 };
+            tally.verdicts.push(Verdict { score: found.score, hit: 0, ignored });
+            continue;
+        }
         let over = |least: f64| near.iter().copied().filter(move |(_, iou)| *iou >= least);
         let mut verdict = Verdict { score: found.score, hit: 0, ignored: 0 };
 

@@ -6,7 +6,7 @@ use anyhow::{Context, Result, bail, ensure};
 
 use super::{BEST, Checkpoint, LAST, Weights, darknet::WeightsFile};
 use crate::{
-    config::{Config, Kernels, has_extension},
+    config::{Config, Kernels, Precision, has_extension},
     data::{self, numbered},
 };
 
@@ -104,6 +104,10 @@ impl Model {
             })?;
         }
         let loaded = file.read_whole(&config)?;
+        // Darknet's weights never met bf16, whose rounding can move a score by a few hundredths.
+        if config.kernels.layers.conv.is_none() {
+            config.kernels.precision.get_or_insert(Precision::F32);
+        }
         if !config.is_classifier() {
             let (mode, other) =
                 if config.net.letterbox { ("letterboxed", false) } else { ("stretched", true) };

@@ -26,7 +26,12 @@ fn tilings(target: &Target, &Problem { shape, .. }: &Problem) -> Vec<Tiling> {
     let widths = match (target.is_cpu(), target.is_bf16()) {
         (true, _) => [16, 32, 48],
         (_, false) => [32, 64, 16],
-        (_, true) => [64, 128, 256],
+        // A bundle should outlast its launch.
+        (_, true) => match shape.output_pixels() * shape.taps() {
+            ..50_000 => [256, 128, 64],
+            50_000..200_000 => [128, 64, 256],
+            _ => [64, 128, 256],
+        },
     };
     let mut tilings = Vec::new();
     for width in widths {
