@@ -92,7 +92,8 @@ mod mpi {
             let project = Project::new();
             alone(&project, ranks);
             let output = mpirun(&project, ranks, &format!("{WORDS} auto --json")).succeeds();
-            assert_eq!(output.json()["step"], 12);
+            // Some MPI libraries print warnings there too.
+            assert_eq!(output.stdout.matches(r#""step":12,"#).count(), 1, "{}", output.stdout);
             assert_close(&project, "runs/net", "alone");
         }
     }
