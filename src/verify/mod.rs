@@ -201,8 +201,9 @@ impl Trials {
         let mut all = Vec::new();
         for (index, (case, choices)) in work.iter_mut().enumerate() {
             for choice in std::mem::take(choices) {
-                let plan = rig(target, *case, &choice, &[])?.plan;
+                let Rig { mut plan, timed, .. } = rig(target, *case, &choice, &[])?;
                 let size: u64 = plan.launches().map(|launch| launch.bytes + launch.flops).sum();
+                plan.steps = plan.steps[timed].to_vec();
                 let kernels: Vec<_> = plan.launches().map(|launch| launch.kernel).collect();
                 all.push(((size as f64 / 3e5).ln().abs(), index, choice, kernels));
             }
