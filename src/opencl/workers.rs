@@ -1,5 +1,6 @@
 //! Fills the binary cache from several processes, as drivers compile one program at a time in each.
 
+use std::ffi::OsString;
 use std::io::{self, BufRead, BufReader, Write};
 use std::process::{Command, Stdio};
 use std::sync::{Mutex, OnceLock};
@@ -15,11 +16,13 @@ const PROGRAMS_PER_WORKER: usize = 2;
 /// The device memory that justifies one more context.
 const BYTES_PER_WORKER: u64 = 2 << 30;
 
-static ENABLED: OnceLock<()> = OnceLock::new();
+/// As it was at the start: Khronos's loader cuts `OCL_ICD_FILENAMES` short as it reads it.
+static ENVIRONMENT: OnceLock<Vec<(OsString, OsString)>> = OnceLock::new();
 
 /// Promises that this executable runs [`serve`] when it is given [`WORKER_VARIABLE`].
+/// Comes before any use of OpenCL.
 pub fn enable_workers() {
-    ENABLED.get_or_init(|| ());
+    ENVIRONMENT.get_or_init(|| std::env::vars_os().collect());
 }
 
 /// Holds the index of a worker's device.
@@ -43,7 +46,7 @@ pub(super) fn precompile(device: &Device, sources: &[&Source], built: &(impl Fn(
         .min(rayon::current_num_threads())
         .min((device.info().global_bytes / BYTES_PER_WORKER) as usize)
         .min(16);
-    if ENABLED.get().is_none() || count < 2 {
+    if ENVIRONMENT.get().is_none() || count < 2 {
         return;
     }
     let (queue, start) = (Mutex::new(sources.iter()), Instant::now());
@@ -63,6 +66,7 @@ pub(super) fn precompile(device: &Device, sources: &[&Source], built: &(impl Fn(
 /// Starts one worker, and keeps it busy until `next` has nothing left.
 fn direct(device: &Device, next: &impl Fn() -> Option<String>, built: &impl Fn()) -> Result<()> {
     let mut child = Command::new(std::env::current_exe()?)
+        .envs(ENVIRONMENT.get().cloned().unwrap_or_default())
         .env(WORKER_VARIABLE, device.info().index.to_string())
         .stdin(Stdio::piped())
         .stdout(Stdio::piped())
