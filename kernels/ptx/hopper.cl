@@ -136,6 +136,9 @@ INLINE void ring_release(uint empty) {
 #define MAP_BYTES 128
 typedef __global const uchar *Map;
 
+// The parameter for an `Arg::Indirect`: a tensor that the kernel reaches through a map.
+#define INDIRECT(name) __global uchar *name##_in_use
+
 // Starts to fetch the 128 bytes at an address into the L2 cache.
 INLINE void cache_line(__global const void *at) { asm volatile("prefetch.global.L2 [%0];" ::"l"(at)); }
 

@@ -20,6 +20,9 @@ macro_rules! args {
 pub enum Arg {
     Tensor(Tensor),
     Slice(Slice),
+    /// Memory that the kernel reaches by a stored address. Its one parameter is a pointer that it
+    /// must not use, and only tells the plan and the driver that the memory is needed.
+    Indirect(Slice),
     Value(Vec<u8>),
     /// The [`Clock`] of the replay.
     Clock,
@@ -33,9 +36,9 @@ impl Arg {
 
     fn buffer(&self) -> Option<BufferId> {
         match self {
-            Self::Tensor(Tensor { buffer, .. }) | Self::Slice(Slice { buffer, .. }) => {
-                Some(*buffer)
-            }
+            Self::Tensor(Tensor { buffer, .. })
+            | Self::Slice(Slice { buffer, .. })
+            | Self::Indirect(Slice { buffer, .. }) => Some(*buffer),
             Self::Value(_) | Self::Clock => None,
         }
     }
@@ -251,7 +254,7 @@ impl Plan {
             .define("NVIDIA_SM", self.target.nvidia_sm);
         let size = |arg: &Arg| match arg {
             Arg::Tensor(tensor) => tensor.pixels() * tensor.padded * self.target.precision.bytes(),
-            Arg::Slice(slice) => slice.len * slice.element_bytes,
+            Arg::Slice(slice) | Arg::Indirect(slice) => slice.len * slice.element_bytes,
             Arg::Value(_) | Arg::Clock => 0,
         };
         let (bytes, layer, phase) =

@@ -86,6 +86,11 @@ impl Replay {
             let (slice, stride) = match arg {
                 Arg::Tensor(tensor) => (self.span(*tensor), Some(tensor.stride)),
                 Arg::Slice(slice) => (*slice, None),
+                Arg::Indirect(slice) => {
+                    kernel.set_needed(index, self.buffer(*slice)?)?;
+                    index += 1;
+                    continue;
+                }
                 Arg::Value(bytes) => {
                     kernel.set(index, bytes)?;
                     index += 1;

@@ -79,12 +79,12 @@ INLINE void load_words(uint *words, __global const stored *channels, uint stride
 }
 
 __kernel GROUP(32 * (WARPS + LOADERS), 1) void conv_wgmma(
-    SLICE(const uchar, maps), CONST_TENSOR(source), SLICE(const stored, w), TENSOR(destination),
-    SLICE(float, extra), Geometry g, Blocks blocks, uint columns, uint accumulate
+    SLICE(const uchar, maps), SLICE(float, extra), Geometry g, Blocks blocks, uint2 options,
 #if BACKWARD && SUMS
-    , CONST_TENSOR(z), SLICE(const float, statistics)
+    CONST_TENSOR(z), SLICE(const float, statistics),
 #endif
-) {
+    INDIRECT(source), INDIRECT(weights), INDIRECT(destination)) {
+    const uint columns = options.x, accumulate = options.y;
     ONLY_ON_SM_90A;
     SHARED(stages, STAGES * STAGE_BYTES + RESIDENT_BYTES + WARPS * STORES * STORE_BYTES + RING_BYTES);
     const uint resident = stages + STAGES * STAGE_BYTES, outgoing = resident + RESIDENT_BYTES;

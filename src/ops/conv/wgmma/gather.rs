@@ -1,13 +1,13 @@
 //! The forward pass and the input gradient.
 
 use super::blocks::{Blocks, HALO_SIDE};
-use super::map::Map;
+use super::map::{Map, indirect};
 use super::{SHARED_BYTES, chunk, copy_cycles, has_halo, multiply_cycles, with_multiply};
 use crate::config::Activation;
 use crate::opencl::Grid;
 use crate::ops::batchnorm::Moments;
 use crate::ops::conv::{Conv, ConvShape, Pass};
-use crate::ops::{Plan, Tiling};
+use crate::ops::{Arg, Plan, Tiling};
 use crate::{args, kernel};
 
 /// A convolution as a product: pixels by `width` output channels, summed over `depth` source channels.
@@ -210,8 +210,10 @@ pub fn plan(plan: &mut Plan, conv: &Conv, tiling: &Tiling) -> Option<Moments> {
     .flag("BIAS", bias.is_some())
     .activation(activation);
     let grid = Grid::linear(columns * parts, 128 * tiling["WARPGROUPS"] + 32 * tiling["LOADERS"]);
-    let mut args = args![maps, from, weights, to, extra, shape, blocks, columns, accumulate];
+    let options = Arg::value([columns as u32, accumulate.into()]);
+    let mut args = args![maps, extra, shape, blocks, options];
     args.extend(upstream.map_or(vec![], |norm| args![norm.z, norm.statistics]));
+    args.extend([indirect(from), Arg::Indirect(weights), indirect(to)]);
     plan.launch(&with_multiply(source, tile_n, [false, backward]), "conv_wgmma", grid, args)
         .flops = shape.flops();
     moments

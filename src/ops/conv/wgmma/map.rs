@@ -17,6 +17,11 @@ pub struct Map {
     pub step: usize,
 }
 
+/// The argument for a tensor that a kernel reaches through a map.
+pub fn indirect(tensor: Tensor) -> Arg {
+    Arg::Indirect(Slice { len: tensor.pixels() * tensor.padded, ..tensor.span(2) })
+}
+
 impl Map {
     pub fn pixels(
         tensor: Tensor,
@@ -46,7 +51,7 @@ impl Map {
     }
 
     /// The maps, one after another. They hold addresses, so a kernel that uses them must also take
-    /// their tensors as arguments, which keeps those alive and in place.
+    /// their tensors as [`Arg::Indirect`], which keeps those alive and in place.
     pub fn write(plan: &mut Plan, maps: &[Self]) -> Slice {
         let written = plan.constant(&vec![0u8; maps.len() * MAP_BYTES]);
         let vector = |sizes: [usize; 4]| Arg::value(sizes.map(|size| size as u32));

@@ -1,7 +1,7 @@
 //! The weight gradient.
 
 use super::blocks::{Blocks, HALO_SIDE};
-use super::map::Map;
+use super::map::{Map, indirect};
 use super::{SHARED_BYTES, chunk, copy_cycles, has_halo, multiply_cycles, with_multiply};
 use crate::opencl::Grid;
 use crate::ops::conv::{Conv, ConvShape, sum_parts};
@@ -83,7 +83,7 @@ pub fn plan(plan: &mut Plan, conv: &Conv, gradient: Slice, tiling: &Tiling) {
     let source = with_multiply(source.tiling(tiling), tile_n, [true, true]);
     let [columns, rows] = tiles(&shape, halo, warpgroups, tile_n);
     let grid = Grid { groups: [columns, rows, parts], items: [128 * warpgroups + 32, 1, 1] };
-    let args = args![maps, x, y, sums, shape, blocks, Arg::Clock];
+    let args = args![maps, sums, shape, blocks, Arg::Clock, indirect(x), indirect(y)];
     plan.launch(&source, "conv_wgmma_weight_gradient", grid, args).flops = shape.flops();
     if parts > 1 {
         sum_parts(plan, sums, parts, gradient);
