@@ -145,11 +145,13 @@ impl Predictor {
         let mut previous = None;
         while let Some(places) = next {
             self.replay.run(&Clock::default())?;
-            self.replay.plan.target.device.queue().flush()?;
+            let done = self.replay.plan.target.device.queue().marker()?;
             if previous.take().is_some_and(|output| outputs.send(output).is_err()) {
                 return self.candidates.take(&self.replay).map(drop);
             }
             next = self.images.advance()?;
+            // A blocking read would spin on a core that could be decoding.
+            done.doze()?;
             previous = Some((self.candidates.take(&self.replay)?, places));
         }
         // A receiver that has gone has an error of its own to report.

@@ -110,6 +110,9 @@ pub struct Store {
 
 impl Store {
     pub fn new(paths: Vec<PathBuf>, shrink: Shrink, budget: usize) -> Result<Self> {
+        // glibc returns free memory to the system beyond twice the largest block that was ever
+        // freed, up to 32 MiB. Without this one, each image's pages are faulted in anew.
+        drop(std::hint::black_box(Vec::<u8>::with_capacity(30 << 20)));
         let threads = rayon::current_num_threads().min(paths.len().max(1));
         let pool = ThreadPoolBuilder::new().num_threads(threads).build()?;
         let tickets = paths.iter().map(|_| Weak::new()).collect();
