@@ -2,7 +2,7 @@
 
 use std::sync::OnceLock;
 
-use anyhow::{Result, bail};
+use anyhow::{Result, bail, ensure};
 use opencl3::device::{self, CL_DEVICE_TYPE_ALL, CL_DEVICE_TYPE_CPU, CL_DEVICE_TYPE_GPU};
 use opencl3::platform::{Platform, get_platforms};
 
@@ -46,7 +46,11 @@ impl DeviceInfo {
         self.kind >= DeviceKind::IntegratedGpu
     }
 
-    fn query(index: usize, platform: &Platform, handle: device::Device) -> opencl3::Result<Self> {
+    fn query(index: usize, platform: &Platform, handle: device::Device) -> Result<Self> {
+        let (name, version) = (handle.name()?.trim().to_owned(), handle.version()?);
+        ensure!(is_recent(&version), "{name} has {version}, and 1.2 is needed");
+        ensure!(handle.available()?, "{name} is not available");
+        ensure!(handle.compiler_available()?, "{name} has no compiler");
         let kind = match handle.dev_type()? {
             // A simulator claims to be both. It gets the kernels for GPUs, and never preference.
             bits if bits & CL_DEVICE_TYPE_CPU != 0 && bits & CL_DEVICE_TYPE_GPU != 0 => {
@@ -67,7 +71,7 @@ impl DeviceInfo {
         };
         Ok(Self {
             index,
-            name: handle.name()?.trim().to_owned(),
+            name,
             platform: platform.name()?,
             driver: handle.driver_version()?,
             kind,
@@ -84,7 +88,12 @@ impl DeviceInfo {
     }
 }
 
-/// Every usable device. A platform or device that fails to answer is left out.
+/// Whether a `CL_DEVICE_VERSION`, which is `OpenCL MAJOR.MINOR` and the vendor's text, is 1.2 or later.
+fn is_recent(version: &str) -> bool {
+    !matches!(version.split(' ').nth(1), Some("1.0" | "1.1"))
+}
+
+/// Every usable device. One that is too old or fails to answer is left out.
 pub fn devices() -> Result<&'static [DeviceInfo]> {
     // Some runtimes are not safe to initialise from two threads at once.
     static FOUND: OnceLock<Vec<DeviceInfo>> = OnceLock::new();
@@ -94,7 +103,7 @@ pub fn devices() -> Result<&'static [DeviceInfo]> {
             for id in platform.get_devices(CL_DEVICE_TYPE_ALL).unwrap_or_default() {
                 match DeviceInfo::query(found.len(), &platform, device::Device::new(id)) {
                     Ok(info) => found.push(info),
-                    Err(error) => log::warn!("skipping an OpenCL device that fails: {error}"),
+                    Err(error) => log::warn!("skipping an OpenCL device: {error}"),
                 }
             }
         }
@@ -126,4 +135,13 @@ pub fn select(wanted: &str) -> Result<&'static DeviceInfo> {
         let hint = if lower == "gpu" { format!("\n{GPU_DRIVER_HINT}") } else { String::new() };
         anyhow::anyhow!("no device matches `{wanted}`; the devices are:{list}{hint}")
     })
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn devices_from_before_1_2_are_told_apart() {
+        let versions = ["OpenCL 1.1 Mesa 22.3.6", "OpenCL 1.2 ", "OpenCL 3.0 CUDA"];
+        assert_eq!(versions.map(super::is_recent), [false, true, true]);
+    }
 }
