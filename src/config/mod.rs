@@ -6,6 +6,7 @@
 mod classes;
 mod darknet;
 mod document;
+mod fine_tuning;
 mod kernels;
 mod keys;
 mod layer;
@@ -17,7 +18,7 @@ mod recipe;
 mod rule;
 mod schema;
 mod shapes;
-mod short_run;
+
 #[cfg(test)]
 mod tests;
 mod text;

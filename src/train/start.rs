@@ -126,13 +126,10 @@ fn compare(path: &Path, overrides: &[String], model: &Model) -> Result<()> {
 }
 
 fn begin(mut config: Config, names: Vec<String>, request: &Request) -> Result<Checkpoint> {
-    // Darknet's backup files are read back with the user's own .cfg, so they must keep its classes.
+    // `detector train` keeps to its .cfg, with which its backup files are read back.
     if request.weights.is_some() && request.backup.is_none() {
         config.forget_classes();
-    }
-    let departs = request.weights.is_some() || config.replaces_burn_in();
-    if departs && request.resume.is_none() && request.backup.is_none() {
-        config.suit_short_run();
+        config.suit_fine_tuning();
     }
     config.set_classes(names.len())?;
     let (seed, layers) = (config.train.seed, config.layers.len());

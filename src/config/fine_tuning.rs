@@ -1,19 +1,12 @@
-//! Defaults for runs far shorter than Darknet's were chosen for.
+//! Defaults for fine-tuning, whose schedules are far shorter than Darknet's were chosen for.
 
-use super::{Config, LayerKind, document::Origin, has_extension};
+use super::{Config, LayerKind};
 
 impl Config {
-    /// Whether this is a `.cfg` whose burn-in was replaced on the command line.
-    pub fn replaces_burn_in(&self) -> bool {
-        let warmup = self.source.entries.get("train.warmup");
-        has_extension(&self.source.file, "cfg")
-            && warmup.is_some_and(|entry| matches!(entry.origin, Origin::Override(_)))
-    }
-
     /// Changes two defaults, and logs the changes. A fresh yolo head that sees an object in half of
     /// its cells diverges without a long burn-in, and rolling statistics that average over much of
     /// the run describe weights long gone.
-    pub fn suit_short_run(&mut self) {
+    pub fn suit_fine_tuning(&mut self) {
         const OBJECTNESS: f32 = 0.01;
         /// The statistics average over at most the schedule divided by this.
         const WINDOWS: f32 = 20.0;
@@ -34,7 +27,7 @@ impl Config {
             changes.push(format!("train.rolling_rate={rate}"));
         }
         if !changes.is_empty() {
-            log::info!("to suit a short run, {}; `--set` overrides", changes.join(", "));
+            log::info!("to suit fine-tuning, {}; `--set` overrides", changes.join(", "));
         }
     }
 }
@@ -50,13 +43,13 @@ mod tests {
         let suited = |settings: &[&str]| {
             let settings: Vec<_> = settings.iter().map(|&setting| setting.into()).collect();
             let mut config = Config::parse(text, "x.cfg", &settings).unwrap();
-            config.suit_short_run();
+            config.suit_fine_tuning();
             let LayerKind::Yolo(yolo) = &config.layers[1].kind else { panic!() };
-            (config.replaces_burn_in(), yolo.initial_objectness, config.train.rolling_rate)
+            (yolo.initial_objectness, config.train.rolling_rate)
         };
-        assert_eq!(suited(&[]), (false, 0.01, 0.05));
-        assert_eq!(suited(&["train.warmup=5", "train.steps=9000"]), (true, 0.01, 0.01));
+        assert_eq!(suited(&[]), (0.01, 0.05));
+        assert_eq!(suited(&["train.steps=9000"]), (0.01, 0.01));
         let stated = ["train.rolling_rate=0.01", "layers.1.initial_objectness=0.5"];
-        assert_eq!(suited(&stated), (false, 0.5, 0.01));
+        assert_eq!(suited(&stated), (0.5, 0.01));
     }
 }
