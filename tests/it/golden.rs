@@ -1,4 +1,5 @@
-//! Darknet's own outputs and weight updates, at the tolerances that `tests/golden/README.md` gives.
+//! Darknet's own outputs and weight updates. In f32 they must match at the tolerances that
+//! `tests/golden/README.md` gives. In bf16 only an update's direction is checked.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -32,7 +33,7 @@ macro_rules! cases {
             }
 
             #[test]
-            fn bf16() {
+            fn bf16_direction() {
                 case().check_bf16();
             }
         }
@@ -220,10 +221,12 @@ impl Case {
         self.check_update(&trained.weights);
     }
 
+    /// Only `new-coords` and `no-bn` are held to a cosine of 0.98 in each array. The other nine
+    /// cases fall short of that, and are held to a weaker bar: 0.95 over the whole update.
+    ///
     /// These networks are so small that one flipped pool contest or leaky input turns an array's
-    /// update: rounding just the weights to bf16, with f32 arithmetic, takes some array's cosine
-    /// under 0.98 in six of the cases, and down to 0.61. So only the two cases that rounding does
-    /// not upset are held to that array by array.
+    /// update. Rounding just the weights to bf16, with f32 arithmetic, takes some array's cosine
+    /// under 0.98 in six of the cases, and down to 0.61.
     fn check_bf16(&self) {
         if !has_bf16() {
             return;
@@ -241,6 +244,6 @@ impl Case {
         });
         let whole = cosine(&all_ours, &all_theirs);
         println!("cosines: {whole:.4} over the whole update, {least:.4} in the worst array");
-        assert!(whole >= 0.95);
+        assert!(whole >= 0.95, "the whole update has a cosine of {whole}");
     }
 }
