@@ -1,9 +1,8 @@
 //! A minimal Darknet-style neural-network trainer on OpenCL.
 //!
-//! A module uses only those below it: `cli`; `train`; `eval`, `report`, `tune`;
-//! `verify`, `net`, `feed`; `ops`, `format`;
-//! `opencl`, `data`; `config`.
+//! `docs/architecture.md` lists the modules. Each uses only those after it there.
 
+mod cache;
 pub mod cli;
 pub mod config;
 pub mod data;
@@ -13,6 +12,7 @@ pub mod format;
 pub mod net;
 pub mod opencl;
 pub mod ops;
+mod progress;
 pub mod report;
 pub mod train;
 pub mod tune;

@@ -8,7 +8,8 @@ use anyhow::{Result, ensure};
 use serde::Serialize;
 
 use super::predict::{Job, ModelArgs, Output};
-use crate::eval::{Detection, Filter, Prediction, printable};
+use crate::eval::{Detection, Filter, Prediction};
+use crate::report::printable;
 
 #[derive(clap::Args, Clone, Debug)]
 pub struct Args {

@@ -9,7 +9,8 @@ use serde::Serialize;
 
 use super::predict::{Job, ModelArgs, Output, fraction};
 use crate::data::Bounds;
-use crate::eval::{Detection, Filter, Prediction, Rules, printable};
+use crate::eval::{Detection, Filter, Prediction, Rules};
+use crate::report::printable;
 
 #[derive(clap::Args, Clone, Debug)]
 pub struct Args {

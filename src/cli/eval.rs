@@ -10,7 +10,8 @@ use super::print;
 use crate::data::{self, Request, Task};
 use crate::eval::{CocoExport, Evaluation, Rules, Validator};
 use crate::format::write_atomically;
-use crate::report::{pictures, progress};
+use crate::progress;
+use crate::report::{self, pictures};
 
 #[derive(clap::Args, Clone, Debug)]
 pub struct Args {
@@ -55,7 +56,7 @@ pub fn run(args: Args) -> Result<()> {
     if args.model.options.json {
         return print(serde_json::to_string(&evaluation)?);
     }
-    print(evaluation.table())?;
+    print(report::scores(&evaluation))?;
     print(format_args!("{} on {} images", evaluation.summary(), evaluation.images.len()))
 }
 

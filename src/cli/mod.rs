@@ -127,7 +127,7 @@ pub fn main() -> ExitCode {
     }
     opencl::enable_workers();
     let root = Root::parse();
-    crate::report::progress::init_logging();
+    crate::progress::init_logging();
     let closed_pipe = |error: &io::Error| error.kind() == io::ErrorKind::BrokenPipe;
     match root.command.run() {
         Err(error) if !error.downcast_ref().is_some_and(closed_pipe) => {

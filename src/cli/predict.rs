@@ -13,8 +13,8 @@ use crate::data;
 use crate::eval::{Detection, Filter, Prediction, Predictor};
 use crate::format::{Model, ModelOptions};
 use crate::ops::Target;
+use crate::progress;
 use crate::report::pictures::Canvas;
-use crate::report::progress;
 
 /// Holds each image's line of JSON, and marks a folder whose results may be replaced.
 const RESULTS: &str = "results.jsonl";

@@ -62,7 +62,7 @@ pub fn run(args: Args) -> Result<()> {
         return print(serde_json::to_string(&outcome)?);
     }
     if let Some(scores) = &outcome.scores {
-        print(format_args!("{}\n{}", scores.table(), scores.summary()))?;
+        print(format_args!("{}\n{}", crate::report::scores(scores), scores.summary()))?;
     }
     if let (Some(first), Some(loss), Some(speed)) =
         (outcome.first_loss, outcome.loss, outcome.images_per_s)

@@ -1,10 +1,6 @@
-//! Reading text files, the cache folder, and hints for misspelt names.
+//! Reading text files, and hints for misspelt names.
 
-use std::{
-    fs::File,
-    io::Read,
-    path::{Path, PathBuf},
-};
+use std::{fs::File, io::Read, path::Path};
 
 use anyhow::{Context, Result, ensure};
 
@@ -41,11 +37,4 @@ pub fn expected_one_of(found: &str, names: &[&str]) -> String {
 /// Whether the file's name ends in `.extension`, in any case.
 pub fn has_extension(path: &Path, extension: &str) -> bool {
     path.extension().is_some_and(|found| found.eq_ignore_ascii_case(extension))
-}
-
-/// Where kernel binaries and other things that can be made again are kept.
-pub fn cache_folder() -> Option<PathBuf> {
-    let standard =
-        || directories::ProjectDirs::from("", "", "trainer").map(|d| d.cache_dir().into());
-    std::env::var_os("TRAINER_CACHE").map(PathBuf::from).or_else(standard)
 }

@@ -4,14 +4,13 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::path::Path;
 
 use anyhow::{Context, Result, bail};
-use indicatif::{ProgressBar, ProgressStyle};
 use rayon::prelude::*;
 
 use super::read::Source;
 use super::rules::Rules;
 use super::verdicts::Verdicts;
 use super::{Dataset, Level, Problem, Repair, Request, splits, toy};
-use crate::config;
+use crate::{cache, config, progress};
 
 pub const SKIP_HINT: &str = "to leave out the images at fault, add `--set data.skip_bad=true`";
 
@@ -94,7 +93,7 @@ pub fn load(data: &config::Data, request: Request) -> Result<Dataset> {
 pub fn check(data: &config::Data, request: Request) -> Result<Report> {
     let path = data.path.as_deref().context("no data set: give `--data DATA` or `[data] path`")?;
     toy::generate_if_missing(path)?;
-    let cache = config::cache_folder().filter(|_| !cfg!(test)).map(|cache| cache.join("checks"));
+    let cache = cache::folder().filter(|_| !cfg!(test)).map(|cache| cache.join("checks"));
     let mut verdicts = Verdicts::open(cache.as_deref(), path);
     let mut report = match splits::read(path, data, request) {
         Ok((source, held_out)) => {
@@ -125,10 +124,7 @@ fn judge(
     let labels = || train.iter().chain(&valid).flat_map(|entry| &entry.labels);
     let from_one = labels().all(|label| (1..=classes.len()).contains(&label.class));
     let rules = Rules { classes: classes.len(), from_one };
-    let style = ProgressStyle::with_template("checking images {wide_bar} {pos}/{len}, {eta} left");
-    let bar = ProgressBar::new((train.len() + valid.len()) as u64);
-    bar.set_style(style.unwrap_or_else(|_| ProgressStyle::default_bar()));
-
+    let bar = progress::bar("checking images", train.len() + valid.len());
     let (mut bad_images, mut reported) = (0, BTreeSet::new());
     let splits = [("training", train, request.train), ("validation", valid, !request.train)];
     let [train, valid] = splits.map(|(name, entries, needed)| {

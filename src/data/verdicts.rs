@@ -2,7 +2,6 @@
 
 use std::collections::HashMap;
 use std::fs;
-use std::io::Write;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
@@ -10,6 +9,7 @@ use bytemuck::{Pod, Zeroable};
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::decode;
+use crate::cache;
 
 /// An image that decodes.
 #[derive(Clone, Copy, PartialEq, Pod, Zeroable)]
@@ -25,7 +25,7 @@ pub(super) struct Verdict {
     pub height: u32,
 }
 
-/// One data set's verdicts. The file holds them one after another, and then their hash.
+/// One data set's verdicts. The file holds them one after another.
 pub(super) struct Verdicts {
     file: Option<PathBuf>,
     working_folder: PathBuf,
@@ -39,10 +39,8 @@ impl Verdicts {
         let dataset = dunce::canonicalize(dataset).unwrap_or_else(|_| dataset.into());
         let name = format!("{}-{:016x}", env!("CARGO_PKG_VERSION"), hash_path(&dataset));
         let file = folder.map(|folder| folder.join(name));
-        let bytes = file.as_ref().and_then(|file| fs::read(file).ok()).unwrap_or_default();
-        let sound =
-            bytes.split_last_chunk().filter(|(all, sum)| xxh3_64(all).to_le_bytes() == **sum);
-        let records = sound.map_or(&[][..], |(all, _)| all).chunks_exact(size_of::<Verdict>());
+        let bytes = file.as_deref().and_then(cache::load).unwrap_or_default();
+        let records = bytes.chunks_exact(size_of::<Verdict>());
         let known = records.map(bytemuck::pod_read_unaligned::<Verdict>).map(|v| (v.path, v));
         let working_folder = std::env::current_dir().unwrap_or_default();
         Self { file, working_folder, known: known.collect(), changed: false }
@@ -69,15 +67,7 @@ impl Verdicts {
 
     pub fn save(&self) -> Result<()> {
         let Some(file) = self.file.as_ref().filter(|_| self.changed) else { return Ok(()) };
-        let folder = super::files::parent(file);
-        fs::create_dir_all(folder)?;
-        let verdicts: Vec<_> = self.known.values().copied().collect();
-        let bytes = bytemuck::cast_slice(&verdicts);
-        let mut temporary = tempfile::NamedTempFile::new_in(folder)?;
-        temporary.write_all(bytes)?;
-        temporary.write_all(&xxh3_64(bytes).to_le_bytes())?;
-        temporary.persist(file)?;
-        Ok(())
+        cache::store(file, bytemuck::cast_slice(&Vec::from_iter(self.known.values().copied())))
     }
 }
 

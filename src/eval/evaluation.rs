@@ -256,25 +256,6 @@ impl Evaluation {
             Task::Classify => format!("top-1 {first:.3}, top-5 {second:.3}"),
         }
     }
-
-    /// Every figure, with a row for each class.
-    pub fn table(&self) -> String {
-        let row = |name: &str, truths: usize, values: &[Option<f64>]| -> Vec<_> {
-            let cells = values.iter().map(|value| value.map_or("-".into(), |v| format!("{v:.4}")));
-            [super::printable(name), truths.to_string()].into_iter().chain(cells).collect()
-        };
-        let titles = ["class", "labels"].into_iter().chain(self.measures.iter().map(|m| m.title));
-        let overall: Vec<_> = self.values.iter().copied().map(Some).collect();
-        let overall = row("all", self.classes.iter().map(|class| class.truths).sum(), &overall);
-        let rows = self.classes.iter().map(|class| row(&class.name, class.truths, &class.values));
-        let table = crate::report::table(titles, rows.chain([overall]));
-        let Rules { iou, points, confidence, .. } = self.rules;
-        let average = if points == 0 { "area".into() } else { format!("{points} points") };
-        let notes = format!(
-            "\nDarknet: IoU {iou}, {average}. Precision, recall, F1 and IoU: scores over {confidence}."
-        );
-        table + if self.task == Task::Detect { &notes } else { "" }
-    }
 }
 
 impl Serialize for Evaluation {

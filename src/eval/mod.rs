@@ -30,8 +30,3 @@ pub struct Detection {
     /// Not clipped to the image.
     pub bounds: Bounds,
 }
-
-/// A class or file name without the control characters that a terminal or an SVG file would act on.
-pub fn printable(name: &str) -> String {
-    name.replace(|c: char| c.is_control() || matches!(c, '\u{fffe}' | '\u{ffff}'), "\u{fffd}")
-}

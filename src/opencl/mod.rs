@@ -17,6 +17,5 @@ pub use discover::{DeviceInfo, DeviceKind, GPU_DRIVER_HINT, devices, select};
 pub use kernel::{Grid, Kernel};
 pub use program::{Program, Source};
 
-pub use crate::config::cache_folder;
 pub use queue::{Event, Queue};
 pub use workers::{WORKER_VARIABLE, enable_workers, serve};

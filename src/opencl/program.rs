@@ -2,8 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::fmt::Display;
-use std::io::Write;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, anyhow};
@@ -11,7 +10,7 @@ use opencl3::program;
 use xxhash_rust::xxh3::xxh3_128;
 
 use super::Device;
-use crate::config::cache_folder;
+use crate::cache;
 
 /// A [`Source`] made of `kernels/common.cl` and then the given files under `kernels/`.
 #[macro_export]
@@ -84,14 +83,14 @@ impl Program {
         let info = device.info();
         let key = xxh3_128(format!("{}\n{}\n{text}", info.name, info.driver).as_bytes());
         // PoCL has a cache of its own, and compiles every kernel again when asked for a binary.
-        cache_folder()
+        cache::folder()
             .filter(|_| info.platform != "Portable Computing Language")
             .map(|folder| folder.join("programs").join(format!("{key:032x}")))
     }
 
     pub(super) fn build(device: &Device, text: &str) -> Result<Self> {
         let path = Self::cache_path(device, text);
-        if let Some(cached) = path.as_deref().and_then(load)
+        if let Some(cached) = path.as_deref().and_then(cache::load)
             && let Ok(program) = Self::from_binary(device, &cached)
         {
             return Ok(program);
@@ -105,7 +104,8 @@ impl Program {
             binary = Some(patched);
         }
         if let Some(path) = path {
-            let stored = binary.map_or_else(|| program.binary(), Ok).and_then(|b| store(&path, &b));
+            let stored =
+                binary.map_or_else(|| program.binary(), Ok).and_then(|b| cache::store(&path, &b));
             stored.unwrap_or_else(|error| log::debug!("cannot cache a program: {error:#}"));
         }
         Ok(program)
@@ -144,20 +144,4 @@ fn retarget(ptx: &[u8]) -> Vec<u8> {
         .replace(".target sm_90", ".target sm_90a");
     // `setmaxnreg` is ignored unless the number of registers at entry is fixed.
     ptx.replace(".reqntid", ".minnctapersm 1\n.reqntid").into_bytes()
-}
-
-/// A cache file is a checksum and then the binary, as a damaged binary can crash a driver.
-fn load(path: &Path) -> Option<Vec<u8>> {
-    let file = std::fs::read(path).ok()?;
-    let (checksum, binary) = file.split_first_chunk()?;
-    (xxh3_128(binary).to_le_bytes() == *checksum).then(|| binary.to_vec())
-}
-
-fn store(path: &Path, binary: &[u8]) -> Result<()> {
-    let folder = path.parent().context("no folder")?;
-    std::fs::create_dir_all(folder)?;
-    let mut file = tempfile::NamedTempFile::new_in(folder)?;
-    file.write_all(&[&xxh3_128(binary).to_le_bytes(), binary].concat())?;
-    file.persist(path)?;
-    Ok(())
 }

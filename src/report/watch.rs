@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use indicatif::{HumanDuration, ProgressBar};
 
 use super::curves::History;
-use super::progress::styled_bar;
+use crate::progress::styled_bar;
 
 const REDRAW: Duration = Duration::from_millis(100);
 /// Without a terminal there is a line for each twentieth of the run, and at least this often.

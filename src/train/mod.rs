@@ -37,7 +37,7 @@ use crate::eval::Evaluation;
 use crate::format::Source;
 use crate::opencl::{self, Device, GPU_DRIVER_HINT};
 use crate::ops::Target;
-use crate::report::progress;
+use crate::progress;
 use crate::tune;
 
 #[derive(Clone, Debug, Default)]

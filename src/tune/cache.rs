@@ -9,7 +9,6 @@ use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::xxh3_64;
 
 use crate::format::write_atomically;
-use crate::opencl::cache_folder;
 use crate::ops::{Choice, Target};
 
 /// For each problem, the fastest choice under each name that a config can give: `auto`, a family
@@ -53,7 +52,8 @@ impl Cache {
             kernels: format!("{} {}", env!("CARGO_PKG_VERSION"), env!("KERNELS_FINGERPRINT")),
         };
         let key = xxh3_64(toml::to_string(&identity).unwrap_or_default().as_bytes());
-        let path = cache_folder().map(|folder| folder.join(kind).join(format!("{key:016x}.toml")));
+        let path =
+            crate::cache::folder().map(|folder| folder.join(kind).join(format!("{key:016x}.toml")));
         Self { identity, path }
     }
 

@@ -8,7 +8,7 @@ use anyhow::Result;
 use super::cache::{Cache, Winners};
 use super::{Job, Work, with_winners};
 use crate::ops::Target;
-use crate::report::progress;
+use crate::progress;
 use crate::verify::{self, Case, Trial, Trials};
 
 /// What a launch costs beyond its own time on the device.

@@ -86,3 +86,51 @@ fn every_link_leads_to_a_file() {
         }
     }
 }
+
+/// Unit tests may use any module.
+#[test]
+fn modules_use_only_those_in_later_rows() {
+    let page = fs::read_to_string("docs/architecture.md").unwrap();
+    let rows = page.lines().skip_while(|line| !line.starts_with("| Module")).skip(2);
+    let mut earlier = Vec::new();
+    for row in rows.map_while(|line| line.split('|').nth(1)) {
+        let modules: Vec<_> = row.split('`').skip(1).step_by(2).collect();
+        earlier.extend(modules.clone());
+        for module in modules {
+            let files = walkdir::WalkDir::new("src").into_iter().map(|f| f.unwrap().into_path());
+            let is_own = |file: &PathBuf| {
+                let path = file.with_extension("");
+                path.starts_with(Path::new("src").join(module))
+                    && path.iter().all(|part| part != "tests")
+            };
+            for file in files.filter(|file| file.is_file()).filter(is_own) {
+                let text = fs::read_to_string(&file).unwrap();
+                for used in roots(text.split("mod tests {").next().unwrap()) {
+                    let is_allowed = used == module || !earlier.contains(&used);
+                    assert!(is_allowed, "{} uses {used}", file.display());
+                }
+            }
+        }
+    }
+    let declared = fs::read_to_string("src/lib.rs").unwrap().matches("mod ").count();
+    assert_eq!(earlier.len(), declared, "the page must list every module");
+}
+
+/// The first name of each path from `crate::`, those in braces included.
+fn roots(code: &str) -> Vec<&str> {
+    let mut roots = Vec::new();
+    for rest in code.split("crate::").skip(1) {
+        let mut depth = 0;
+        for (at, letter) in rest.char_indices() {
+            depth += i32::from(letter == '{') - i32::from(letter == '}');
+            if at == 0 || (depth == 1 && letter == ',') {
+                let path = rest[at..].trim_start_matches(|c: char| !c.is_alphabetic());
+                roots.extend(path.split(|c: char| !c.is_alphabetic()).next());
+            }
+            if depth == 0 {
+                break;
+            }
+        }
+    }
+    roots
+}

@@ -204,7 +204,7 @@ impl Darknet {
         let evaluation = eval::evaluate(&self.eval_args(data))?;
         let mut figures = evaluation.measures.iter().zip(&evaluation.values);
         let (_, mean) = figures.find(|found| found.0.key == "darknet").context("not a detector")?;
-        print(evaluation.table())?;
+        print(crate::report::scores(&evaluation))?;
         // Worded as Darknet words it, for the scripts that look for this line.
         let (iou, percent) = (self.iou_thresh, 100.0 * mean);
         print(format_args!(" mean average precision (mAP@{iou:.2}) = {mean:.6}, or {percent:.2} %"))

@@ -11,10 +11,11 @@ use serde_json::json;
 use super::Darknet;
 use crate::cli::{eval, print};
 use crate::data::{self, Bounds, DataFile};
-use crate::eval::{Detection, Filter, Prediction, Predictor, Rules, printable};
+use crate::eval::{Detection, Filter, Prediction, Predictor, Rules};
 use crate::format::{Model, write_atomically};
 use crate::ops::Target;
-use crate::report::{pictures::Canvas, progress};
+use crate::progress;
+use crate::report::{pictures::Canvas, printable};
 
 /// The score over which `valid` writes a detection.
 const VALID_THRESHOLD: f32 = 0.001;

@@ -13,7 +13,8 @@ use image::imageops::FilterType;
 use image::{DynamicImage, ExtendedColorType, Rgb, RgbImage};
 
 use crate::data::Bounds;
-use crate::eval::{Detection, printable};
+use crate::eval::Detection;
+use crate::report::printable;
 
 /// The longer side of an image on a sheet, and the space around it.
 const TILE: u32 = 320;

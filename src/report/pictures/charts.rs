@@ -8,7 +8,8 @@ use plotters::style::text_anchor::{HPos, Pos, VPos};
 
 use super::canvas::class_color;
 use crate::data::Task;
-use crate::eval::{Evaluation, printable};
+use crate::eval::Evaluation;
+use crate::report::printable;
 
 const FONT: &str = "sans-serif";
 /// A chart names this many classes: those with the most labels.

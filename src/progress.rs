@@ -23,7 +23,8 @@ pub fn spinner(label: &str) -> ProgressBar {
     spinner
 }
 
-pub(super) fn styled_bar(template: &str, len: u64) -> ProgressBar {
+/// A bar with an `indicatif` template.
+pub fn styled_bar(template: &str, len: u64) -> ProgressBar {
     let style = ProgressStyle::with_template(template).expect("templates are constants");
     BARS.add(ProgressBar::new(len).with_style(style).with_finish(ProgressFinish::AndClear))
 }
