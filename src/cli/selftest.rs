@@ -113,8 +113,7 @@ pub fn run(args: Args) -> Result<()> {
 }
 
 fn check(args: &Args, target: &Target) -> Result<Vec<Tally>> {
-    let (cases, precision) =
-        (suite::awkward(target), format!("{:?}", target.precision).to_lowercase());
+    let (cases, precision) = (suite::awkward(target), target.precision.name());
     let cases: Vec<_> = cases.iter().map(|case| &**case).collect();
     let wanted = |case: &dyn Case, variant: &str| matches(&args.filter, case, variant);
     let mut tallies = BTreeMap::new();
@@ -128,7 +127,7 @@ fn check(args: &Args, target: &Target) -> Result<Vec<Tally>> {
             let tally = tallies.entry((operation.to_owned(), candidate.variant)).or_insert(Tally {
                 operation: operation.into(),
                 variant: candidate.variant.into(),
-                precision: precision.clone(),
+                precision: precision.into(),
                 skipped: Some(candidate.tilings.err().unwrap_or("it would take too long".into())),
                 ..Tally::default()
             });

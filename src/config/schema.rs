@@ -142,7 +142,7 @@ impl Augment {
 impl Kernels {
     pub(super) fn keys(&mut self, k: &mut Keys) {
         k.key("portable", &mut self.portable, false, Flag);
-        let precisions = [("f32", Precision::F32), ("bf16", Precision::Bf16)];
+        let precisions = [Precision::F32, Precision::Bf16].map(|kind| (kind.name(), kind));
         k.key("precision", &mut self.precision, None, Auto(precisions));
         k.key("reduce", &mut self.reduce, None, Auto(Text));
         self.layers.keys(k, "");

@@ -104,8 +104,7 @@ impl Predictor {
     /// The device memory that a predictor for this many images takes, their staging aside.
     pub fn bytes(target: &Target, network: &Network, images: usize) -> Result<usize> {
         let Planned { plan, batch, parameters, .. } = Planned::new(target, network, images, 0.0)?;
-        let parameter_bytes = size_of::<f32>() + if target.is_bf16() { 2 } else { 0 };
-        Ok(Pool::bytes(&[&plan]) + batch.images.bytes() + parameters.layout.len * parameter_bytes)
+        Ok(Pool::bytes(&[&plan]) + batch.images.bytes() + parameters.bytes())
     }
 
     /// Passes over the images. `work` takes each one's index and prediction, or why its file cannot

@@ -4,7 +4,7 @@ use anyhow::{Result, ensure};
 
 use super::evaluation::{Judged, Scorer, TOP};
 use super::{Detection, Evaluation, Filter, Prediction, Predictor, Rules, coco};
-use crate::config::{Config, Network};
+use crate::config::Config;
 use crate::data::{Dataset, Object, Task};
 use crate::format::Weights;
 use crate::ops::Target;
@@ -46,11 +46,6 @@ impl Validator {
         let predictor = Predictor::new(target, config, paths, filter, repeat)?;
         let images = order.into_iter().map(|at| (at, samples[at].objects.clone())).collect();
         Ok(Self { predictor, task, rules, names: dataset.classes.clone(), images })
-    }
-
-    /// The device memory that a validator for this many images takes.
-    pub fn bytes(target: &Target, network: &Network, images: usize) -> Result<usize> {
-        Predictor::bytes(target, network, images)
     }
 
     pub fn run(&mut self, weights: &Weights) -> Result<Evaluation> {

@@ -64,12 +64,8 @@ pub(super) struct Places {
     filters: Filters,
     shape: ConvShape,
     padded_channels: usize,
-    /// In the order of [`arrays`]. Those of batch norm are empty without it.
+    /// In the order of [`LayerWeights::arrays`]. Those of batch norm are empty without it.
     ranges: [Range<usize>; 5],
-}
-
-fn arrays(layer: &LayerWeights) -> [&Vec<f32>; 5] {
-    [&layer.biases, &layer.scales, &layer.rolling_mean, &layer.rolling_variance, &layer.weights]
 }
 
 impl Places {
@@ -132,11 +128,6 @@ impl Layout {
         Some(ranges[0].start..ranges[4].end.next_multiple_of(ALIGNMENT))
     }
 
-    /// The layer that an index of an arena belongs to. The loss belongs to none.
-    pub fn layer_at(&self, index: usize) -> Option<usize> {
-        (0..self.layers.len()).find(|&layer| self.range(layer).is_some_and(|r| r.contains(&index)))
-    }
-
     /// What an update changes when the first `frozen` layers do not learn.
     pub(super) fn segments(
         &self,
@@ -168,7 +159,7 @@ impl Layout {
             let misfit = || format!("the weights of layer {layer} are for another network");
             let ([vectors @ .., matrix], filters) = (places.ranges(), places.filters);
             for (range, values) in
-                vectors.into_iter().zip(arrays(source)).filter(|(r, _)| !r.is_empty())
+                vectors.into_iter().zip(source.arrays()).filter(|(r, _)| !r.is_empty())
             {
                 ensure!(values.len() == filters.filters, misfit());
                 arena[range][..values.len()].copy_from_slice(values);

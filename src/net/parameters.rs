@@ -71,6 +71,11 @@ impl Parameters {
         Ok(Self { layout, device, folded, arenas, shadow })
     }
 
+    /// The device memory that they take.
+    pub fn bytes(&self) -> usize {
+        self.arenas.iter().map(|(_, buffer)| buffer).chain(&self.shadow).map(Buffer::bytes).sum()
+    }
+
     pub fn buffer(&self, arena: Arena) -> Result<&Buffer> {
         let found = self.arenas.iter().find(|(name, _)| *name == arena);
         found.map(|(_, buffer)| buffer).with_context(|| format!("there is no arena {arena:?}"))

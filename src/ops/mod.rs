@@ -43,6 +43,6 @@ impl Source {
     /// Selects what `ACTIVATE` and `SLOPE` compute.
     #[must_use]
     pub fn activation(self, activation: Activation) -> Self {
-        self.define("ACTIVATION", format!("{activation:?}").to_lowercase())
+        self.define("ACTIVATION", activation.name())
     }
 }

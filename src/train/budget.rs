@@ -5,7 +5,7 @@ use anyhow::{Result, bail, ensure};
 use super::group::Member;
 use super::start::Start;
 use crate::config::Network;
-use crate::eval::Validator;
+use crate::eval::Predictor;
 use crate::feed;
 use crate::net::{Layout, Memory, Setup};
 use crate::ops::Target;
@@ -87,7 +87,7 @@ pub fn plan(target: &Target, start: &Start, setup: Setup, member: &mut Member) -
 fn fixed_bytes(target: &Target, start: &Start, net: &Network, member: &Member) -> Result<usize> {
     let images = start.dataset.valid.len();
     let validates = member.rank == 0 && images > 0;
-    let validation = if validates { Validator::bytes(target, net, images)? } else { 0 };
+    let validation = if validates { Predictor::bytes(target, net, images)? } else { 0 };
     let exchange = if member.size > 1 { Layout::new(net, false).len * size_of::<f32>() } else { 0 };
     Ok(validation + exchange)
 }

@@ -70,7 +70,7 @@ pub fn summary(replica: &Replica, start: &Start, folder: &Path) -> Result<String
     };
     let (classes, images, valid) = (network.classes, dataset.train.len(), dataset.valid.len());
     let weights: usize = network.nodes.iter().map(weights).sum();
-    let precision = format!("{:?}", replica.target.precision).to_lowercase();
+    let precision = replica.target.precision.name();
     let (first, steps, mini_batch) = (replica.step + 1, train.steps, budget.mini_batch);
     for (label, value) in [
         ("device", format!("{}: {}{others}", info.index, info.name)),

@@ -48,7 +48,7 @@ impl Cache {
             driver: format!("{} {}", info.platform, info.driver),
             compute_units: info.compute_units,
             max_work_group: info.max_work_group,
-            mode: format!("{:?}{portable}", target.precision).to_lowercase(),
+            mode: format!("{}{portable}", target.precision.name()),
             kernels: format!("{} {}", env!("CARGO_PKG_VERSION"), env!("KERNELS_FINGERPRINT")),
         };
         let key = xxh3_64(toml::to_string(&identity).unwrap_or_default().as_bytes());

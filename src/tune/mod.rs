@@ -48,11 +48,6 @@ pub fn target(device: &Device, job: Job) -> Result<Target> {
     Ok(target)
 }
 
-/// Whether `trainer tune` has measured anything for this target.
-pub fn is_tuned(target: &Target) -> bool {
-    !target.tuned.is_empty()
-}
-
 /// `target` with the winners under the names that its settings give.
 fn with_winners(target: &Target, winners: &Winners) -> Target {
     let Kernels { layers, reduce, .. } = &target.kernels;

@@ -75,9 +75,7 @@ impl Steps {
         fill(target, &network, &batch)?;
         let images = batch.images(&mut plan, network.input);
         net::infer(&mut plan, &network, &parameters, images)?;
-        let per_parameter = size_of::<f32>() + if target.is_bf16() { size_of::<bf16>() } else { 0 };
-        let bytes =
-            Pool::bytes(&[&plan]) + parameters.layout.len * per_parameter + batch.images.bytes();
+        let bytes = Pool::bytes(&[&plan]) + parameters.bytes() + batch.images.bytes();
         Ok(Self { replays: vec![Replay::new(plan)?], ring: None, bytes })
     }
 

@@ -73,7 +73,7 @@ pub fn run(args: Args) -> Result<()> {
     let seconds = steps.time(Duration::from_millis(args.time.into()))?.as_secs_f64();
     let (loss, launches, device) = (steps.loss()?, steps.launches(), &target.info().name);
     let (ms, rate, mib) = (seconds * 1e3, batch as f64 / seconds, steps.bytes.div_ceil(1 << 20));
-    let precision = format!("{:?}", target.precision).to_lowercase();
+    let precision = target.precision.name();
     let profile = if args.layers { steps.profile()? } else { Vec::new() };
     if args.subject.options.json {
         return print(json!({
