@@ -120,6 +120,16 @@ pub fn print(line: impl Display) -> Result<()> {
     Ok(writeln!(io::stdout().lock(), "{line}")?)
 }
 
+/// Whether `error` says that the reader of our output has gone.
+fn is_closed_pipe(error: &anyhow::Error) -> bool {
+    error.downcast_ref().is_some_and(|error: &io::Error| error.kind() == io::ErrorKind::BrokenPipe)
+}
+
+/// [`print`] for a command that has files still to write, which a closed pipe must not cut short.
+fn print_and_go_on(line: impl Display) -> Result<()> {
+    print(line).or_else(|error| if is_closed_pipe(&error) { Ok(()) } else { Err(error) })
+}
+
 /// Exits with 0 on success, 1 on failure and 2 on a wrong command line.
 pub fn main() -> ExitCode {
     if let Ok(device) = std::env::var(opencl::WORKER_VARIABLE) {
@@ -128,9 +138,8 @@ pub fn main() -> ExitCode {
     opencl::enable_workers();
     let root = Root::parse();
     crate::progress::init_logging();
-    let closed_pipe = |error: &io::Error| error.kind() == io::ErrorKind::BrokenPipe;
     match root.command.run() {
-        Err(error) if !error.downcast_ref().is_some_and(closed_pipe) => {
+        Err(error) if !is_closed_pipe(&error) => {
             // Not logged, so that `RUST_LOG` cannot hide why the command failed.
             let label = console::style("error:").for_stderr().red().bold();
             _ = writeln!(io::stderr(), "{label} {error:#}");

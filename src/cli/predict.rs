@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 
-use super::{Options, print};
+use super::{Options, print, print_and_go_on};
 use crate::data;
 use crate::eval::{Detection, Filter, Prediction, Predictor};
 use crate::format::{Model, ModelOptions};
@@ -107,6 +107,7 @@ impl Job<'_> {
             match outcome? {
                 Ok((text, json)) => {
                     results.as_mut().map_or(Ok(()), |file| writeln!(file, "{json}"))?;
+                    let print = if results.is_some() { print_and_go_on } else { print };
                     print(text.unwrap_or(json))?;
                 }
                 Err(error) => {

@@ -131,6 +131,14 @@ fn detect_saves_every_image_apart_and_overwrites_no_input() {
 }
 
 #[test]
+fn a_closed_pipe_does_not_cut_the_saved_results_short() {
+    let (out, (reader, writer)) = (tempdir().unwrap(), std::io::pipe().unwrap());
+    drop(reader);
+    golden("region", "detect", "images --out").arg(out.path()).stdout(writer).succeeds();
+    assert_eq!(lines(&fs::read_to_string(out.path().join("results.jsonl")).unwrap()).len(), 4);
+}
+
+#[test]
 fn a_model_scores_full_marks_on_its_own_labels() {
     let folder = tempdir().unwrap();
     let (data, report) = (folder.path().join("data"), folder.path().join("report"));

@@ -9,7 +9,7 @@ use anyhow::{Context, Result, ensure};
 use serde_json::json;
 
 use super::Darknet;
-use crate::cli::{eval, print};
+use crate::cli::{eval, print, print_and_go_on};
 use crate::data::{self, Bounds, DataFile};
 use crate::eval::{Detection, Filter, Prediction, Predictor, Rules};
 use crate::format::{Model, write_atomically};
@@ -81,6 +81,7 @@ impl Darknet {
         let mut run = |images: &[PathBuf]| {
             let mut last = None;
             let outcome = predict(&opened, images, self.thresh, |image, found| {
+                let print = if self.out.is_some() { print_and_go_on } else { print };
                 print(self.describe(image, &found, names))?;
                 frames.extend(
                     self.out.as_ref().map(|_| frame(frames.len() + 1, image, &found, names)),
@@ -186,7 +187,7 @@ impl Darknet {
             }
             let path = file("comp4_det_test_", &format!("{name}.txt"));
             write_atomically(&path, |file| Ok(file.write_all(text.as_bytes())?))?;
-            print(path.display())?;
+            print_and_go_on(path.display())?;
         }
         outcome
     }
