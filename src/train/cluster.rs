@@ -32,8 +32,9 @@ pub fn join<T>(work: impl FnOnce(Member, usize) -> Result<T>) -> Result<T> {
     }
 
     // Other threads run, but only this one calls MPI.
-    let (universe, _) = mpi::initialize_with_threading(Threading::Funneled)
+    let (universe, provided) = mpi::initialize_with_threading(Threading::Funneled)
         .context("MPI was started twice in one process")?;
+    anyhow::ensure!(provided >= Threading::Funneled, "this MPI library does not allow threads");
     let world = universe.world();
     let local_rank = world.split_shared(world.rank()).rank() as usize;
     let (rank, size) = (world.rank() as usize, world.size() as usize);
