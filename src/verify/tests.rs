@@ -122,14 +122,18 @@ fn fixed_point_carries_signs_and_shows_overflow() {
 }
 
 const FAULTS: &str = "
-__kernel void plant(__global float *base, uint offset, int at, float factor, float term) {
-    base[(int)offset + at] = base[(int)offset + at] * factor + term;
+__kernel void plant(SLICE(float, values), int at, float factor, float term) {
+    START(values)[at] = START(values)[at] * factor + term;
 }
-__kernel void race(__global float *base, uint offset) {
-    __local float shared;
+__kernel void race(SLICE(float, values)) {
+    __local volatile float shared;
     shared = get_local_id(0);
-    base[offset + get_local_id(0)] = shared;
+    START(values)[get_local_id(0)] = shared;
 }";
+
+fn faults() -> Source {
+    Source::new(&[("common.cl", include_str!("../../kernels/common.cl")), ("faults.cl", FAULTS)])
+}
 
 /// A sum in which one variant then changes a value near its result.
 pub struct Sabotaged {
@@ -161,7 +165,7 @@ impl Case for Sabotaged {
         Self::SUM.stage(rig)?;
         if rig.plan.chosen[0].choice.variant == self.variant {
             let results = rig.plan.launches().last().unwrap().args[1].clone();
-            let (source, grid) = (Source::new(&[("faults.cl", FAULTS)]), Grid::linear(1, 1));
+            let (source, grid) = (faults(), Grid::linear(1, 1));
             rig.plan.launch(
                 &source,
                 "plant",
@@ -210,7 +214,7 @@ fn slow_launches_run_only_when_asked_for_or_usual() {
 fn planted_race() {
     let mut plan = Plan::new(&target(Precision::F32));
     let values = plan.constant(&[-1f32; 8]);
-    plan.launch(&Source::new(&[("faults.cl", FAULTS)]), "race", Grid::linear(1, 8), args![values]);
+    plan.launch(&faults(), "race", Grid::linear(1, 8), args![values]);
     let mut replay = Replay::new(plan).unwrap();
     replay.run(&Clock::default()).unwrap();
     assert!(replay.read::<f32>(values).unwrap().iter().all(|value| *value >= 0.0));
