@@ -29,6 +29,7 @@ pub struct Args {
 
 pub fn run(Args { data, out, overrides }: Args) -> Result<()> {
     let name = data.as_deref().map_or(Ok("tiny".into()), name_of)?;
+    let is_named = out.is_some();
     let out = out.unwrap_or_else(|| Path::new("cfg").join(format!("{name}.toml")));
     ensure!(
         !config::has_extension(&out, "cfg"),
@@ -47,14 +48,18 @@ pub fn run(Args { data, out, overrides }: Args) -> Result<()> {
         draft.set("data.path", relative(data, folder)?);
     }
     let text = draft.finish()?;
-    if out.exists() {
-        let same = fs::read(&out).is_ok_and(|old| old == text.as_bytes());
-        ensure!(same, "{} exists; delete it, or name another file with `--out`", out.display());
-    } else {
-        write_atomically(&out, |file| Ok(file.write_all(text.as_bytes())?))?;
+    let is_taken =
+        |file: &Path| file.exists() && fs::read(file).ok().as_deref() != Some(text.as_bytes());
+    let (mut file, mut number) = (out.clone(), 1);
+    while is_taken(&file) {
+        ensure!(!is_named, "{} exists; delete it, or name another file", out.display());
+        number += 1;
+        file.set_file_name(format!("{name}-{number}.toml"));
     }
-    let path = out.display().to_string();
-    let path = if path.contains(' ') { format!("\"{path}\"") } else { path };
+    if !file.exists() {
+        write_atomically(&file, |file| Ok(file.write_all(text.as_bytes())?))?;
+    }
+    let path = super::train::quoted(&file.display().to_string());
     print(format_args!("{path} is ready. Next: trainer train {path}"))
 }
 

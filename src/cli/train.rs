@@ -75,6 +75,6 @@ pub fn run(args: Args) -> Result<()> {
 }
 
 /// `text` as one word of this system's shell.
-fn quoted(text: &str) -> String {
+pub(super) fn quoted(text: &str) -> String {
     shell_escape::escape(text.into()).into()
 }

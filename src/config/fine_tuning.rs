@@ -3,22 +3,24 @@
 use super::{Config, LayerKind};
 
 impl Config {
-    /// Changes two defaults, and logs the changes. A fresh yolo head that sees an object in half of
-    /// its cells diverges without a long burn-in, and rolling statistics that average over much of
-    /// the run describe weights long gone.
+    /// Changes three defaults, and logs the changes. Without a long burn-in a fresh yolo head
+    /// diverges if it sees an object in half of its cells, or if its box gradient has no bound.
+    /// And rolling statistics that average over much of the run describe weights long gone.
     pub fn suit_fine_tuning(&mut self) {
         const OBJECTNESS: f32 = 0.01;
+        const MAX_DELTA: f32 = 5.0;
         /// The statistics average over at most the schedule divided by this.
         const WINDOWS: f32 = 20.0;
         let mut changes = Vec::new();
         for (index, layer) in self.layers.iter_mut().enumerate() {
-            let key = format!("layers.{index}.initial_objectness");
-            if let LayerKind::Yolo(yolo) = &mut layer.kind
-                && yolo.initial_objectness != OBJECTNESS
-                && !self.source.states(&key)
-            {
-                yolo.initial_objectness = OBJECTNESS;
-                changes.push(format!("{key}={OBJECTNESS}"));
+            let LayerKind::Yolo(yolo) = &mut layer.kind else { continue };
+            let objectness = ("initial_objectness", &mut yolo.initial_objectness, OBJECTNESS);
+            for (key, field, value) in [objectness, ("max_delta", &mut yolo.max_delta, MAX_DELTA)] {
+                let key = format!("layers.{index}.{key}");
+                if *field != value && !self.source.states(&key) {
+                    *field = value;
+                    changes.push(format!("{key}={value}"));
+                }
             }
         }
         let rate = (WINDOWS / self.train.steps as f32).min(0.1);
@@ -45,6 +47,7 @@ mod tests {
             let mut config = Config::parse(text, "x.cfg", &settings).unwrap();
             config.suit_fine_tuning();
             let LayerKind::Yolo(yolo) = &config.layers[1].kind else { panic!() };
+            assert_eq!(yolo.max_delta, 5.0);
             (yolo.initial_objectness, config.train.rolling_rate)
         };
         assert_eq!(suited(&[]), (0.01, 0.05));

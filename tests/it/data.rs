@@ -66,10 +66,11 @@ fn init_writes_a_config_that_fits_the_data_and_overwrites_nothing() {
     assert!(text["net"]["anchors"].as_array().unwrap().iter().all(|size| size[1] == 48.into()));
     trainer(".", "check").arg(&file).succeeds();
     init("").succeeds();
-    init("--set train.steps=7").fails_with("exists");
+    assert!(init("--set train.steps=7").succeeds().stdout.contains("pets-2.toml"));
     assert_eq!(Config::load(&file, &[]).unwrap().train, config.train);
 
     init("--out a/b.toml --set train.steps=7 --set kernels.precision=f32").succeeds();
+    init("--out a/b.toml").fails_with("exists");
     let changed = Config::load(&folder.path().join("a/b.toml"), &[]).unwrap();
     assert!(changed.train.steps == 7 && changed.kernels.precision.is_some());
 }
