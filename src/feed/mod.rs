@@ -6,6 +6,7 @@
 
 mod packer;
 mod pipe;
+mod stage;
 mod store;
 #[cfg(test)]
 mod tests;
@@ -21,7 +22,7 @@ use crate::data::draw::{self, Draw, Scene};
 use crate::data::{Bounds, Fit, Sample, Task, View};
 use crate::ops::sample::{Picture, Tile};
 use crate::ops::{Batch, Target, Truth};
-use packer::PACKET_BYTES;
+use packer::{PACKET_BYTES, packet_images};
 use pipe::{Pipe, SLOTS, Supply};
 use store::{Shrink, Store};
 
@@ -59,9 +60,11 @@ fn slot_bytes(
     mut rooms: Vec<usize>,
 ) -> usize {
     rooms.sort_unstable();
-    let images: usize = rooms.iter().rev().take(mini_batch * draw::max_pieces(config)).sum();
+    let images: usize =
+        rooms.iter().rev().take(packet_images() + mini_batch * draw::max_pieces(config)).sum();
     let scene = size_of::<Picture>() + max_boxes(config, samples) * size_of::<Truth>();
-    PACKET_BYTES + images + (mini_batch + 1) * scene
+    // The eighth is for padding between mini-batches.
+    PACKET_BYTES * 9 / 8 + images + (mini_batch + 1) * scene
 }
 
 /// The device memory that a [`Feeder`] needs at least.
@@ -121,8 +124,8 @@ impl Feeder {
 
         let shrink = shrink(config, config.augment.enabled);
         let store =
-            Store::new(samples.iter().map(|sample| sample.image.clone()).collect(), shrink, kept)?;
-        let resident = is_resident.then_some((samples.len(), total));
+            Store::new(samples.iter().map(|sample| sample.image.clone()).collect(), shrink, kept);
+        let resident = is_resident.then_some(total);
         let (mut draw, config, size) = (Draw::new(config, samples), config.clone(), batch.size);
         let places = (share.first_step..).flat_map(move |step| {
             let shape = draw::size_at(&config, step);
@@ -131,8 +134,7 @@ impl Feeder {
         let orders = places.map(move |(step, shape, first)| {
             (shape, (first..first + size).map(|index| draw.scene(step, index, shape)).collect())
         });
-        let pipe =
-            Pipe::new(target, batch, Supply { store, shrink, resident, slot_bytes }, orders)?;
+        let pipe = Pipe::new(target, batch, Supply { store, resident, slot_bytes }, orders)?;
         let bytes = SLOTS * slot_bytes + resident.map_or(0, |_| total);
         Ok(Self { pipe, bytes, description })
     }
@@ -194,19 +196,15 @@ impl Images {
             paths,
             shrink,
             usize::from(repeat) * (host_budget(config) / VALIDATION_PARTS),
-        )?;
+        );
         let batches = count.div_ceil(size);
         let firsts =
             (0..count).step_by(size).cycle().take(if repeat { usize::MAX } else { batches });
         let orders = firsts.map(move |first| {
             (shrink.input, (first..count).take(size).map(Scene::plain).collect())
         });
-        let pipe = Pipe::new(
-            target,
-            batch,
-            Supply { store, shrink, resident: None, slot_bytes: 0 },
-            orders,
-        )?;
+        let pipe =
+            Pipe::new(target, batch, Supply { store, resident: None, slot_bytes: 0 }, orders)?;
         Ok(Self { pipe, fit: shrink.fit, repeat, batches, done: 0 })
     }
 

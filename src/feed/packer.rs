@@ -1,31 +1,34 @@
-//! The thread that runs ahead of the device: it packs mini-batches and uploads them.
+//! The threads that run ahead of the device: they pack mini-batches and upload them.
 
-use std::collections::VecDeque;
-use std::collections::hash_map::{Entry, HashMap};
-use std::sync::Arc;
+use std::collections::{BTreeSet, VecDeque};
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::mpsc::{Receiver, Sender};
+use std::sync::mpsc::{Receiver, Sender, channel};
+use std::sync::{Arc, Mutex};
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, anyhow, ensure};
 use bytemuck::cast_slice;
-use rayon::prelude::*;
+use rayon::{ThreadPool, ThreadPoolBuilder};
 
-use super::store::{Facts, Shrink, Store, Ticket};
+use super::stage::{Places, Stage};
+use super::store::{Facts, Store};
 use crate::config::Shape;
 use crate::data::View;
 use crate::data::draw::{Piece, Scene};
-use crate::opencl::{Buffer, Device, Event, Pinned, Queue};
+use crate::opencl::{Buffer, Device, Event};
 use crate::ops::Truth;
 use crate::ops::sample::{Picture, Tile};
 
-/// A packet takes mini-batches until it has this many bytes, so that small ones share an upload.
+/// A packet takes mini-batches until their scenes have this many bytes, so that small ones share
+/// an upload, or until [`packet_images`] images travel in it.
 pub const PACKET_BYTES: usize = 1 << 20;
+
+/// Enough images to keep every core decoding.
+pub fn packet_images() -> usize {
+    2 * rayon::current_num_threads()
+}
 
 /// The input size and scenes of a mini-batch.
 pub type Order = (Shape, Vec<Scene>);
-
-/// A packet's memory on the device, and when the last launch that reads it is over.
-pub type Slot = (Buffer, Option<Event>);
 
 /// A mini-batch in a packet.
 pub struct Packed {
@@ -42,182 +45,159 @@ pub struct Packet {
     pub buffer: Buffer,
     pub cache: Option<Buffer>,
     pub batches: VecDeque<Packed>,
+    /// Takes the event after which `buffer` is free. Dropping it unused ends the packet's lane.
+    pub release: Sender<Event>,
 }
 
-/// Where each image starts in a buffer.
-type Places = HashMap<usize, (usize, Facts)>;
+/// A packet's place in line.
+pub type Promise = Receiver<Result<Packet>>;
 
-/// A packet before it is uploaded: runs of bytes, each at a multiple of 16.
-#[derive(Default)]
-struct Draft {
-    parts: Vec<Part>,
-    bytes: usize,
-}
-
-enum Part {
-    Script(Vec<u8>),
-    Image(Arc<Ticket>),
-}
-
-impl Part {
-    fn bytes(&self) -> &[u8] {
-        match self {
-            Self::Script(bytes) => bytes,
-            Self::Image(ticket) => ticket.wait().map_or(&[], |decoded| &decoded.pixels),
-        }
-    }
-
-    /// As [`Tile::room`] for an image.
-    fn room(&self) -> usize {
-        (self.bytes().len() + 1).next_multiple_of(16)
-    }
-}
-
-impl Draft {
-    /// Says where the part starts.
-    fn add(&mut self, part: Part) -> usize {
-        let start = self.bytes;
-        self.bytes += part.room();
-        self.parts.push(part);
-        start
-    }
+/// The orders not yet taken.
+pub struct Line<I> {
+    pub orders: I,
+    pub promises: Sender<Promise>,
+    /// The most orders for the next packet. It starts low, so that the first step starts at once.
+    pub most: usize,
 }
 
 pub struct Packer {
     pub device: Device,
     pub batch_size: usize,
-    pub shrink: Shrink,
     pub store: Store,
-    /// The number and the bytes of the images, if all are to stay on the device.
-    pub resident: Option<(usize, usize)>,
+    /// The bytes of all the images, if they are to stay on the device.
+    pub resident: Option<usize>,
     pub stop: Arc<AtomicBool>,
 }
 
-struct Uploader {
-    device: Device,
-    queue: Queue,
-    pinned: Pinned,
-}
-
-impl Uploader {
-    /// Copies a draft to pinned memory, on all cores. They free its images too, which takes as long.
-    fn stage(&mut self, draft: &mut Draft) -> Result<()> {
-        if self.pinned.bytes() < draft.bytes {
-            let roomy =
-                (draft.bytes + draft.bytes / 4).min(self.device.info().max_buffer_bytes as usize);
-            self.pinned = Pinned::new(&self.device, roomy.max(draft.bytes))?;
-        }
-        let mut rest: &mut [u8] = self.pinned.values()?;
-        let places: Vec<_> =
-            draft.parts.iter().map(|part| rest.split_off_mut(..part.room())).collect();
-        let copy = |(place, part): (Option<&mut [u8]>, Part)| {
-            place
-                .into_iter()
-                .for_each(|place| place[..part.bytes().len()].copy_from_slice(part.bytes()));
-        };
-        let at_least = (draft.parts.len() * PACKET_BYTES).div_ceil(draft.bytes.max(1));
-        places.into_par_iter().zip(draft.parts.par_drain(..)).with_min_len(at_least).for_each(copy);
-        Ok(())
-    }
-
-    fn upload(&mut self, to: &Buffer, start: usize, bytes: usize) -> Result<()> {
-        Event::doze(&self.queue.upload(&mut self.pinned, to, start..start + bytes)?)
-    }
-}
-
 impl Packer {
-    /// Sends packets until the orders end or the receiver is gone.
+    /// Packs in one lane for each of `buffers`, until the orders end or no one wants the packets.
     pub fn run(
-        mut self,
-        mut orders: impl Iterator<Item = Order>,
-        slots: &Receiver<Slot>,
-        packets: &Sender<Result<Packet>>,
+        &self,
+        line: Line<impl Iterator<Item = Order> + Send>,
+        buffers: Vec<Buffer>,
     ) -> Result<()> {
-        let (queue, pinned) = (self.device.new_queue(false)?, Pinned::new(&self.device, 0)?);
-        let mut uploader = Uploader { device: self.device.clone(), queue, pinned };
-        let loaded = self.resident.map(|(count, bytes)| self.preload(count, bytes, &mut uploader));
-        let (cache, mut places) = loaded.transpose()?.unzip();
-        let mut ahead = VecDeque::<(Order, Vec<(usize, Arc<Ticket>)>)>::new();
-        // Decoding must not run dry while one mini-batch is staged and the next awaited.
-        let depth =
-            if cache.is_some() { 1 } else { 2 + self.store.window().div_ceil(self.batch_size) };
-        // The first packets are short, so that the first step starts at once.
-        let mut most = 1;
-        while !self.stop.load(Ordering::Relaxed) {
-            let (mut draft, mut batches) = (Draft::default(), VecDeque::new());
-            let mut travelling = Places::new();
-            while draft.bytes < PACKET_BYTES && batches.len() < most {
-                for order in orders.by_ref().take(depth - ahead.len()) {
-                    let pieces =
-                        order.1.iter().flat_map(|scene| &scene.pieces).filter(|_| cache.is_none());
-                    let tickets = pieces
-                        .map(|piece| (piece.image, self.store.request(piece.image)))
-                        .collect();
-                    ahead.push_back((order, tickets));
-                }
-                let Some(((shape, scenes), tickets)) = ahead.pop_front() else { break };
-                let places = places.as_mut().unwrap_or(&mut travelling);
-                let mut add = |(image, ticket): (usize, Arc<Ticket>)| {
-                    let facts = ticket.wait()?.facts;
-                    if let Entry::Vacant(place) = places.entry(image) {
-                        place.insert((draft.add(Part::Image(ticket)), facts));
-                    }
-                    Ok(facts.original)
-                };
-                let images = tickets.into_iter().map(&mut add).collect();
-                let script = self.script(shape, &scenes, places, draft.bytes);
-                batches.push_back(Packed { shape, first: draft.add(Part::Script(script)), images });
-                ensure!(
-                    u32::try_from(draft.bytes).is_ok(),
-                    "a mini-batch's images take over 4 GiB; use a smaller one"
-                );
+        // Its own threads, so that decoding never holds up other parallel work.
+        let threads = rayon::current_num_threads().min(self.store.count().max(1));
+        let pool = ThreadPoolBuilder::new().num_threads(threads).build()?;
+        let cache = self.resident.map(|bytes| pool.install(|| self.preload(bytes))).transpose()?;
+        let stages =
+            buffers.iter().map(|_| Stage::new(&self.device)).collect::<Result<Vec<_>>>()?;
+        let (line, pool, cache) = (&Mutex::new(line), &pool, cache.as_ref());
+        std::thread::scope(|scope| {
+            for (stage, buffer) in stages.into_iter().zip(buffers) {
+                scope.spawn(move || self.lane(line, pool, cache, stage, buffer));
             }
-            if batches.is_empty() {
-                break;
-            }
-            most = (2 * most).min(PACKET_BYTES);
-            uploader.stage(&mut draft)?;
-            let Ok((mut buffer, busy)) = slots.recv() else { break };
-            busy.iter().try_for_each(Event::doze)?;
-            if buffer.bytes() < draft.bytes {
-                buffer = Buffer::new(&self.device, uploader.pinned.bytes())?;
-            }
-            uploader.upload(&buffer, 0, draft.bytes)?;
-            _ = packets.send(Ok(Packet { buffer, cache: cache.clone(), batches }));
-        }
+        });
         Ok(())
     }
 
     /// Decodes every image into one buffer on the device.
-    fn preload(
-        &mut self,
-        count: usize,
-        bytes: usize,
-        uploader: &mut Uploader,
-    ) -> Result<(Buffer, Places)> {
+    fn preload(&self, bytes: usize) -> Result<(Buffer, Places)> {
         const UPLOAD_BYTES: usize = 8 << 20;
-        let (cache, mut places) = (Buffer::new(&self.device, bytes)?, Places::new());
-        let (mut waiting, mut ahead) = (0..count, VecDeque::new());
-        let (mut draft, mut start) = (Draft::default(), 0);
-        for image in 0..count {
+        let (cache, mut stage) = (Buffer::new(&self.device, bytes)?, Stage::new(&self.device)?);
+        let (all, mut places, mut start) =
+            (Vec::from_iter(0..self.store.count()), Places::new(), 0);
+        for images in all.chunks(packet_images().max(UPLOAD_BYTES / bytes.div_ceil(all.len()))) {
             ensure!(!self.stop.load(Ordering::Relaxed), "stopped");
-            let more = waiting.by_ref().take(self.store.window() - ahead.len());
-            ahead.extend(more.map(|image| self.store.request(image)));
-            let Some(ticket) = ahead.pop_front() else { break };
-            let facts = ticket.wait()?.facts;
-            places.insert(image, (start + draft.add(Part::Image(ticket)), facts));
-            let path = self.store.path(image).display();
-            ensure!(
-                start + draft.bytes <= bytes,
-                "{path} or an image before it changed after the check"
-            );
-            if draft.bytes >= UPLOAD_BYTES || image + 1 == count {
-                uploader.stage(&mut draft)?;
-                uploader.upload(&cache, start, draft.bytes)?;
-                start += std::mem::take(&mut draft).bytes;
+            for (image, place) in stage.add_images(&self.store, images)? {
+                let (within, facts) = place?;
+                places.insert(image, Ok((start + within, facts)));
             }
+            let end = start + stage.used;
+            ensure!(end <= bytes, "an image changed size after it was checked");
+            stage.upload(&cache, std::mem::replace(&mut start, end))?;
         }
         Ok((cache, places))
+    }
+
+    /// The next packet's orders, and where to send it.
+    fn take(
+        &self,
+        line: &mut Line<impl Iterator<Item = Order>>,
+    ) -> Option<(Vec<Order>, Sender<Result<Packet>>)> {
+        let (mut orders, mut bytes, mut images) = (Vec::new(), 0, 0);
+        while bytes < PACKET_BYTES && images < packet_images() && orders.len() < line.most {
+            let Some((shape, scenes)) = line.orders.next() else { break };
+            bytes += self.batch_size * size_of::<Picture>();
+            for scene in &scenes {
+                bytes += scene.objects.len() * size_of::<Truth>();
+                images += if self.resident.is_some() { 0 } else { scene.pieces.len() };
+            }
+            orders.push((shape, scenes));
+        }
+        line.most = line.most.saturating_mul(2);
+        let (sender, promise) = channel();
+        (!orders.is_empty() && line.promises.send(promise).is_ok()).then_some((orders, sender))
+    }
+
+    /// Stages a packet while the device still reads this lane's last one from `buffer`.
+    fn lane(
+        &self,
+        line: &Mutex<Line<impl Iterator<Item = Order>>>,
+        pool: &ThreadPool,
+        cache: Option<&(Buffer, Places)>,
+        mut stage: Stage,
+        mut buffer: Buffer,
+    ) {
+        let take = || self.take(&mut *line.lock().ok()?);
+        let mut last: Option<Receiver<Event>> = None;
+        let mut pack = |orders: Vec<Order>| {
+            let batches = self.stage(&mut stage, &orders, pool, cache.map(|(_, places)| places))?;
+            let (release, released) = channel();
+            if let Some(last) = last.replace(released) {
+                last.recv()?.doze()?;
+            }
+            if buffer.bytes() < stage.used {
+                buffer = Buffer::new(&self.device, stage.capacity())?;
+            }
+            stage.upload(&buffer, 0)?;
+            let cache = cache.map(|(cache, _)| cache.clone());
+            Ok(Packet { buffer: buffer.clone(), cache, batches, release })
+        };
+        while let Some((orders, sender)) = take() {
+            let packet = pack(orders);
+            let failed = packet.is_err();
+            if sender.send(packet).is_err() || failed {
+                break;
+            }
+        }
+    }
+
+    fn stage(
+        &self,
+        stage: &mut Stage,
+        orders: &[Order],
+        pool: &ThreadPool,
+        cached: Option<&Places>,
+    ) -> Result<VecDeque<Packed>> {
+        let travellers = |scenes: &[Scene]| -> Vec<usize> {
+            let scenes = scenes.iter().take_while(|_| cached.is_none());
+            scenes.flat_map(|scene| &scene.pieces).map(|piece| piece.image).collect()
+        };
+        let images: BTreeSet<_> =
+            orders.iter().flat_map(|(_, scenes)| travellers(scenes)).collect();
+        let places = match cached {
+            Some(places) => places,
+            None => &pool.install(|| stage.add_images(&self.store, &Vec::from_iter(images)))?,
+        };
+        let size = |image: usize| match &places[&image] {
+            Ok((_, facts)) => Ok(facts.original),
+            Err(error) => Err(anyhow!("{error:#}")),
+        };
+        let pack = |(shape, scenes): &Order| {
+            let script = self.script(*shape, scenes, places, stage.used);
+            let first = stage.add(&script, script.len().next_multiple_of(size_of::<[f32; 4]>()))?;
+            ensure!(
+                u32::try_from(stage.used).is_ok(),
+                "a mini-batch's images take over 4 GiB; use a smaller one"
+            );
+            Ok(Packed {
+                shape: *shape,
+                first,
+                images: travellers(scenes).into_iter().map(size).collect(),
+            })
+        };
+        orders.iter().map(pack).collect()
     }
 
     /// A mini-batch's pictures and then its boxes, for byte `start` of a packet.
@@ -229,11 +209,12 @@ impl Packer {
             for (tile, &Piece { image, view, colour }) in
                 picture.tiles.iter_mut().zip(&scene.pieces)
             {
-                let Some(&(start, Facts { original, size, mean })) = places.get(&image) else {
+                let Some(&Ok((start, Facts { original, size, mean }))) = places.get(&image) else {
                     continue;
                 };
                 let fill = if view.is_some() { mean } else { [127.5; 3] };
-                let view = view.unwrap_or_else(|| View::plain(self.shrink.fit, original, shape));
+                let view =
+                    view.unwrap_or_else(|| View::plain(self.store.shrink.fit, original, shape));
                 *tile = Tile::new(start, size, view.pixel_map(size), fill, colour);
             }
             picture.cut = scene.cut;

@@ -2,13 +2,13 @@
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::mpsc::{Receiver, Sender, channel};
+use std::sync::mpsc::{Receiver, channel};
 use std::thread::{self, JoinHandle};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, anyhow};
 
-use super::packer::{Order, Packed, Packer, Packet, Slot};
-use super::store::{Shrink, Store};
+use super::packer::{Line, Order, Packed, Packer, Packet, Promise};
+use super::store::Store;
 use crate::opencl::{Buffer, Device};
 use crate::ops::sample::Sampler;
 use crate::ops::{Batch, Target};
@@ -19,9 +19,8 @@ pub const SLOTS: usize = 2;
 /// Where a pipe's images come from.
 pub struct Supply {
     pub store: Store,
-    pub shrink: Shrink,
     /// As [`Packer::resident`].
-    pub resident: Option<(usize, usize)>,
+    pub resident: Option<usize>,
     /// The bytes to set aside for a packet. A larger one gets more when it comes.
     pub slot_bytes: usize,
 }
@@ -30,66 +29,56 @@ pub struct Pipe {
     device: Device,
     sampler: Sampler,
     current: Option<Packet>,
-    packets: Receiver<Result<Packet>>,
-    slots: Option<Sender<Slot>>,
+    promises: Receiver<Promise>,
     stop: Arc<AtomicBool>,
-    packer: Option<JoinHandle<()>>,
+    packer: Option<JoinHandle<Result<()>>>,
 }
 
 impl Pipe {
     pub fn new(
         target: &Target,
         batch: &Batch,
-        supply: Supply,
+        Supply { store, resident, slot_bytes }: Supply,
         orders: impl Iterator<Item = Order> + Send + 'static,
     ) -> Result<Self> {
-        let Supply { store, shrink, resident, slot_bytes } = supply;
-        let (device, sampler) = (target.device.clone(), Sampler::new(target, batch, shrink.input)?);
-        let ((slots, free), (sender, packets)) = (channel(), channel());
-        for _ in 0..SLOTS {
-            _ = slots.send((Buffer::new(&device, slot_bytes)?, None));
-        }
-        let stop = Arc::new(AtomicBool::new(false));
+        let (device, input) = (target.device.clone(), store.shrink.input);
+        let (sampler, source) =
+            (Sampler::new(target, batch, input)?, Sampler::source(target, input.channels).0);
+        let buffers =
+            (0..SLOTS).map(|_| Buffer::new(&device, slot_bytes)).collect::<Result<_>>()?;
+        let ((sender, promises), stop) = (channel(), Arc::new(AtomicBool::new(false)));
         let packer = Packer {
             device: device.clone(),
             batch_size: batch.size,
-            shrink,
             store,
             resident,
             stop: stop.clone(),
         };
-        let (builder, source) = (device.clone(), Sampler::source(target, shrink.input.channels).0);
         let packer = thread::Builder::new().name("feed".into()).spawn(move || {
-            let built = builder.program(&source);
-            if let Err(error) = built.and_then(|_| packer.run(orders, &free, &sender)) {
-                _ = sender.send(Err(error));
-            }
+            packer.device.program(&source)?;
+            packer.run(Line { orders, promises: sender, most: 1 }, buffers)
         })?;
-        Ok(Self {
-            device,
-            sampler,
-            current: None,
-            packets,
-            slots: Some(slots),
-            stop,
-            packer: Some(packer),
-        })
+        Ok(Self { device, sampler, current: None, promises, stop, packer: Some(packer) })
+    }
+
+    fn receive(&mut self) -> Result<Packet> {
+        let Ok(promise) = self.promises.recv() else {
+            let failure = self.packer.take().and_then(|packer| packer.join().ok()?.err());
+            return Err(failure.unwrap_or_else(|| anyhow!("the feed of images has ended")));
+        };
+        promise.recv()?
     }
 
     /// Enqueues the launch that fills the batch with the next order.
     pub fn advance(&mut self) -> Result<Packed> {
-        const ENDED: &str = "the feed of images has ended";
-        let mut packet = match self.current.take() {
-            Some(packet) => packet,
-            None => self.packets.recv().context(ENDED)??,
-        };
-        let packed = packet.batches.pop_front().context(ENDED)?;
+        let mut packet = self.current.take().map_or_else(|| self.receive(), Ok)?;
+        let packed = packet.batches.pop_front().context("a packet of images is empty")?;
         let pixels = packet.cache.as_ref().unwrap_or(&packet.buffer);
         self.sampler.launch(packed.shape, &packet.buffer, packed.first, pixels)?;
-        if !packet.batches.is_empty() {
+        if packet.batches.is_empty() {
+            _ = packet.release.send(self.device.queue().marker()?);
+        } else {
             self.current = Some(packet);
-        } else if let Some(slots) = &self.slots {
-            _ = slots.send((packet.buffer, Some(self.device.queue().marker()?)));
         }
         Ok(packed)
     }
@@ -99,7 +88,8 @@ impl Drop for Pipe {
     /// A thread that is inside the driver when the process exits can crash it.
     fn drop(&mut self) {
         self.stop.store(true, Ordering::Relaxed);
-        self.slots = None;
+        // Dropping the packets, sent or promised, ends their lanes.
+        (self.current, self.promises) = (None, channel().1);
         _ = self.packer.take().map(JoinHandle::join);
     }
 }

@@ -1,13 +1,12 @@
-//! Decodes images on all cores, and keeps them within a budget.
+//! Decodes images, and keeps them within a budget.
 
+use std::cell::Cell;
 use std::path::PathBuf;
+use std::sync::Mutex;
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::mpsc::{Receiver, SyncSender, sync_channel};
-use std::sync::{Arc, Mutex, OnceLock, Weak};
 
-use anyhow::{Result, anyhow};
+use anyhow::Result;
 use image::{RgbImage, imageops};
-use rayon::{ThreadPool, ThreadPoolBuilder};
 
 use crate::config::Shape;
 use crate::data::{self, Fit, View};
@@ -48,13 +47,6 @@ pub struct Facts {
 pub struct Decoded {
     pub facts: Facts,
     pub pixels: Vec<u8>,
-    spares: SyncSender<Vec<u8>>,
-}
-
-impl Drop for Decoded {
-    fn drop(&mut self) {
-        _ = self.spares.try_send(std::mem::take(&mut self.pixels));
-    }
 }
 
 /// Resizes as the sampling kernel does, so that a network sees the same texture either way.
@@ -81,90 +73,55 @@ fn mean(image: &RgbImage) -> [f32; 3] {
     sum.map(|sum| sum / (SIDE * SIDE) as f32)
 }
 
-/// An image that is decoded or on its way.
-pub struct Ticket(OnceLock<Result<Decoded, String>>);
-
-impl Ticket {
-    pub fn wait(&self) -> Result<&Decoded> {
-        self.0.wait().as_ref().map_err(|message| anyhow!("{message}"))
-    }
-}
-
-struct Shared {
-    paths: Vec<PathBuf>,
-    shrink: Shrink,
-    bytes_left: AtomicUsize,
-    /// The images that fitted the budget, first come, first served. Under random access, replacing
-    /// them would gain nothing.
-    kept: Mutex<Vec<Arc<Ticket>>>,
-    /// The memory of images that are done with, for the next ones.
-    spares: (SyncSender<Vec<u8>>, Mutex<Receiver<Vec<u8>>>),
+thread_local! {
+    /// The memory of this thread's last image, which is still in its core's cache.
+    static SPARE: Cell<Vec<u8>> = const { Cell::new(Vec::new()) };
 }
 
 pub struct Store {
-    shared: Arc<Shared>,
-    tickets: Vec<Weak<Ticket>>,
-    /// Its own threads, so that a queue of images never holds up other parallel work.
-    pool: ThreadPool,
+    pub shrink: Shrink,
+    paths: Vec<PathBuf>,
+    /// The images that fitted the budget, first come, first served. Under random access, replacing
+    /// them would gain nothing.
+    kept: Vec<Mutex<Option<Decoded>>>,
+    bytes_left: AtomicUsize,
 }
 
 impl Store {
-    pub fn new(paths: Vec<PathBuf>, shrink: Shrink, budget: usize) -> Result<Self> {
+    pub fn new(paths: Vec<PathBuf>, shrink: Shrink, budget: usize) -> Self {
         // glibc returns free memory to the system beyond twice the largest block that was ever
         // freed, up to 32 MiB. Without this one, each image's pages are faulted in anew.
         drop(std::hint::black_box(Vec::<u8>::with_capacity(30 << 20)));
-        let threads = rayon::current_num_threads().min(paths.len().max(1));
-        let pool = ThreadPoolBuilder::new().num_threads(threads).build()?;
-        let tickets = paths.iter().map(|_| Weak::new()).collect();
-        let (sender, receiver) = sync_channel(8 * threads);
-        let (bytes_left, spares) = (budget.into(), (sender, receiver.into()));
-        let shared = Shared { paths, shrink, bytes_left, kept: Mutex::default(), spares };
-        Ok(Self { shared: Arc::new(shared), tickets, pool })
+        let kept = paths.iter().map(|_| Mutex::default()).collect();
+        Self { shrink, paths, kept, bytes_left: budget.into() }
     }
 
-    /// How many images to ask for ahead, so that no core is idle.
-    pub fn window(&self) -> usize {
-        4 * self.pool.current_num_threads()
+    pub fn count(&self) -> usize {
+        self.paths.len()
     }
 
-    pub fn path(&self, image: usize) -> &std::path::Path {
-        &self.shared.paths[image]
-    }
-
-    /// Starts to decode an image, unless it is kept or someone holds its ticket.
-    pub fn request(&mut self, image: usize) -> Arc<Ticket> {
-        if let Some(ticket) = self.tickets[image].upgrade() {
-            return ticket;
+    /// Lends an image to `work`, after decoding it unless it is kept.
+    pub fn with<T>(&self, image: usize, work: impl FnOnce(&Decoded) -> T) -> Result<T> {
+        let mut kept = self.kept[image].lock().expect("no thread panics with this lock");
+        if let Some(decoded) = &*kept {
+            return Ok(work(decoded));
         }
-        let ticket = Arc::new(Ticket(OnceLock::new()));
-        self.tickets[image] = Arc::downgrade(&ticket);
-        let (wanted, shared) = (Arc::downgrade(&ticket), self.shared.clone());
-        self.pool
-            .spawn_fifo(move || wanted.upgrade().into_iter().for_each(|t| shared.fill(t, image)));
-        ticket
-    }
-}
-
-impl Shared {
-    fn fill(&self, ticket: Arc<Ticket>, image: usize) {
-        let spare = self.spares.1.lock().ok().and_then(|spares| spares.try_recv().ok());
-        let decoded =
-            data::decode_into(&self.paths[image], spare.unwrap_or_default()).map(|mut image| {
-                let original = image.dimensions().into();
-                let size = self.shrink.size(original);
-                if size != original {
-                    image = resize(&image, size);
-                }
-                Decoded {
-                    facts: Facts { original, size, mean: mean(&image) },
-                    pixels: image.into_raw(),
-                    spares: self.spares.0.clone(),
-                }
-            });
-        let spend = |left: usize| left.checked_sub(Tile::room(decoded.as_ref().ok()?.facts.size));
-        if self.bytes_left.try_update(Ordering::Relaxed, Ordering::Relaxed, spend).is_ok() {
-            self.kept.lock().expect("no thread panics with this lock").push(ticket.clone());
+        let mut image = data::decode_into(&self.paths[image], SPARE.take())?;
+        let original = image.dimensions().into();
+        let size = self.shrink.size(original);
+        if size != original {
+            image = resize(&image, size);
         }
-        _ = ticket.0.set(decoded.map_err(|error| format!("{error:#}")));
+        let decoded = Decoded {
+            facts: Facts { original, size, mean: mean(&image) },
+            pixels: image.into_raw(),
+        };
+        let done = work(&decoded);
+        let spend = |left: usize| left.checked_sub(Tile::room(size));
+        match self.bytes_left.try_update(Ordering::Relaxed, Ordering::Relaxed, spend) {
+            Ok(_) => *kept = Some(decoded),
+            Err(_) => SPARE.set(decoded.pixels),
+        }
+        Ok(done)
     }
 }

@@ -308,6 +308,6 @@ fn an_image_that_vanishes_is_named() {
     rig.samples[0].image = Path::new("gone.png").into();
     for spare_bytes in [0, u64::MAX] {
         let error = rig.feeder(&rig.batch(6), 1, &[0], spare_bytes).advance().unwrap_err();
-        assert!(error.to_string().starts_with("gone.png: cannot open the image"), "{error}");
+        assert!(format!("{error:#}").starts_with("gone.png: cannot open the image"), "{error}");
     }
 }
