@@ -204,7 +204,10 @@ impl Trials {
                 let Rig { mut plan, timed, .. } = rig(target, *case, &choice, &[])?;
                 let size: u64 = plan.launches().map(|launch| launch.bytes + launch.flops).sum();
                 plan.steps = plan.steps[timed].to_vec();
-                let kernels: Vec<_> = plan.launches().map(|launch| launch.kernel).collect();
+                // Some operations share a kernel, and differ in its defines.
+                let operation = case.to_string().split(' ').take(1).collect::<String>();
+                let name = |kernel| format!("{operation} {} {kernel}", choice.variant);
+                let kernels: Vec<_> = plan.launches().map(|launch| name(launch.kernel)).collect();
                 all.push(((size as f64 / 3e5).ln().abs(), index, choice, kernels));
             }
         }
@@ -212,7 +215,7 @@ impl Trials {
         let mut launched = HashSet::new();
         for (_, index, choice, kernels) in all {
             let before = launched.len();
-            launched.extend(kernels.into_iter().map(|kernel| (choice.variant.clone(), kernel)));
+            launched.extend(kernels);
             work[index].1.extend((launched.len() > before).then_some(choice));
         }
         Ok(())
