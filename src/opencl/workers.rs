@@ -11,7 +11,10 @@ use anyhow::{Context, Result, ensure};
 use super::{Device, Program, Source, select};
 
 /// Starting a worker costs about as much as compiling one program.
-const PROGRAMS_PER_WORKER: usize = 2;
+const PROGRAMS_PER_WORKER: usize = 3;
+
+/// A GPU opens one context at a time, so that more would only wait.
+const MOST_WORKERS: usize = 8;
 
 /// The device memory that justifies one more context.
 const BYTES_PER_WORKER: u64 = 2 << 30;
@@ -45,7 +48,7 @@ pub(super) fn precompile(device: &Device, sources: &[&Source], built: &(impl Fn(
     let count = (sources.len() / PROGRAMS_PER_WORKER)
         .min(rayon::current_num_threads())
         .min((device.info().global_bytes / BYTES_PER_WORKER) as usize)
-        .min(16);
+        .min(MOST_WORKERS);
     if ENVIRONMENT.get().is_none() || count < 2 {
         return;
     }
