@@ -58,7 +58,7 @@ INLINE void load_step(const Operands *o, Geometry g, int step, __local uint4 *st
     UNROLL for (int i = 0; i < TILE_M / ROWS_AT_ONCE; i++) {
         bool valid = (k < o->length) & ((uint)(o->column[i] + right) < o->width) & ((uint)(o->row[i] + below) < o->height);
         copy_to_tile(stage, TILE_K, item / ROW_ITEMS + i * ROWS_AT_ONCE, column, PIECE,
-                     o->from + (o->offset[i] + shift), valid, true);
+                     o->from + (o->offset[i] + shift), valid);
     }
 #if BACKWARD
     // Few rows and several chunks of each, because finding a row costs more than finding a chunk.
@@ -72,7 +72,7 @@ INLINE void load_step(const Operands *o, Geometry g, int step, __local uint4 *st
         UNROLL for (int i = 0; i < OUT_ITEMS / row_items; i++) {
             int n = (item % row_items + i * row_items) * 8;
             bool valid = (step * TILE_K + row < o->length) & (o->first_channel + n < o->channels);
-            copy_to_tile(stage + A_CHUNKS, TILE_N, row, n, 8, o->w + (offset + n), valid, false);
+            copy_to_tile(stage + A_CHUNKS, TILE_N, row, n, 8, o->w + (offset + n), valid);
         }
     }
 #else
@@ -80,7 +80,7 @@ INLINE void load_step(const Operands *o, Geometry g, int step, __local uint4 *st
     UNROLL for (int first = 0; first < TILE_N; first += ROWS_AT_ONCE) {
         int row = first + item / ROW_ITEMS, filter = o->first_channel + row;
         if (ROWS_AT_ONCE > TILE_N && row >= TILE_N) break;
-        copy_to_tile(stage + A_CHUNKS, TILE_K, row, column, PIECE, o->w + ((uint)filter * o->length + k), filter < filters, false);
+        copy_to_tile(stage + A_CHUNKS, TILE_K, row, column, PIECE, o->w + ((uint)filter * o->length + k), filter < filters);
     }
 #endif
 }

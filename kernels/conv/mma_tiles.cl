@@ -16,12 +16,12 @@
 
 typedef float4 Sums[WARP_M / 16][WARP_N / 8];
 
-// Starts to copy `count` values, 4 or 8, into a tile whose rows have `width` values.
+// Starts to copy `count` values, 4 or 8, into a tile whose rows have `width` values. The copy is
+// cached, because the next taps read the same pixels and neighbouring groups the same weights.
 INLINE void copy_to_tile(__local uint4 *tile, int width, int row, int column, int count,
-                         __global const stored *from, bool valid, bool cached) {
+                         __global const stored *from, bool valid) {
     __local uint4 *chunk = tile + swizzled(row, column / 8, width / 8);
-    if (count == 8 && (cached || CACHE_ALL)) copy_async16_cached(chunk, from, valid);
-    else if (count == 8) copy_async16(chunk, from, valid);
+    if (count == 8) copy_async16_cached(chunk, from, valid);
     else copy_async8((__local uint2 *)chunk + column / 4 % 2, from, valid);
 }
 

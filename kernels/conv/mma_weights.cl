@@ -29,7 +29,7 @@ INLINE void load_step(const Operands *o, Geometry g, int step, __local uint4 *st
         int row = (first + item) / (TILE_M / 8), column = item % (TILE_M / 8) * 8;
         int pixel = first_pixel + row, filter = o->first_filter + column;
         copy_to_tile(stage, TILE_M, row, column, 8, o->dy + (pixel * o->dy_stride + filter),
-                     (pixel < o->pixels) & (filter < g.padded_filters), false);
+                     (pixel < o->pixels) & (filter < g.padded_filters));
     }
     UNROLL for (int first = 0; first < TILE_K; first += ITEMS / ROW_ITEMS) {
         int row = first + item / ROW_ITEMS;
@@ -39,7 +39,7 @@ INLINE void load_step(const Operands *o, Geometry g, int step, __local uint4 *st
         UNROLL for (int i = 0; i < COLUMNS; i++) {
             bool valid = (at.z < g.batch) & ((uint)(left + o->right[i]) < g.in_width) & ((uint)(top + o->below[i]) < g.in_height);
             copy_to_tile(stage + A_CHUNKS, TILE_N, row, (item % ROW_ITEMS + i * ROW_ITEMS) * PIECE, PIECE,
-                         o->x + (offset + o->shift[i]), valid, true);
+                         o->x + (offset + o->shift[i]), valid);
         }
     }
 }

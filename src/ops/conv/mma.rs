@@ -38,35 +38,24 @@ pub fn shared_memory(target: &Target) -> usize {
 }
 
 /// The defines of `kernels/conv/mma_tiles.cl`.
-const NAMES: [&str; 7] =
-    ["TILE_M", "TILE_N", "TILE_K", "WARPS_M", "WARPS_N", "STAGES", "CACHE_ALL"];
+const NAMES: [&str; 6] = ["TILE_M", "TILE_N", "TILE_K", "WARPS_M", "WARPS_N", "STAGES"];
 
 // No tiling needs over the 48 KiB of local memory that every driver promises a group.
-const GATHER_TILES: &[[usize; 7]] = &[
-    [128, 128, 32, 2, 2, 3, 0],
-    [128, 128, 32, 2, 2, 3, 1],
-    [256, 64, 32, 4, 1, 2, 0],
-    [256, 64, 32, 4, 1, 2, 1],
-    [128, 64, 32, 2, 2, 3, 0],
-    [128, 64, 32, 2, 2, 3, 1],
-    [128, 64, 64, 2, 2, 2, 1],
-    [64, 64, 64, 2, 2, 3, 0],
-    [128, 32, 32, 4, 1, 3, 0],
-    [128, 32, 32, 4, 1, 3, 1],
-    [128, 16, 32, 4, 1, 3, 0],
+const GATHER_TILES: &[[usize; 6]] = &[
+    [128, 128, 32, 2, 2, 3],
+    [256, 64, 32, 4, 1, 2],
+    [128, 64, 32, 2, 2, 3],
+    [64, 64, 64, 2, 2, 3],
+    [128, 32, 32, 4, 1, 3],
+    [128, 16, 32, 4, 1, 3],
 ];
 
-const WEIGHT_TILES: &[[usize; 7]] = &[
-    [128, 128, 32, 2, 2, 3, 0],
-    [128, 128, 32, 2, 2, 3, 1],
-    [64, 256, 32, 1, 4, 2, 0],
-    [64, 256, 32, 1, 4, 2, 1],
-    [64, 128, 32, 2, 2, 4, 0],
-    [64, 128, 32, 2, 2, 4, 1],
-    [64, 64, 64, 2, 2, 3, 0],
-    [32, 128, 32, 1, 4, 4, 0],
-    [32, 128, 32, 1, 4, 4, 1],
-    [16, 64, 64, 1, 4, 4, 0],
+const WEIGHT_TILES: &[[usize; 6]] = &[
+    [128, 128, 32, 2, 2, 3],
+    [64, 256, 32, 1, 4, 2],
+    [64, 128, 32, 2, 2, 4],
+    [32, 128, 32, 1, 4, 4],
+    [16, 64, 64, 1, 4, 4],
 ];
 
 /// The rows and columns of a pass's matrix product, and how many such products it has.
@@ -112,7 +101,7 @@ fn tilings(target: &Target, problem: &Problem) -> Vec<Tiling> {
     }
     let split = direction == Direction::WeightGradient;
     let mut tilings: Vec<Tiling> = (if split { WEIGHT_TILES } else { GATHER_TILES }.iter())
-        .map(|sizes| std::array::from_fn::<_, 7, _>(|i| (NAMES[i], sizes[i])).into())
+        .map(|sizes| std::array::from_fn::<_, 6, _>(|i| (NAMES[i], sizes[i])).into())
         .filter(|tiling| resident(target, tiling) > 0)
         .collect();
     // A tile costs its arithmetic and its copies. A split sum fills the device with any tiles.

@@ -30,7 +30,7 @@ pub const TILED: Variant<Problem, Planner> = Variant {
         let rows =
             if problem.pool || problem.shape.stride == 2 || !problem.training { 8 } else { 2 };
         let items = target.group_size().min(128);
-        let lanes = if problem.shape.stride == 1 { [[2, 1], [4, 2]] } else { [[4, 2], [2, 1]] };
+        let lanes = if problem.shape.stride == 1 { [[2, 1], [4, 2]] } else { [[4, 1], [2, 2]] };
         tilings(problem, &lanes.map(|[forward, backward]| [items, 16, rows, forward, backward, 12]))
     },
     preferred: |_, _| true,
@@ -95,8 +95,10 @@ fn forward(plan: &mut Plan, stem: &Stem, y: Tensor, tiling: &Tiling) -> Option<S
         None => (stem.biases, None),
         Some(norm) => {
             let (source, _) = program(plan, stem, tiling, false);
+            // With stride 2 an item holds more sums, so fewer groups run at once.
+            let groups = tiling["groups"] / (2 + stem.shape.stride);
+            let groups = enough_groups(plan, tiling, tasks, groups);
             // Projecting a part's sums costs as much as a few tasks.
-            let groups = enough_groups(plan, tiling, tasks, tiling["groups"] / 2);
             let grid = grid(plan, tasks.div_ceil(4), 1, tiling["ITEMS"], groups);
             let projections = Records::new(plan, y.padded + 1, grid.groups[1]);
             let (Records { values, parts }, statistics) = (projections, plan.floats(4 * y.padded));
