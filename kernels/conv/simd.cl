@@ -58,11 +58,11 @@ __kernel GROUP(1, 1) void conv_simd_product(
 
         lanes sums[VECTORS][ROWS];
         if (interior) {
-            BY_VECTORS(columns, multiply_block, true, g, &block, source, from_stride, 0, panel,
-                       sums);
+            BY_VECTORS(columns, multiply_block(vectors, true, g, &block, source, from_stride, 0,
+                panel, sums));
         } else {
-            BY_VECTORS(columns, multiply_block, false, g, &block, source, from_stride, START(zeros),
-                       panel, sums);
+            BY_VECTORS(columns, multiply_block(vectors, false, g, &block, source, from_stride,
+                START(zeros), panel, sums));
         }
 
         ROLLED for (int v = 0; v * LANES < columns; v++) {
@@ -146,10 +146,10 @@ __kernel GROUP(1, 1) void conv_simd_correlation(CONST_TENSOR(from), CONST_TENSOR
                                      tap_offset(g, tap, from_stride));
             }
             for (int filter = 0; filter < g.to_padded; filter += ROWS) {
-                BY_VECTORS(room, correlate_block, AT(to, at, plane * to_plane + filter), to_stride,
-                           panel, count, sums + filter * gathered + column, gathered, room,
-                           at > first || adds(update, clock), ahead[filter / ROWS % VECTORS],
-                           max(g.from_step * (int)from_stride, 1));
+                BY_VECTORS(room, correlate_block(vectors, AT(to, at, plane * to_plane + filter),
+                    to_stride, panel, count, sums + filter * gathered + column, gathered, room,
+                    at > first || adds(update, clock), ahead[filter / ROWS % VECTORS],
+                    max(g.from_step * (int)from_stride, 1)));
             }
         }
     }

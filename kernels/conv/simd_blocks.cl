@@ -8,11 +8,12 @@
 #define UNROLL _Pragma("unroll")
 #define ROLLED _Pragma("nounroll")
 
-// Calls `function` with the vectors that `columns` need as a constant, so that it can unroll.
-#define BY_VECTORS(columns, function, ...)                 \
-    if ((columns) > 2 * LANES) function(3, __VA_ARGS__);   \
-    else if ((columns) > LANES) function(2, __VA_ARGS__);  \
-    else function(1, __VA_ARGS__)
+// Makes `call` with the `vectors` that `columns` need as a constant, so that it can unroll.
+#define WITH_VECTORS(count, call) { const int vectors = count; call; }
+#define BY_VECTORS(columns, call)                          \
+    if ((columns) > 2 * LANES) WITH_VECTORS(3, call)       \
+    else if ((columns) > LANES) WITH_VECTORS(2, call)      \
+    else WITH_VECTORS(1, call)
 
 #define EACH_SUM(vectors)                   \
     UNROLL for (int i = 0; i < ROWS; i++)   \

@@ -63,8 +63,8 @@ __kernel GROUP(1, 1) void winograd_simd_product(OUTPUT, CONST_TENSOR(x), SLICE(c
                     Block block;
                     EACH(i, ROWS) block.pixel[i] = min(tile + i, count - 1);
                     lanes sums[VECTORS][ROWS];
-                    BY_VECTORS(g.to_padded - column, multiply_block, true, g, &block,
-                               in_planes(left, plane, 0, 0), g.from_padded, 0, panel, sums);
+                    BY_VECTORS(g.to_padded - column, multiply_block(vectors, true, g, &block,
+                        in_planes(left, plane, 0, 0), g.from_padded, 0, panel, sums));
                     ROLLED for (int v = 0; v < VECTORS && column + v * LANES < g.to_padded; v++)
                         EACH(i, ROWS)
                             store_lanes(in_planes(right, plane, tile + i, column + v * LANES),
@@ -105,9 +105,9 @@ __kernel GROUP(1, 1) void winograd_simd_correlation(CONST_TENSOR(x), CONST_TENSO
                             load_lanes(in_planes(left, plane, k, column + v * LANES));
                 }
                 ROLLED for (int filter = 0; filter < g.to_padded; filter += ROWS) {
-                    BY_VECTORS(room, correlate_block, in_planes(right, plane, 0, filter),
-                               g.to_padded, panel, count, out + filter * g.from_padded + column,
-                               g.from_padded, room, first > get_group_id(0) * share, 0, 0);
+                    BY_VECTORS(room, correlate_block(vectors, in_planes(right, plane, 0, filter),
+                        g.to_padded, panel, count, out + filter * g.from_padded + column,
+                        g.from_padded, room, first > get_group_id(0) * share, 0, 0));
                 }
             }
         }
