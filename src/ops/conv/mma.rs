@@ -37,6 +37,11 @@ pub fn shared_memory(target: &Target) -> usize {
     }
 }
 
+/// Whether a group is known to get more than the 48 KiB of local memory that the driver reports.
+pub fn has_large_groups(target: &Target) -> bool {
+    target.nvidia_sm == 90
+}
+
 /// The defines of `kernels/conv/mma_tiles.cl`.
 const NAMES: [&str; 6] = ["TILE_M", "TILE_N", "TILE_K", "WARPS_M", "WARPS_N", "STAGES"];
 

@@ -60,7 +60,8 @@ fn tilings(target: &Target, problem: &Problem) -> Vec<Tiling> {
         let groups = groups.min(mma::shared_memory(target) / (bytes + 1024));
         let sizes =
             [("PIXELS", pixels), ("STAGES", stages), ("SPLITS", splits), ("groups", groups)];
-        (groups > 0).then(|| Tiling::from(sizes))
+        let is_capped = target.nvidia_sm > 0 && !mma::has_large_groups(target);
+        (groups > 0 && !(is_capped && bytes + 1024 > 48 << 10)).then(|| Tiling::from(sizes))
     };
     // Values in a tile, stages and groups. Each group writes a whole weight gradient.
     let first = match (backward, weights(problem)) {
@@ -114,4 +115,23 @@ fn backward(plan: &mut Plan, fused: &Fused, deltas: &Deltas, tiling: &Tiling) ->
     plan.launch(&source, "conv_thin_backward", grid, args).flops = 2 * fused.shape.flops();
     sum_parts(plan, partials, parts, deltas.gradient);
     sums
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::config::Precision;
+    use crate::verify::{ConvCase, tests::target};
+
+    #[test]
+    fn only_hopper_gets_over_48_kib_of_local_memory() {
+        let is_able = |nvidia_sm, channels, filters| {
+            let (shape, leaky) =
+                (ConvCase::shape([8, 40, 40, channels], filters, 1, 1), Some(Activation::Leaky));
+            let problem = Problem { shape, before: leaky, after: leaky };
+            !tilings(&Target { nvidia_sm, ..target(Precision::Bf16) }, &problem).is_empty()
+        };
+        assert_eq!([80, 86, 90].map(|sm| is_able(sm, 128, 120)), [false, false, true]);
+        assert!(is_able(86, 16, 48));
+    }
 }

@@ -19,7 +19,7 @@ pub const VARIANT: Variant<Problem, Planner> = Variant {
 fn tilings(target: &Target, problem: &Problem) -> Vec<Tiling> {
     // Without a pool, a cell of stride 1 has four pixels of δ to keep in local memory.
     let crowded = problem.training && !problem.pool && problem.shape.stride == 1;
-    let rows = if crowded { 1 + usize::from(has_large_groups(target)) } else { 4 };
+    let rows = if crowded { 1 + usize::from(mma::has_large_groups(target)) } else { 4 };
     let backward = (mma::shared_memory(target) / (48 << 10)).clamp(1, 3);
     let tiling = |[rows, forward, backward]: [usize; 3]| {
         [("COLUMNS", 16), ("ROWS", rows), ("forward", forward), ("backward", backward)].into()
@@ -37,14 +37,9 @@ fn filter_tiles(stem: &Stem) -> usize {
     stem.shape.filters.div_ceil(8).next_power_of_two().min(4)
 }
 
-/// Whether a group is known to get more than the 48 KiB of local memory that the driver reports.
-fn has_large_groups(target: &Target) -> bool {
-    target.nvidia_sm == 90
-}
-
 /// One large group on each compute unit leaves few parts to add up.
 fn gram_warps(target: &Target) -> usize {
-    if has_large_groups(target) { 12 } else { 4 }
+    if mma::has_large_groups(target) { 12 } else { 4 }
 }
 
 fn program(plan: &Plan, stem: &Stem, tiling: &Tiling) -> Source {
