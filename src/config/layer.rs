@@ -58,6 +58,24 @@ pub enum Activation {
     Mish,
 }
 
+impl Activation {
+    /// Whether it never falls, so that a pool can compare its inputs.
+    pub fn is_monotonic(self) -> bool {
+        match self {
+            Self::Linear | Self::Leaky | Self::Relu | Self::Logistic => true,
+            Self::Swish | Self::Mish => false,
+        }
+    }
+
+    /// Whether it takes zero to zero, and so leaves padding as it is.
+    pub fn keeps_zero(self) -> bool {
+        match self {
+            Self::Linear | Self::Leaky | Self::Relu | Self::Swish | Self::Mish => true,
+            Self::Logistic => false,
+        }
+    }
+}
+
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Conv {
     /// `None` before a head, which determines it.

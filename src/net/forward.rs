@@ -322,7 +322,7 @@ impl<'a> Forward<'a> {
         moments: Option<Moments>,
     ) -> Result<After> {
         if self.wiring.readers[layer] == 1
-            && norm.activation != Activation::Logistic
+            && norm.activation.keeps_zero()
             && batchnorm::may_fuse(plan)
             && self.fuses(plan, layer + 1, norm.z.batch)
         {

@@ -113,8 +113,8 @@ fn passes(activation: Activation, pool: bool) -> Source {
     kernel!("batchnorm/formulas.cl", "batchnorm/walk.cl", "batchnorm/passes.cl")
         .activation(activation)
         .flag("POOL", pool)
-        .flag("LIFTS_ZERO", activation == Activation::Logistic)
-        .flag("RISING", !matches!(activation, Activation::Swish | Activation::Mish))
+        .flag("LIFTS_ZERO", !activation.keeps_zero())
+        .flag("RISING", activation.is_monotonic())
 }
 
 impl Upstream {

@@ -152,7 +152,7 @@ impl Stem {
             .define("FINISH_ITEMS", target.team_size())
             .flag("POOL", self.pool)
             .flag("TRAINING", self.problem().training)
-            .flag("MONOTONIC", !matches!(self.activation, Activation::Mish | Activation::Swish))
+            .flag("MONOTONIC", self.activation.is_monotonic())
     }
 }
 
