@@ -248,10 +248,7 @@ impl Plan {
         grid: Grid,
         args: Vec<Arg>,
     ) -> &mut Launch {
-        let source = (source.clone())
-            .flag("BF16", self.target.is_bf16())
-            .flag("IS_CPU", self.target.is_cpu())
-            .define("NVIDIA_SM", self.target.nvidia_sm);
+        let source = self.target.specialise(source.clone());
         let size = |arg: &Arg| match arg {
             Arg::Tensor(tensor) => tensor.pixels() * tensor.padded * self.target.precision.bytes(),
             Arg::Slice(slice) | Arg::Indirect(slice) => slice.len * slice.element_bytes,

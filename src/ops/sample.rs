@@ -98,11 +98,8 @@ impl Sampler {
     /// The source, the pixels that a work-item writes, and the work-items in a group.
     pub fn source(target: &Target, channels: usize) -> (crate::opencl::Source, usize, usize) {
         let (run, items) = if target.is_cpu() { (1024, 1) } else { (4, target.group_size()) };
-        let source = (kernel!("sample.cl").define("RUN", run).flag("GREY", channels == 1))
-            .flag("BF16", target.is_bf16())
-            .flag("IS_CPU", target.is_cpu())
-            .define("NVIDIA_SM", target.nvidia_sm);
-        (source, run, items)
+        let source = kernel!("sample.cl").define("RUN", run).flag("GREY", channels == 1);
+        (target.specialise(source), run, items)
     }
 
     fn bind(target: &Target, batch: &Batch, shape: Shape) -> Result<Kernel> {

@@ -7,7 +7,7 @@ use anyhow::{Result, bail};
 
 use super::Choice;
 use crate::config::{Kernels, Precision};
-use crate::opencl::{Device, DeviceInfo, DeviceKind};
+use crate::opencl::{Device, DeviceInfo, DeviceKind, Source};
 
 /// Everything that decides which kernels a plan gets.
 #[derive(Clone)]
@@ -48,6 +48,14 @@ impl Target {
 
     pub fn is_bf16(&self) -> bool {
         self.precision == Precision::Bf16
+    }
+
+    /// Adds the defines of `kernels/common.cl`.
+    pub(super) fn specialise(&self, source: Source) -> Source {
+        source
+            .flag("BF16", self.is_bf16())
+            .flag("IS_CPU", self.is_cpu())
+            .define("NVIDIA_SM", self.nvidia_sm)
     }
 
     /// Whether convolutions run on tensor cores.

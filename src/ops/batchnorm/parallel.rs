@@ -51,10 +51,6 @@ fn sums() -> Source {
     kernel!("batchnorm/formulas.cl", "batchnorm/walk.cl", "batchnorm/sums.cl")
 }
 
-pub(super) fn bytes(plan: &Plan, tensor: Tensor) -> u64 {
-    (tensor.pixels() * tensor.padded * plan.target.precision.bytes()) as u64
-}
-
 fn fast(
     plan: &mut Plan,
     norm: &BatchNorm,
@@ -165,7 +161,7 @@ impl BatchNorm {
             args![z, Divisor::new(y.width), y, winners, partials, parts],
             self.forward_arrays(statistics),
         ];
-        let traffic = bytes(plan, z) + bytes(plan, y) * (1 + u64::from(self.pool));
+        let traffic = plan.bytes_of(z) + plan.bytes_of(y) * (1 + u64::from(self.pool));
         walk.launch(plan, self.passes(), "batchnorm_forward", args.concat()).bytes = traffic;
         Saved { statistics, winners: Some(winners), tilings: tilings.map(Tiling::clone) }
     }
@@ -198,7 +194,7 @@ impl BatchNorm {
         let args = [args, self.backward_arrays(statistics, coefficients)].concat();
         let source = Self { activation: Activation::Linear, ..*self }.passes();
         let walk = Walk::new(&plan.target, g, &default_tiling(plan, g));
-        walk.launch(plan, source, "batchnorm_backward", args).bytes = 3 * bytes(plan, z);
+        walk.launch(plan, source, "batchnorm_backward", args).bytes = 3 * plan.bytes_of(z);
     }
 
     pub(super) fn parallel_backward(
@@ -210,7 +206,7 @@ impl BatchNorm {
         sums: Option<(Slice, usize)>,
     ) {
         let (z, statistics, walk) = (self.z, *statistics, Walk::new(&plan.target, dy, writing));
-        let traffic = 2 * bytes(plan, z) + bytes(plan, dy);
+        let traffic = 2 * plan.bytes_of(z) + plan.bytes_of(dy);
         let mut coefficients = plan.floats(2 * z.padded);
         let whole = walk
             .whole(if self.pool { 11 } else { 5 })

@@ -41,7 +41,7 @@ pub fn backward(plan: &mut Plan, norm: &BatchNorm, statistics: Slice, dy: Tensor
     let arrays = norm.backward_arrays(statistics, coefficients);
     let args = [args![z, dy], arrays, args![layout.clone()]].concat();
     plan.launch(&source, "serial_coefficients", plan.items(z.padded), args);
-    let (grid, written) = (plan.items(dy.pixels() * dy.padded), super::parallel::bytes(plan, z));
+    let (grid, written) = (plan.items(dy.pixels() * dy.padded), plan.bytes_of(z));
     let args = args![z, dy, statistics, coefficients, layout];
     plan.launch(&source, "serial_backward", grid, args).bytes += written;
 }

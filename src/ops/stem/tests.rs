@@ -1,12 +1,7 @@
 use super::*;
-use crate::config::{Kernels, Precision};
-use crate::opencl::test_device;
+use crate::config::Precision;
+use crate::verify::tests::target;
 use crate::verify::{Case, Rig, StemCase, Trials, suite};
-
-fn target(precision: Precision) -> Target {
-    let kernels = Kernels { precision: Some(precision), ..Kernels::default() };
-    Target::new(&test_device(), &kernels).unwrap()
-}
 
 /// Each variant that runs here, with a target in its precision.
 fn variants() -> Vec<(&'static str, Target)> {
