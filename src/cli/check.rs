@@ -8,7 +8,7 @@ use serde_json::json;
 use super::{Overrides, print};
 use crate::config::Config;
 use crate::data::{self, Dataset, Problem, Report, Request, Sample, Task};
-use crate::report;
+use crate::{ops, report};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -25,8 +25,25 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> Result<()> {
-    let mut config = Config::load(&args.config, &args.overrides.set)?;
-    config.data.path = args.data.or(config.data.path);
+    let (report, skips_bad) = match Config::load(&args.config, &args.overrides.set) {
+        Ok(config) => (inspect(config.clone(), &args)?, config.data.skip_bad),
+        Err(error) if args.json => {
+            let mut report = Report::default();
+            report.problems.push(in_config(&args.config, &format!("{error:#}")));
+            (report, false)
+        }
+        Err(error) => return Err(error),
+    };
+    if args.json { print_json(&report) } else { print_text(&report) }?;
+    let errors = report.errors();
+    let hint = if report.bad_images > 0 && !skips_bad { data::SKIP_HINT } else { "" };
+    let plural = if errors == 1 { "" } else { "s" };
+    ensure!(errors == 0, "{}", format!("found {errors} error{plural}\n{hint}").trim_end());
+    Ok(())
+}
+
+fn inspect(mut config: Config, args: &Args) -> Result<Report> {
+    config.data.path = args.data.clone().or(config.data.path);
     let mut report = match config.data.path {
         Some(_) => {
             data::check(&config.data, Request { task: Some(Task::of(&config)), train: true })?
@@ -42,15 +59,11 @@ pub fn run(args: Args) -> Result<()> {
     // The sizes of multi-scale training must fit the layers too.
     let sizes = data::draw::sizes(&config).into_iter().filter(|_| config.classes().is_some());
     let mut networks = sizes.map(|size| config.network_at(size.width, size.height).map(drop));
-    if let Err(error) = counted.and_then(|()| networks.try_for_each(|network| network)) {
+    let fits = counted.and_then(|()| networks.try_for_each(|network| network));
+    for error in [ops::check_names(&config), fits].into_iter().filter_map(Result::err) {
         report.problems.insert(0, in_config(&args.config, &format!("{error:#}")));
     }
-    if args.json { print_json(&report) } else { print_text(&report) }?;
-    let errors = report.errors();
-    let hint = if report.bad_images > 0 && !config.data.skip_bad { data::SKIP_HINT } else { "" };
-    let plural = if errors == 1 { "" } else { "s" };
-    ensure!(errors == 0, "{}", format!("found {errors} error{plural}\n{hint}").trim_end());
-    Ok(())
+    Ok(report)
 }
 
 /// Takes the line out of a message that starts with `file:line: `.

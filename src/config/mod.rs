@@ -55,6 +55,7 @@ pub struct Config {
 impl Config {
     /// Reads a TOML or `.cfg` file, applies `section.key=value` overrides and logs any warnings.
     pub fn load(path: &Path, overrides: &[String]) -> Result<Self> {
+        refuse_other_inputs(path)?;
         let config = Self::parse(&read_text(path, limits::CONFIG_MIB)?, path, overrides)?;
         config.source.warnings.iter().for_each(|warning| log::warn!("{warning}"));
         Ok(config)
@@ -209,4 +210,17 @@ impl Config {
     pub fn locate(&self, key: &str) -> String {
         self.source.locate(key)
     }
+}
+
+/// Says what to do with a model or a data set that was given in place of a config.
+fn refuse_other_inputs(path: &Path) -> Result<()> {
+    let is_any = |extensions: &[&str]| extensions.iter().any(|one| has_extension(path, one));
+    let advice = if is_any(&["safetensors", "weights"]) || path.join("metrics.csv").exists() {
+        "a model goes after `--resume` or `--weights`"
+    } else if path.is_dir() || is_any(&["data", "yaml", "yml", "json"]) {
+        "`trainer init` writes one for a data set"
+    } else {
+        return Ok(());
+    };
+    bail!("{}: expected a .toml or .cfg config; {advice}", path.display())
 }

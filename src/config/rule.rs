@@ -38,6 +38,7 @@ impl<T: DeserializeOwned + PartialOrd + Display> Rule<T> for RangeInclusive<T> {
         let end = self.end().to_string();
         match end.as_str() {
             "inf" => format!("a {kind} from {} up", self.start()),
+            _ if end == f32::MAX.to_string() => format!("a finite {kind} from {} up", self.start()),
             _ => format!("a {kind} from {} to {end}", self.start()),
         }
     }

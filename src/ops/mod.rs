@@ -12,6 +12,7 @@ pub mod conv;
 pub mod dropout;
 pub mod head;
 mod memory;
+mod names;
 mod plan;
 pub mod pool;
 pub mod reduce;
@@ -29,6 +30,7 @@ mod walk;
 
 pub use clock::Clock;
 pub use memory::Pool;
+pub use names::check_names;
 pub use plan::{Arg, Launch, Phase, Plan, Step};
 pub use replay::Replay;
 pub use sum_parts::sum_parts;

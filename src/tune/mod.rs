@@ -21,7 +21,7 @@ pub use search::{Found, run_all, search};
 
 use crate::config::Kernels;
 use crate::opencl::{self, Device};
-use crate::ops::Target;
+use crate::ops::{self, Target};
 
 /// Opens the device that `--device` names, as a [`target`].
 pub fn open(device: &str, job: Job) -> Result<Target> {
@@ -31,6 +31,7 @@ pub fn open(device: &str, job: Job) -> Result<Target> {
 /// A target that knows the device's tuned winners, and avoids those of the kernels for `job` that
 /// are wrong on it.
 pub fn target(device: &Device, job: Job) -> Result<Target> {
+    ops::check_names(job.config)?;
     let target = Target::new(device, &job.config.kernels)?;
     let mut target =
         with_winners(&target, &Cache::new(&target, "tuning").load().unwrap_or_default());

@@ -49,6 +49,40 @@ fn check_lists_problems_and_needs_no_device() {
 }
 
 #[test]
+fn check_gives_a_configs_errors_as_json_with_their_lines() {
+    let folder = TempDir::new().unwrap();
+    let layer = "[[layers]]\ntype = 'conv'\nfilters = 4\n";
+    for (more, line, text) in [
+        ("strdie = 2", 4, "did you mean `stride`?"),
+        ("kernels.conv = 'tilde'", 4, "did you mean `tiled`?"),
+        ("[kernels]\nreduce = 'tre'", 5, "did you mean `tree`?"),
+        ("[train]\nlearning_rate = -1", 5, "a finite number from 0 up"),
+    ] {
+        write(folder.path().join("net.toml"), format!("{layer}{more}"));
+        let found = trainer(&folder, "check net.toml --json").exits(1).json();
+        let problem = &found["problems"][0];
+        assert_eq!((&problem["level"], &problem["line"]), (&json!("error"), &json!(line)));
+        assert!(problem["message"].as_str().unwrap().contains(text), "{problem}");
+    }
+}
+
+#[test]
+fn data_or_a_model_in_place_of_a_config_gets_advice() {
+    let folder = TempDir::new().unwrap();
+    for file in ["pets/data.yaml", "run/metrics.csv", "run/last.safetensors"] {
+        write(folder.path().join(file), "");
+    }
+    for (words, advice) in [
+        ("check pets", "trainer init"),
+        ("train pets/data.yaml", "trainer init"),
+        ("train run", "--resume"),
+        ("train run/last.safetensors", "--resume"),
+    ] {
+        trainer(&folder, words).fails_with(advice);
+    }
+}
+
+#[test]
 fn init_writes_a_config_that_fits_the_data_and_overwrites_nothing() {
     let folder = TempDir::new().unwrap();
     pets(&folder.path().join("my # pets"));

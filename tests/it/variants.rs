@@ -88,7 +88,7 @@ fn a_variant_that_is_misspelt_or_cannot_run_is_an_error() {
         command.arg(repository("cfg/tiny.toml"));
         command
     };
-    bench("kernels.batchnorm=welfrod").fails_with("expected auto, fast, fused, serial, welford");
+    bench("kernels.batchnorm=welfrod").fails_with("did you mean `welford`?");
     bench("kernels.reduce=three").fails_with("serial, tree, vector");
     bench("kernels.portable=true --set kernels.conv=tensor").fails_with("cannot run on");
 }

@@ -63,6 +63,9 @@ struct Darknet {
     /// Accepted for Darknet's sake: no window is ever opened
     #[arg(long, alias = "show")]
     dont_show: bool,
+    /// Accepted for Darknet's sake: no chart is served, and the run folder has loss.svg
+    #[arg(long = "mjpeg_port", value_name = "PORT")]
+    _mjpeg_port: Option<u16>,
     /// map, test: the score over which a detection counts
     #[arg(long, default_value_t = Rules::default().confidence, value_parser = fraction)]
     thresh: f32,
