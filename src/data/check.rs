@@ -151,7 +151,7 @@ fn judge(
             problems.extend(found.into_iter().filter(|_| is_news));
         }
         let fault = if total == 0 {
-            let hint = if request.train { "" } else { "; name another with `--split`" };
+            let hint = if request.train { "" } else { "; `eval --split` scores another" };
             Some(format!("the {name} split has no images{hint}")).filter(|_| needed)
         } else if samples.iter().all(|sample| sample.objects.is_empty()) && needed {
             let explained = problems.iter().any(Problem::is_error);

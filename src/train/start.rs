@@ -150,6 +150,15 @@ fn begin(mut config: Config, names: Vec<String>, request: &Request) -> Result<Ch
             path.display()
         );
     }
+    let nodes = config.network()?.nodes;
+    let lacking = (0..layers).find(|&index| !loaded[index] && nodes[index].filters().is_some());
+    if let Some((path, index)) = request.resume.as_ref().zip(lacking).filter(|_| step > 0) {
+        log::warn!(
+            "{} lacks layer {index}, which starts random although the run is at step {step}; the \
+             file may be cut short. To start at step 0, use --weights (Darknet's -clear)",
+            path.display()
+        );
+    }
     if config.train.batch == 1 {
         log::warn!(
             "{}: a batch of 1 is for testing, and will not train well; set it to 64 or so, \

@@ -4,6 +4,8 @@ use std::fs::{self, File};
 
 use serde_json::Value;
 use tempfile::{TempDir, tempdir};
+use trainer::config::Config;
+use trainer::format::LayerWeights;
 
 use crate::common::{Run, repository, trainer};
 
@@ -36,6 +38,11 @@ fn train_writes_and_continues_darknets_backup_files() {
     train("backup/net_last.weights -clear --set train.steps=2").succeeds();
     assert_eq!(step("net_final.weights"), 2);
     assert_eq!(read("net_final.1.weights"), first, "an earlier run's file is kept");
+    let layers = Config::load(&folder.path().join("net.cfg"), &[]).unwrap().network().unwrap();
+    let values: usize = LayerWeights::lengths(layers.nodes[0].filters()).iter().sum();
+    fs::write(folder.path().join("cut.weights"), &first[..20 + 4 * values]).unwrap();
+    let log = train("cut.weights -mjpeg_port 8090 --set train.steps=4").succeeds().stderr;
+    assert!(log.contains("cut.weights lacks layer"), "{log}");
     train("before.weights -clear --set net.classes=80").fails_with("80 classes and the data has 3");
 }
 
