@@ -180,7 +180,17 @@ fn bccd_is_the_same_in_every_format() {
     };
     let (voc, folder) = (load(&bccd), TempDir::new().unwrap());
     rewrite(&voc, folder.path());
+    let runs = TempDir::new().unwrap();
+    let mut train = trainer(".", "train cfg/tiny.toml --set train.steps=60 --data");
+    train.arg(&bccd).arg("--out").arg(runs.path().join("run")).succeeds();
+    let score = |data: &Path| {
+        let scores = trainer(&runs, "eval run --json --data").arg(data).succeeds().json();
+        ["map50", "map50_95", "voc07"].map(|key| scores[key].as_f64().unwrap())
+    };
+    let scores = score(&bccd);
+    assert!(scores[0] > 0.01, "{scores:?}");
     for path in ["", "sets/x.data", "sets/x.yaml", "sets/train.json"] {
         assert!(labels(load(&folder.path().join(path))) == labels(voc.clone()), "{path}");
+        assert_eq!(score(&folder.path().join(path)), scores, "{path}");
     }
 }
