@@ -1,5 +1,6 @@
 //! The thread that follows the device: it reads each step's record and shows the progress.
 
+use std::collections::VecDeque;
 use std::sync::mpsc::{Receiver, Sender};
 use std::time::{Duration, Instant};
 
@@ -19,6 +20,9 @@ use crate::report::watch::Watch;
 const PATIENCE: u64 = 10;
 /// The work between two readings of the ring. At most three such stretches are enqueued.
 const STRETCH: Duration = Duration::from_millis(40);
+/// The pace is taken over this many readings. After a stall they come in a burst, and the last alone
+/// would let the queue, and the driver's memory for it, grow far past three stretches.
+const PACE_READINGS: usize = 8;
 
 /// Host memory for the device's ring of records, and the steps to enqueue before the next reading.
 pub struct Slate {
@@ -62,7 +66,8 @@ pub fn run(
     (readings, spent): (Receiver<Reading>, Sender<Slate>),
     keeper: Sender<Entry>,
 ) -> Result<f64> {
-    let (first, mut last_good, mut read_at) = (step, step, Instant::now());
+    let (first, mut last_good) = (step, step);
+    let mut recent = VecDeque::from([(step, Instant::now())]);
     for Reading { step: end, mut slate, mut snapshot, is_last } in readings {
         slate.ring.doze()?;
         let (records, mut rows) = (slate.ring.values::<Record>()?, Vec::new());
@@ -77,9 +82,14 @@ pub fn run(
             watch.add(step, &loss);
             rows.push(Row { step, losses: loss, rate: learning_rate(train, step) });
         }
-        let pace = STRETCH.div_duration_f64(read_at.elapsed()) * rows.len() as f64;
+        let (since, then) = recent[0];
+        let pace = STRETCH.div_duration_f64(then.elapsed()) * (end - since) as f64;
         slate.stride = (pace as u64).clamp(1, (2 * slate.stride).min(RING_LEN as u64 / 2));
-        (step, read_at) = (end, Instant::now());
+        step = end;
+        if recent.len() == PACE_READINGS {
+            recent.pop_front();
+        }
+        recent.push_back((step, Instant::now()));
         _ = spent.send(slate);
         watch.show(step);
 
