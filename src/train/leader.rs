@@ -21,7 +21,6 @@ use super::{Outcome, Request, describe, join};
 use crate::feed;
 use crate::format::{BEST, LAST, write_atomically};
 use crate::net::Arena;
-use crate::opencl::Pinned;
 use crate::report::pictures;
 use crate::report::watch::Watch;
 
@@ -56,8 +55,7 @@ impl<'a> Leader<'a> {
         let ((readings, to_read), (entries, to_keep)) = (channel(), channel());
         let ((spent_slates, slates), (spent_snapshots, snapshots)) = (channel(), channel());
         for _ in 0..2 {
-            let ring = Pinned::new(&target.device, self.replica.learner.ring.bytes())?;
-            _ = spent_slates.send(Slate { ring, stride: 1 });
+            _ = spent_slates.send(Slate::new(&target.device, self.replica.learner.ring.bytes())?);
         }
         _ = spent_snapshots.send(Snapshot::new(&target.device, &keeper.layout, Arena::all(train))?);
         let (history, untuned) = (keeper.metrics.history.clone(), target.tuned.is_empty());

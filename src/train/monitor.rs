@@ -12,7 +12,7 @@ use super::metrics::Row;
 use super::schedule::learning_rate;
 use crate::config::Train;
 use crate::net::RING_LEN;
-use crate::opencl::Pinned;
+use crate::opencl::{Device, Pinned};
 use crate::ops::update::Record;
 use crate::report::watch::Watch;
 
@@ -28,6 +28,15 @@ const PACE_READINGS: usize = 8;
 pub struct Slate {
     pub ring: Pinned,
     pub stride: u64,
+    longest_stride: u64,
+}
+
+impl Slate {
+    pub fn new(device: &Device, ring_bytes: usize) -> Result<Self> {
+        // A CPU's runtime keeps tens of kilobytes for each waiting step, and gains nothing by many.
+        let longest_stride = if device.info().is_gpu() { RING_LEN as u64 / 2 } else { 4 };
+        Ok(Self { ring: Pinned::new(device, ring_bytes)?, stride: 1, longest_stride })
+    }
 }
 
 /// A copy of the ring, and perhaps of the parameters, that was enqueued after `step`.
@@ -84,7 +93,7 @@ pub fn run(
         }
         let (since, then) = recent[0];
         let pace = STRETCH.div_duration_f64(then.elapsed()) * (end - since) as f64;
-        slate.stride = (pace as u64).clamp(1, (2 * slate.stride).min(RING_LEN as u64 / 2));
+        slate.stride = (pace as u64).clamp(1, (2 * slate.stride).min(slate.longest_stride));
         step = end;
         if recent.len() == PACE_READINGS {
             recent.pop_front();
