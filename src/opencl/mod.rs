@@ -16,6 +16,5 @@ pub use device::{Device, test_device};
 pub use discover::{DeviceInfo, DeviceKind, GPU_DRIVER_HINT, devices, select};
 pub use kernel::{Grid, Kernel};
 pub use program::{Program, Source};
-
 pub use queue::{Event, Queue};
 pub use workers::{WORKER_VARIABLE, enable_workers, serve};

@@ -1,23 +1,31 @@
 //! In-order command queues. Offsets and lengths are in bytes.
 
+use std::ffi::c_void;
 use std::ops::Range;
 use std::ptr::{null, null_mut};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context as _, Result, anyhow};
+use anyhow::{Context as _, Result, anyhow, ensure};
 use bytemuck::Pod;
 use cl3::command_queue as cl;
+use cl3::error_codes::DLOPEN_FUNCTION_NOT_AVAILABLE;
 use opencl3::command_queue::{CL_QUEUE_PROFILING_ENABLE, CommandQueue};
 use opencl3::context::Context;
 use opencl3::error_codes::{CL_SUCCESS, ClError};
 use opencl3::event::{self, CL_COMPLETE};
-use opencl3::types::{CL_BLOCKING, CL_NON_BLOCKING, cl_event, cl_int};
+use opencl3::types::{cl_event, cl_int};
 
 use super::{Buffer, Kernel, Pinned};
 
 pub struct Queue {
     pub(super) raw: CommandQueue,
+}
+
+/// To the device, or from it.
+enum Way {
+    Up,
+    Down,
 }
 
 /// The end of a command. Clones share it.
@@ -86,120 +94,89 @@ impl Queue {
         let (count, list) = after.as_ref().map_or((0, null()), |event| (1, &raw const *event));
         let runtime = cl3::load_library().as_ref().map_err(|error| anyhow!("{error}"))?;
         let (global, local) = (kernel.global.as_ptr(), kernel.local.as_ptr());
-        let (queue, raw) = (self.raw.get(), kernel.raw.get());
-        match runtime.clEnqueueNDRangeKernel(
-            queue,
-            raw,
-            3,
-            null(),
-            global,
-            local,
-            count,
-            list,
-            event,
-        ) {
-            Some(CL_SUCCESS) => Ok(()),
-            status => {
-                Err(ClError(status.unwrap_or(cl3::error_codes::DLOPEN_FUNCTION_NOT_AVAILABLE)))
-                    .with_context(|| format!("cannot launch the kernel {}", kernel.name))
+        let (queue, raw, offset) = (self.raw.get(), kernel.raw.get(), null());
+        let status = runtime
+            .clEnqueueNDRangeKernel(queue, raw, 3, offset, global, local, count, list, event)
+            .unwrap_or(DLOPEN_FUNCTION_NOT_AVAILABLE);
+        ensure!(
+            status == CL_SUCCESS,
+            "cannot launch the kernel {}: {}",
+            kernel.name,
+            ClError(status)
+        );
+        Ok(())
+    }
+
+    /// Starts a copy between `range` of `buffer`, which is not empty, and as many bytes at `host`.
+    ///
+    /// # Safety
+    ///
+    /// Those bytes must be valid, and left alone, until the copy is over.
+    unsafe fn transfer(
+        &self,
+        way: Way,
+        buffer: &Buffer,
+        range: Range<usize>,
+        host: *mut c_void,
+        blocks: bool,
+    ) -> Result<Event> {
+        let (queue, memory, blocks) = (self.raw.get(), buffer.raw(), blocks.into());
+        let (at, len) = (range.start, range.len());
+        // SAFETY: the caller vouches for `host`, and the runtime checks `range`.
+        Event::new(unsafe {
+            match way {
+                Way::Up => {
+                    cl::enqueue_write_buffer(queue, memory, blocks, at, len, host, 0, null())
+                }
+                Way::Down => {
+                    cl::enqueue_read_buffer(queue, memory, blocks, at, len, host, 0, null())
+                }
             }
-        }
+        })
     }
 
     /// Returns once `values` may change again.
     pub fn write<T: Pod>(&self, to: &Buffer, offset: usize, values: &[T]) -> Result<()> {
-        let (queue, from, bytes) = (self.raw.get(), values.as_ptr().cast(), size_of_val(values));
-        if bytes > 0 {
-            // SAFETY: the call blocks, and reads exactly the slice.
-            Event::new(unsafe {
-                cl::enqueue_write_buffer(
-                    queue,
-                    to.raw(),
-                    CL_BLOCKING,
-                    offset,
-                    bytes,
-                    from,
-                    0,
-                    null(),
-                )
-            })?;
+        let (range, host) = (offset..offset + size_of_val(values), values.as_ptr().cast_mut());
+        if !range.is_empty() {
+            // SAFETY: the call blocks, and only reads the slice.
+            unsafe { self.transfer(Way::Up, to, range, host.cast(), true) }?;
         }
         Ok(())
     }
 
     /// Waits for everything enqueued before, and reads `count` values.
     pub fn read<T: Pod>(&self, from: &Buffer, offset: usize, count: usize) -> Result<Vec<T>> {
-        let mut values = vec![T::zeroed(); count];
-        let (queue, to, bytes) =
-            (self.raw.get(), values.as_mut_ptr().cast(), count * size_of::<T>());
-        if bytes > 0 {
+        let (mut values, range) =
+            (vec![T::zeroed(); count], offset..offset + count * size_of::<T>());
+        if !range.is_empty() {
             // SAFETY: the call blocks and fills exactly the vector; any bits are a valid `T`.
-            Event::new(unsafe {
-                cl::enqueue_read_buffer(
-                    queue,
-                    from.raw(),
-                    CL_BLOCKING,
-                    offset,
-                    bytes,
-                    to,
-                    0,
-                    null(),
-                )
-            })?;
+            unsafe { self.transfer(Way::Down, from, range, values.as_mut_ptr().cast(), true) }?;
         }
         Ok(values)
     }
 
     /// Starts to copy the first `range.len()` bytes of `from` into `range`, which is not empty.
     pub fn upload(&self, from: &mut Pinned, to: &Buffer, range: Range<usize>) -> Result<Event> {
-        self.transfer(from, range.len(), |queue, host| {
-            let (at, bytes) = (range.start, range.len());
-            // SAFETY: see `transfer`.
-            unsafe {
-                cl::enqueue_write_buffer(
-                    queue,
-                    to.raw(),
-                    CL_NON_BLOCKING,
-                    at,
-                    bytes,
-                    host,
-                    0,
-                    null(),
-                )
-            }
-        })
+        self.transfer_pinned(Way::Up, to, range, from)
     }
 
     /// Starts to copy `range`, which is not empty, to the start of `to`.
     pub fn download(&self, from: &Buffer, range: Range<usize>, to: &mut Pinned) -> Result<Event> {
-        self.transfer(to, range.len(), |queue, host| {
-            let (at, bytes) = (range.start, range.len());
-            // SAFETY: see `transfer`.
-            unsafe {
-                cl::enqueue_read_buffer(
-                    queue,
-                    from.raw(),
-                    CL_NON_BLOCKING,
-                    at,
-                    bytes,
-                    host,
-                    0,
-                    null(),
-                )
-            }
-        })
+        self.transfer_pinned(Way::Down, from, range, to)
     }
 
-    /// `pinned` holds `bytes`, and keeps the event, so it is neither used nor freed before the end.
-    fn transfer(
+    fn transfer_pinned(
         &self,
+        way: Way,
+        buffer: &Buffer,
+        range: Range<usize>,
         pinned: &mut Pinned,
-        bytes: usize,
-        start: impl FnOnce(*mut std::ffi::c_void, *mut std::ffi::c_void) -> Result<cl_event, cl_int>,
     ) -> Result<Event> {
-        assert!(bytes <= pinned.bytes());
+        assert!(range.len() <= pinned.bytes());
         pinned.settle()?;
-        let event = Event::new(start(self.raw.get(), pinned.address))?;
+        // SAFETY: `pinned` keeps the event, so it is neither used nor freed before the end.
+        let event = unsafe { self.transfer(way, buffer, range, pinned.address, false) }?;
         pinned.transfer = Some(event.clone());
         self.flush()?;
         Ok(event)
