@@ -1,7 +1,10 @@
 //! The `[kernels]` section: which variant runs each operation.
 
+use strum::{EnumIter, IntoStaticStr};
+
 /// How activations are stored. Sums, statistics and master weights are always f32.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, EnumIter, IntoStaticStr)]
+#[strum(serialize_all = "lowercase")]
 pub enum Precision {
     F32,
     Bf16,
@@ -9,10 +12,7 @@ pub enum Precision {
 
 impl Precision {
     pub fn name(self) -> &'static str {
-        match self {
-            Self::F32 => "f32",
-            Self::Bf16 => "bf16",
-        }
+        self.into()
     }
 
     /// The size of one stored value.

@@ -1,5 +1,7 @@
 //! The `[[layers]]` entries.
 
+use strum::{EnumIter, IntoStaticStr};
+
 use super::LayerKernels;
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -14,7 +16,8 @@ pub struct Layer {
     pub kernels: LayerKernels,
 }
 
-#[derive(Clone, Debug, Default, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq, EnumIter, IntoStaticStr)]
+#[strum(serialize_all = "lowercase")]
 pub enum LayerKind {
     Conv(Conv),
     Connected(Connected),
@@ -47,7 +50,15 @@ pub enum LayerKind {
     Yolo(Yolo),
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+impl LayerKind {
+    /// The layer's `type`.
+    pub fn name(&self) -> &'static str {
+        self.into()
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, EnumIter, IntoStaticStr)]
+#[strum(serialize_all = "lowercase")]
 pub enum Activation {
     #[default]
     Linear,
@@ -59,6 +70,10 @@ pub enum Activation {
 }
 
 impl Activation {
+    pub fn name(self) -> &'static str {
+        self.into()
+    }
+
     /// Whether it never falls, so that a pool can compare its inputs.
     pub fn is_monotonic(self) -> bool {
         match self {
@@ -163,7 +178,8 @@ pub struct Yolo {
     pub initial_objectness: f32,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, EnumIter, IntoStaticStr)]
+#[strum(serialize_all = "lowercase")]
 pub enum IouLoss {
     #[default]
     Mse,
@@ -173,10 +189,13 @@ pub enum IouLoss {
     Ciou,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, EnumIter, IntoStaticStr)]
+#[strum(serialize_all = "lowercase")]
 pub enum NmsKind {
     #[default]
     Default,
+    #[strum(serialize = "greedynms")]
     Greedy,
+    #[strum(serialize = "diounms")]
     Diou,
 }

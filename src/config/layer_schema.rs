@@ -16,54 +16,6 @@ const INDEX: RangeInclusive<isize> = -(limits::LAYERS as isize)..=limits::LAYERS
 const PRIOR: RangeInclusive<f32> = 0.000_001..=0.999_999;
 pub(super) const CLASSES: Auto<RangeInclusive<usize>> = Auto(1..=limits::CLASSES);
 
-const ACTIVATIONS: [(&str, Activation); 6] = [
-    ("linear", Activation::Linear),
-    ("leaky", Activation::Leaky),
-    ("relu", Activation::Relu),
-    ("logistic", Activation::Logistic),
-    ("swish", Activation::Swish),
-    ("mish", Activation::Mish),
-];
-
-const NMS_KINDS: [(&str, NmsKind); 3] =
-    [("default", NmsKind::Default), ("greedynms", NmsKind::Greedy), ("diounms", NmsKind::Diou)];
-
-fn kinds() -> [(&'static str, LayerKind); 12] {
-    [
-        ("conv", LayerKind::Conv(Conv::default())),
-        ("connected", LayerKind::Connected(Connected::default())),
-        ("maxpool", LayerKind::MaxPool(MaxPool::default())),
-        ("avgpool", LayerKind::AvgPool),
-        ("dropout", LayerKind::Dropout { probability: 0.0 }),
-        ("route", LayerKind::Route { layers: vec![], groups: 0, group_id: 0 }),
-        ("shortcut", LayerKind::Shortcut { from: 0, activation: Activation::Linear }),
-        ("upsample", LayerKind::Upsample { stride: 0, scale: 0.0 }),
-        ("reorg", LayerKind::Reorg { stride: 0 }),
-        ("softmax", LayerKind::Softmax(Softmax::default())),
-        ("region", LayerKind::Region(Region::default())),
-        ("yolo", LayerKind::Yolo(Yolo::default())),
-    ]
-}
-
-impl LayerKind {
-    /// The layer's `type`.
-    pub fn name(&self) -> String {
-        kinds().write(self).as_str().unwrap_or_default().into()
-    }
-}
-
-impl Activation {
-    pub fn name(self) -> &'static str {
-        ACTIVATIONS[self as usize].0
-    }
-}
-
-impl NmsKind {
-    pub fn name(self) -> &'static str {
-        NMS_KINDS[self as usize].0
-    }
-}
-
 /// What a layer's defaults depend on.
 pub(super) struct Surroundings<'a> {
     /// The activation that the head wants, if this layer makes a head's input.
@@ -78,7 +30,7 @@ impl Layer {
         ["learning_rate", "stop_backward", "dont_load", "kernels."];
 
     pub(super) fn keys(&mut self, k: &mut Keys, around: &Surroundings) {
-        if !k.required("type", &mut self.kind, kinds()) {
+        if !k.required("type", &mut self.kind, Named) {
             return;
         }
         let hidden = around.for_head.is_none();
@@ -100,12 +52,12 @@ impl Layer {
                     || "dilation needs an odd size and a padding of size / 2".into(),
                 );
                 k.key("batch_norm", &mut conv.batch_norm, hidden, Flag);
-                k.key("activation", &mut conv.activation, activation, ACTIVATIONS);
+                k.key("activation", &mut conv.activation, activation, Named);
             }
             LayerKind::Connected(connected) => {
                 k.key("outputs", &mut connected.outputs, None, Auto(CHANNELS));
                 k.key("batch_norm", &mut connected.batch_norm, false, Flag);
-                k.key("activation", &mut connected.activation, activation, ACTIVATIONS);
+                k.key("activation", &mut connected.activation, activation, Named);
             }
             LayerKind::MaxPool(pool) => {
                 k.key("stride", &mut pool.stride, 2, WINDOW);
@@ -125,7 +77,7 @@ impl Layer {
             }
             LayerKind::Shortcut { from, activation } => {
                 k.required("from", from, INDEX);
-                k.key("activation", activation, Activation::Linear, ACTIVATIONS);
+                k.key("activation", activation, Activation::Linear, Named);
             }
             LayerKind::Upsample { stride, scale } => {
                 k.key("stride", stride, 2, WINDOW);
@@ -165,7 +117,6 @@ impl Region {
 
 impl Yolo {
     fn keys(&mut self, k: &mut Keys, earlier_anchors: Option<&[[f32; 2]]>) {
-        use IouLoss::*;
         k.key("classes", &mut self.classes, None, CLASSES);
         match earlier_anchors {
             Some(earlier) => k.key("anchors", &mut self.anchors, earlier.into(), Anchors),
@@ -180,9 +131,8 @@ impl Yolo {
         k.key("ignore_thresh", &mut self.ignore_thresh, 0.7, FACTOR);
         k.key("truth_thresh", &mut self.truth_thresh, 1.0, FACTOR);
         k.key("iou_thresh", &mut self.iou_thresh, 1.0, FACTOR);
-        let losses = [("mse", Mse), ("iou", Iou), ("giou", Giou), ("diou", Diou), ("ciou", Ciou)];
-        k.key("iou_loss", &mut self.iou_loss, Ciou, losses);
-        let weight = if self.iou_loss == Mse { 0.75 } else { 0.07 };
+        k.key("iou_loss", &mut self.iou_loss, IouLoss::Ciou, Named);
+        let weight = if self.iou_loss == IouLoss::Mse { 0.75 } else { 0.07 };
         k.key("iou_normalizer", &mut self.iou_normalizer, weight, FACTOR);
         k.key("obj_normalizer", &mut self.obj_normalizer, 1.0, FACTOR);
         k.key("cls_normalizer", &mut self.cls_normalizer, 1.0, FACTOR);
@@ -198,8 +148,7 @@ impl Yolo {
         k.key("label_smoothing", &mut self.label_smoothing, 0.0, SHARE);
         k.key("counters_per_class", &mut self.counters_per_class, vec![], List(0..=u32::MAX));
         self.counters_per_class.iter_mut().for_each(|count| *count = (*count).max(1));
-
-        k.key("nms_kind", &mut self.nms_kind, NmsKind::Default, NMS_KINDS);
+        k.key("nms_kind", &mut self.nms_kind, NmsKind::Default, Named);
         k.key("beta_nms", &mut self.beta_nms, 0.6, FACTOR);
         k.key("initial_objectness", &mut self.initial_objectness, 0.01, PRIOR);
     }

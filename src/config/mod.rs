@@ -18,7 +18,6 @@ mod recipe;
 mod rule;
 mod schema;
 mod shapes;
-
 #[cfg(test)]
 mod tests;
 mod text;
@@ -182,24 +181,19 @@ impl Config {
 
     /// TOML that parses to this config from any folder, and whatever the defaults later become.
     pub fn to_toml(&self) -> String {
-        let common = |key: &str| Layer::COMMON_KEYS.iter().any(|name| key.starts_with(name));
-        self.write(0, |is_layer, written| !(is_layer && written.is_default && common(&written.key)))
-    }
-
-    /// The `[[layers]]` entries alone, without the keys that have their default values.
-    pub fn layers_to_toml(&self) -> String {
-        self.write(SECTIONS.len(), |_, written| !written.is_default)
-    }
-
-    fn write(&self, first: usize, keep: impl Fn(bool, &Written) -> bool) -> String {
+        let is_idle = |written: &Written| {
+            written.is_default && Layer::COMMON_KEYS.iter().any(|key| written.key.starts_with(key))
+        };
         let mut text = String::new();
-        for (place, keys) in self.written().iter().enumerate().skip(first) {
+        for (place, keys) in self.written().iter().enumerate() {
             let layer = place.checked_sub(SECTIONS.len());
             _ = match layer {
                 Some(index) => writeln!(text, "\n[[layers]] # {index}"),
                 None => writeln!(text, "\n[{}]", SECTIONS[place]),
             };
-            for Written { key, value, .. } in keys.iter().filter(|key| keep(layer.is_some(), key)) {
+            for Written { key, value, .. } in
+                keys.iter().filter(|key| layer.is_none() || !is_idle(key))
+            {
                 _ = writeln!(text, "{key} = {value}");
             }
         }

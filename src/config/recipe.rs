@@ -2,6 +2,8 @@
 
 use std::path::PathBuf;
 
+use strum::{EnumIter, IntoStaticStr};
+
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Data {
     pub path: Option<PathBuf>,
@@ -47,7 +49,8 @@ pub struct Train {
     pub save_seconds: f32,
 }
 
-#[derive(Clone, Debug, Default, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq, EnumIter, IntoStaticStr)]
+#[strum(serialize_all = "lowercase")]
 pub enum Policy {
     #[default]
     Constant,
@@ -79,7 +82,8 @@ pub enum Policy {
     },
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, EnumIter, IntoStaticStr)]
+#[strum(serialize_all = "lowercase")]
 pub enum Optimizer {
     #[default]
     Sgd,

@@ -1,8 +1,9 @@
 //! The kinds of value that a key can take.
 
-use std::{any::type_name, fmt::Display, mem::discriminant, ops::RangeInclusive};
+use std::{any::type_name, fmt::Display, ops::RangeInclusive};
 
 use serde::de::DeserializeOwned;
+use strum::IntoEnumIterator;
 use toml::Value;
 
 use super::{Tuning, expected_one_of, limits};
@@ -77,22 +78,27 @@ impl Rule<String> for Text {
 }
 
 /// An enum's variants by name. A variant's fields are keys of their own.
-impl<T: Clone, const N: usize> Rule<T> for [(&str, T); N] {
+pub(super) struct Named;
+
+fn names<T: IntoEnumIterator + Into<&'static str>>() -> Vec<&'static str> {
+    T::iter().map(T::into).collect()
+}
+
+impl<T: IntoEnumIterator + Into<&'static str> + Clone> Rule<T> for Named {
     fn read(&self, value: &Value) -> Option<T> {
-        self.iter().find(|(name, _)| value.as_str() == Some(name)).map(|found| found.1.clone())
+        T::iter().find(|variant| self.write(variant) == *value)
     }
 
     fn write(&self, field: &T) -> Value {
-        let found = self.iter().find(|(_, variant)| discriminant(variant) == discriminant(field));
-        found.expect("every variant is named").0.into()
+        field.clone().into().into()
     }
 
     fn describe(&self) -> String {
-        self.each_ref().map(|(name, _)| *name).join(", ")
+        names::<T>().join(", ")
     }
 
     fn complain(&self, found: &Value) -> String {
-        expected_one_of(found.as_str().unwrap_or_default(), &self.each_ref().map(|(name, _)| *name))
+        expected_one_of(found.as_str().unwrap_or_default(), &names::<T>())
     }
 }
 

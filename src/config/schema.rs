@@ -40,7 +40,6 @@ impl Data {
 
 impl Train {
     pub(super) fn keys(&mut self, k: &mut Keys) {
-        use Optimizer::*;
         k.key("steps", &mut self.steps, 1000, STEPS);
         k.key("batch", &mut self.batch, 32, 1..=limits::BATCH);
         k.key("subdivisions", &mut self.subdivisions, None, Auto(1..=limits::BATCH));
@@ -54,8 +53,7 @@ impl Train {
         k.key("warmup", &mut self.warmup, (self.steps / 10).min(100), STEPS);
         k.key("warmup_power", &mut self.warmup_power, 1.0, FACTOR);
         self.policy.keys(k, self.steps);
-        let optimizers = [("sgd", Sgd), ("adam", Adam), ("adamw", AdamW)];
-        k.key("optimizer", &mut self.optimizer, Sgd, optimizers);
+        k.key("optimizer", &mut self.optimizer, Optimizer::Sgd, Named);
         k.key("momentum", &mut self.momentum, 0.9, SHARE);
         k.key("decay", &mut self.decay, 0.0005, FACTOR);
         k.key("beta1", &mut self.beta1, 0.9, BELOW_ONE);
@@ -73,18 +71,7 @@ impl Train {
 
 impl Policy {
     fn keys(&mut self, k: &mut Keys, total: u64) {
-        let cosine = Self::Cosine { final_share: 0.01 };
-        let policies = [
-            ("constant", Self::Constant),
-            ("cosine", cosine.clone()),
-            ("steps", Self::Steps { steps: vec![], scales: vec![] }),
-            ("step", Self::Step { step: 0, scale: 0.0 }),
-            ("poly", Self::Poly { power: 0.0 }),
-            ("exp", Self::Exp { gamma: 0.0 }),
-            ("sigmoid", Self::Sigmoid { gamma: 0.0, step: 0 }),
-            ("sgdr", Self::Sgdr { min: 0.0, cycle: 0, mult: 0 }),
-        ];
-        k.key("policy", self, cosine, policies);
+        k.key("policy", self, Self::Cosine { final_share: 0.01 }, Named);
         match self {
             Self::Constant => {}
             Self::Cosine { final_share } => k.key("final_share", final_share, 0.01, SHARE),
@@ -142,8 +129,7 @@ impl Augment {
 impl Kernels {
     pub(super) fn keys(&mut self, k: &mut Keys) {
         k.key("portable", &mut self.portable, false, Flag);
-        let precisions = [Precision::F32, Precision::Bf16].map(|kind| (kind.name(), kind));
-        k.key("precision", &mut self.precision, None, Auto(precisions));
+        k.key("precision", &mut self.precision, None, Auto(Named));
         k.key("reduce", &mut self.reduce, None, Auto(Text));
         self.layers.keys(k, "");
     }

@@ -213,8 +213,15 @@ fn toml_and_cfg_both_say_whatever_a_cfg_says() {
         let exported = Config::parse(&config.to_cfg(), "b.cfg", &[]).unwrap();
         assert_eq!(exported, config);
         assert_eq!(exported.source.warnings, [""; 0]);
-        let net = format!("[net]\nwidth = {}\nheight = {}\n", config.net.width, config.net.height);
-        assert_eq!(parse(&(net + &config.layers_to_toml()), "").unwrap().layers, config.layers);
+    }
+}
+
+#[test]
+fn every_type_of_layer_can_be_written_to_a_cfg() {
+    for kind in <LayerKind as strum::IntoEnumIterator>::iter() {
+        let config =
+            Config { layers: vec![Layer { kind, ..Layer::default() }], ..Config::default() };
+        assert_eq!(config.to_cfg().matches('[').count(), 2);
     }
 }
 
@@ -238,20 +245,18 @@ fn a_preset_stands_for_its_layers_and_takes_anchors_in_pixels() {
 #[test]
 fn the_reference_lists_every_key() {
     let reference = include_str!("../../docs/config.md");
-    let mut keys = Vec::from(schema::POLICY_KEYS.map(|key| ("train".to_string(), key.to_string())));
-    keys.extend(["preset", "classes", "anchors"].map(|key| ("net".into(), key.into())));
+    let mut keys = Vec::from(schema::POLICY_KEYS.map(|key| ("train", key.to_string())));
+    keys.extend(["preset", "classes", "anchors"].map(|key| ("net", key.into())));
     let dropout = parse("[[layers]]\ntype = 'dropout'", "").unwrap();
     for config in golden_configs().chain([dropout]) {
         let types = config.layers.iter().map(|layer| layer.kind.name());
-        for (section, written) in
-            SECTIONS.map(String::from).into_iter().chain(types).zip(config.written())
-        {
-            keys.extend(written.into_iter().map(|written| (section.clone(), written.key)));
+        for (section, written) in SECTIONS.into_iter().chain(types).zip(config.written()) {
+            keys.extend(written.into_iter().map(|written| (section, written.key)));
         }
     }
     for (section, key) in keys.into_iter().filter(|(_, key)| !key.starts_with("kernels.")) {
         let titles = [format!("`[{section}]`"), format!("`{section}`"), "Every layer".into()];
-        let titles = &titles[..if SECTIONS.contains(&section.as_str()) { 1 } else { 3 }];
+        let titles = &titles[..if SECTIONS.contains(&section) { 1 } else { 3 }];
         let is_about =
             |part: &&str| titles.iter().any(|title| part.lines().next().unwrap().contains(title));
         let is_listed =

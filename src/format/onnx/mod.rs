@@ -32,7 +32,7 @@ pub fn write(path: &Path, model: &Model) -> Result<()> {
         network.nodes.iter().rfind(|n| n.is_head()).map(|n| &n.layer.kind)
     {
         metadata.extend([
-            ("nms_kind", yolo.nms_kind.name().into()),
+            ("nms_kind", <&str>::from(yolo.nms_kind).into()),
             ("beta_nms", yolo.beta_nms.to_string()),
         ]);
     }
