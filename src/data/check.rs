@@ -119,7 +119,8 @@ fn judge(
     skip_bad: bool,
     verdicts: &mut Verdicts,
 ) -> Report {
-    let Source { format, classifies, classes, category_ids, train, valid, mut problems } = source;
+    let Source { format, classifies, classes, category_ids, train, valid, mut problems, .. } =
+        source;
     let valid = valid.unwrap_or_default();
     let labels = || train.iter().chain(&valid).flat_map(|entry| &entry.labels);
     let from_one = labels().all(|label| (1..=classes.len()).contains(&label.class));

@@ -170,7 +170,15 @@ pub(super) fn read(path: &Path, jsons: &[PathBuf], query: Query) -> Result<Sourc
         entries(file, split, coco, &classes, &mut problems)
     };
     let (train, valid) = (train.map(&mut entries).unwrap_or_default(), valid.map(entries));
-    Ok(Source { format: "COCO", classifies: false, classes, category_ids, train, valid, problems })
+    Ok(Source {
+        format: "COCO",
+        classes,
+        category_ids,
+        train,
+        valid,
+        problems,
+        ..Source::default()
+    })
 }
 
 fn parse(file: &Path) -> Result<Coco, Problem> {

@@ -186,5 +186,5 @@ fn class_folders(root: &Path, images: Vec<PathBuf>, query: Query) -> Result<Sour
     let problems =
         Vec::from_iter(strays.first().map(|image| Problem::warning(image, None, message)));
     let format = "class folders";
-    Ok(Source { format, classifies: true, classes, train, valid, problems, category_ids: None })
+    Ok(Source { format, classifies: true, classes, train, valid, problems, ..Source::default() })
 }

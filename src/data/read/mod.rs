@@ -3,6 +3,7 @@
 mod coco;
 mod darknet;
 mod folder;
+mod pose;
 mod ultralytics;
 mod voc;
 mod yolo;
@@ -25,6 +26,8 @@ pub(super) struct Label {
     pub id: Option<u64>,
     pub difficult: bool,
     pub crowd: bool,
+    /// The other reading of a YOLO line that has more than a box.
+    pub pose: Option<Box<pose::Pose>>,
 }
 
 /// Centre and size from two opposite corners.
@@ -83,6 +86,8 @@ pub(super) struct Source {
     pub train: Vec<Entry>,
     /// `None` asks for a share of `train` to be held out.
     pub valid: Option<Vec<Entry>>,
+    /// Whether the data says that its boxes are followed by keypoints.
+    pub has_keypoints: bool,
     pub problems: Vec<Problem>,
 }
 
@@ -136,7 +141,7 @@ pub fn numbered(classes: usize) -> Vec<String> {
 }
 
 pub(super) fn read(path: &Path, query: Query) -> Result<Source, Problem> {
-    if path.is_dir() {
+    let source = if path.is_dir() {
         folder::read(path, query)
     } else if !path.exists() {
         Err(Problem::error(path, None, "there is no such file or folder"))
@@ -149,5 +154,6 @@ pub(super) fn read(path: &Path, query: Query) -> Result<Source, Problem> {
     } else {
         let expected = "expected a folder, a Darknet .data, a data.yaml or a COCO .json";
         Err(Problem::error(path, None, expected))
-    }
+    };
+    source.map(|source| pose::settle(path, source))
 }

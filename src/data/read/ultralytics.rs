@@ -121,5 +121,6 @@ pub(super) fn read(path: &Path, query: Query) -> Result<Source, Problem> {
         true => yaml.entries(train.unwrap_or("train"))?,
         false => Vec::new(),
     };
-    Ok(Source { format: "Ultralytics", classes, train, valid, ..Source::default() })
+    let has_keypoints = !yaml.value["kpt_shape"].is_null();
+    Ok(Source { format: "Ultralytics", classes, train, valid, has_keypoints, ..Source::default() })
 }

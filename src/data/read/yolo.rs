@@ -5,6 +5,7 @@ use std::path::{Component, Path, PathBuf};
 use anyhow::{Context, Result, bail, ensure};
 use rayon::prelude::*;
 
+use super::pose::Pose;
 use super::{Entry, Label, between};
 use crate::data::Problem;
 use crate::data::files::{self, Listed, MAX_CLASSES, SMALL_FILE};
@@ -104,9 +105,22 @@ fn parse_line(line: &str) -> Result<Label> {
             .with_context(|| format!("{} is not a number; expected `class x y w h`", quote(text)))
     };
     let numbers = texts.iter().map(number).collect::<Result<Vec<_>>>()?;
+    let pose = match numbers[..] {
+        [_, x, y, w, h, ref points @ ..] if !points.is_empty() => {
+            Some(Pose::new([x, y, w, h], points))
+        }
+        _ => None,
+    };
+    let is_polygon = numbers.len() >= 7 && numbers.len() % 2 == 1;
+    let has_flags = pose.as_ref().is_some_and(|pose| pose.has_flags);
     let (class, bounds) = match numbers[..] {
         [class, x, y, w, h] => (class, [x, y, w, h]),
-        [class, ref points @ ..] if points.len() >= 6 && points.len() % 2 == 0 => {
+        [class, x, y, w, h, ref points @ ..]
+            if has_flags && (!is_polygon || points.contains(&2.0)) =>
+        {
+            (class, [x, y, w, h])
+        }
+        [class, ref points @ ..] if is_polygon => {
             let edge = |axis: usize, pick: fn(f64, f64) -> f64| {
                 points.iter().copied().skip(axis).step_by(2).fold(points[axis], pick)
             };
@@ -129,5 +143,5 @@ fn parse_line(line: &str) -> Result<Label> {
         "{} seems to be in pixels; divide x and w by the image's width, and y and h by its height",
         quote(line)
     );
-    Ok(Label { class: class as usize, bounds, ..Label::default() })
+    Ok(Label { class: class as usize, bounds, pose: pose.map(Box::new), ..Label::default() })
 }

@@ -46,6 +46,20 @@ fn yolo_lines() {
 }
 
 #[test]
+fn keypoints_are_not_taken_for_polygons() {
+    let with = |points: &[&str]| {
+        project(&Vec::from_iter(points.iter().map(|points| DOG.replace('\n', " ") + points)))
+    };
+    let flagged = with(&["0.4 0.3 2 0.6 0.4 1", "0 0 0 0 0 0", "0.4 0.3 1"]);
+    assert_eq!(objects(&flagged.clean("x.data").train), [[(1, BOX)]; 3]);
+    let bare = with(&["0.4 0.3 0.6 0.4", "0.7 0.45 0 0"]);
+    assert!(bare.check("x.data").problems[0].message.contains("`kpt_shape`"));
+    bare.file("x.yaml", "train: all.list\nnames: [cat, dog]\nkpt_shape: [2, 2]");
+    let Dataset { train, valid, .. } = bare.clean("x.yaml");
+    assert_eq!(objects(&[train, valid].concat()), [[(1, BOX)]; 2]);
+}
+
+#[test]
 fn an_empty_label_file_is_a_background_unless_another_has_labels() {
     let folder = project(&["", " \r\n", "", DOG]);
     folder.file("labels/2.txt", CAT);
