@@ -46,7 +46,8 @@ NETWORKS = {
         {type="conv", filters=18}, {type="shortcut", from=-2, activation="mish"},
         {type="maxpool", size=3, padding=0}, {type="upsample", stride=3, scale=0.5},
         {type="reorg", stride=3}, {type="route", layers=[-1, 5], groups=3, group_id=2},
-        {type="conv"}, {type="region", anchors=[1, 2, 3, 2], softmax=false}""",
+        {type="conv"},
+        {type="region", anchors=[1, 2, 3, 2], softmax=false, initial_objectness=0.5}""",
     ),
     "residual": (
         "classifier",

@@ -111,7 +111,7 @@ impl Region {
         k.key("noobject_scale", &mut self.noobject_scale, 1.0, FACTOR);
         k.key("class_scale", &mut self.class_scale, 1.0, FACTOR);
         k.key("coord_scale", &mut self.coord_scale, 1.0, FACTOR);
-        k.key("initial_objectness", &mut self.initial_objectness, 0.5, PRIOR);
+        k.key("initial_objectness", &mut self.initial_objectness, 0.01, PRIOR);
     }
 }
 
