@@ -61,3 +61,8 @@ pub fn init_logging() {
     log::set_max_level(logger.filter());
     _ = log::set_boxed_logger(Box::new(Logger(logger)));
 }
+
+/// Says why the command failed. This is not logged, so that `RUST_LOG` cannot hide it.
+pub fn report_failure(error: &anyhow::Error) {
+    _ = writeln!(std::io::stderr(), "{} {error:#}", style("error:").for_stderr().red().bold());
+}

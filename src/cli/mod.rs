@@ -140,9 +140,7 @@ pub fn main() -> ExitCode {
     crate::progress::init_logging();
     match root.command.run() {
         Err(error) if !is_closed_pipe(&error) => {
-            // Not logged, so that `RUST_LOG` cannot hide why the command failed.
-            let label = console::style("error:").for_stderr().red().bold();
-            _ = writeln!(io::stderr(), "{label} {error:#}");
+            crate::progress::report_failure(&error);
             ExitCode::FAILURE
         }
         _ => ExitCode::SUCCESS,

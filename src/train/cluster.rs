@@ -42,11 +42,11 @@ pub fn join<T>(work: impl FnOnce(Member, usize) -> Result<T>) -> Result<T> {
         log::set_max_level(log::LevelFilter::Error);
     }
     let result = work(Member { rank, size, link: Box::new(World(Vec::new())) }, local_rank);
-    if result.is_err() {
-        // Finalising would wait for the other ranks. Exiting without it ends the whole job.
-        std::mem::forget(universe);
-    }
-    result.with_context(|| format!("rank {rank}"))
+    // Finalising would wait for the other ranks, and only an abort is sure to end them.
+    result.or_else(|error| {
+        crate::progress::report_failure(&error.context(format!("rank {rank}")));
+        world.abort(1)
+    })
 }
 
 #[cfg(not(feature = "mpi"))]
