@@ -5,7 +5,7 @@ use std::fs;
 use std::path::{Component, Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
-use toml::{Table, Value};
+use toml::Value;
 
 use super::{Overrides, print};
 use crate::config::{self, Config, LayerKind, Net};
@@ -122,15 +122,9 @@ impl Draft<'_> {
 
     /// Writes the user's settings in, and makes sure that the text is a config.
     fn finish(mut self) -> Result<String> {
-        self.config()?;
-        for (key, text) in self.overrides.iter().filter_map(|setting| setting.split_once('=')) {
-            let (key, text) = (key.trim(), text.trim());
+        for (key, value) in self.config()?.source.overrides() {
             ensure!(!key.starts_with("layers."), "`init` cannot set `{key}`; give it to `train`");
-            let parsed = format!("value = {text}")
-                .parse()
-                .ok()
-                .and_then(|mut table: Table| table.remove("value"));
-            self.set(key, parsed.unwrap_or_else(|| text.into()));
+            self.set(key, value.clone());
         }
         Config::parse(&self.text, self.file, &[])?;
         Ok(self.text)

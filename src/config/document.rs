@@ -164,6 +164,13 @@ impl Document {
         }
     }
 
+    /// The keys that `--set` gave, with their values.
+    pub fn overrides(&self) -> impl Iterator<Item = (&str, &Value)> {
+        let set =
+            self.entries.iter().filter(|(_, entry)| matches!(entry.origin, Origin::Override(_)));
+        set.map(|(key, entry)| (key.as_str(), &entry.value))
+    }
+
     /// Whether the user wrote `key`, in the file or with `--set`.
     pub fn states(&self, key: &str) -> bool {
         self.entries.get(key).is_some_and(|entry| !matches!(entry.origin, Origin::Implied(_)))

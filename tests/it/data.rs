@@ -103,9 +103,11 @@ fn init_writes_a_config_that_fits_the_data_and_overwrites_nothing() {
     assert!(init("--set train.steps=7").succeeds().stdout.contains("pets-2.toml"));
     assert_eq!(Config::load(&file, &[]).unwrap().train, config.train);
 
-    init("--out a/b.toml --set train.steps=7 --set kernels.precision=f32").succeeds();
+    init("--out a/b.toml --set train.steps=7 --set kernels.precision=f32 --set augment.hue=.2")
+        .succeeds();
     init("--out a/b.toml").fails_with("exists");
     let changed = Config::load(&folder.path().join("a/b.toml"), &[]).unwrap();
+    assert_eq!(changed.augment.hue, 0.2);
     assert!(changed.train.steps == 7 && changed.kernels.precision.is_some());
 }
 
