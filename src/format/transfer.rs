@@ -65,7 +65,7 @@ pub fn transfer(source: &Source, config: &Config, names: &[String], seed: u64) -
 
 /// Finds the network that a `.weights` file belongs to, and reads it.
 fn read_darknet(source: &Source, config: &Config, seed: u64) -> Result<(Network, Loaded)> {
-    let file = WeightsFile::open(&source.path)?;
+    let (file, network) = (WeightsFile::open(&source.path)?, config.network()?);
     let fitted = |config: Config| match config.network() {
         Ok(network) if file.layers_in(&network).is_some() => Some(config),
         _ => file.resized(&config),
@@ -76,11 +76,18 @@ fn read_darknet(source: &Source, config: &Config, seed: u64) -> Result<(Network,
             fitted(stated.clone()).unwrap_or(stated)
         }
         (None, Some(count)) => {
-            let network = config.network()?;
             return Ok((network.clone(), file.read_first(count, &network, seed)?));
         }
         (None, None) => {
-            let beside = || fitted(Config::load(&source.path.with_extension("cfg"), &[]).ok()?);
+            let shares_a_layer = |theirs: &Config| {
+                let nodes = theirs.network().map_or(vec![], |theirs| theirs.nodes);
+                nodes
+                    .iter()
+                    .zip(&network.nodes)
+                    .any(|(a, b)| a.filters().is_some() && a.filters() == b.filters())
+            };
+            let cfg = source.path.with_extension("cfg");
+            let beside = || fitted(Config::load(&cfg, &[]).ok()?).filter(shares_a_layer);
             fitted(config.clone()).or_else(beside).unwrap_or_else(|| config.clone())
         }
     };

@@ -1,11 +1,12 @@
 //! Darknet's spelling of the commands, on a copy of a golden case.
 
+use std::collections::BTreeSet;
 use std::fs::{self, File};
 
 use serde_json::Value;
 use tempfile::{TempDir, tempdir};
 use trainer::config::Config;
-use trainer::format::LayerWeights;
+use trainer::format::{LayerWeights, Weights, darknet};
 
 use crate::common::{Run, repository, trainer};
 
@@ -43,6 +44,12 @@ fn train_writes_and_continues_darknets_backup_files() {
     fs::write(folder.path().join("cut.weights"), &first[..20 + 4 * values]).unwrap();
     let log = train("cut.weights -mjpeg_port 8090 --set train.steps=4").succeeds().stderr;
     assert!(log.contains("cut.weights lacks layer"), "{log}");
+    let other = repository("tests/golden/classifier");
+    for (from, to) in [("before.weights", "other.weights"), ("net.cfg", "other.cfg")] {
+        fs::copy(other.join(from), folder.path().join(to)).unwrap();
+    }
+    train("other.weights -clear --set layers.0.filters=3 --set layers.2.filters=3")
+        .fails_with("bytes, and this network takes");
     train("before.weights -clear --set net.classes=80").fails_with("80 classes and the data has 3");
 }
 
@@ -92,6 +99,25 @@ fn test_and_valid_report_darknets_detections_in_its_layouts() {
             && (row[1] - score).abs() < 1e-3
             && (row[2] - left.max(0.0) - 1.0).abs() < 0.05
     );
+}
+
+#[test]
+fn valid_writes_cocos_own_ids_and_needs_no_labels() {
+    let folder = project();
+    let path = |name: &str| folder.path().join(name);
+    let config = Config::load(&path("net.cfg"), &["net.classes=80".into()]).unwrap();
+    let network = config.network().unwrap();
+    darknet::write(&path("80.weights"), &network, &Weights::zeros(&network), 0).unwrap();
+    fs::copy(path("images/0.png"), path("COCO_val2014_000000000042.png")).unwrap();
+    fs::write(path("test.list"), "COCO_val2014_000000000042.png").unwrap();
+    fs::write(path("coco.data"), "valid = test.list\neval = coco").unwrap();
+    trainer(&folder, "detector valid coco.data net.cfg 80.weights --set net.classes=80").succeeds();
+    let results = fs::read(path("results/coco_results.json")).unwrap();
+    let results: Vec<Value> = serde_json::from_slice(&results).unwrap();
+    let ids = |key: &str| BTreeSet::from_iter(results.iter().map(|one| one[key].as_u64().unwrap()));
+    let categories = Vec::from_iter(ids("category_id"));
+    assert_eq!(ids("image_id"), [42].into());
+    assert_eq!([0, 11, 24, 60, 79].map(|class| categories[class]), [1, 13, 27, 67, 90]);
 }
 
 #[test]

@@ -184,9 +184,9 @@ impl Darknet {
         })
     }
 
-    fn eval_args(&self, data: &DataFile) -> eval::Args {
+    fn map(&self, data: &DataFile) -> Result<()> {
         let Rules { threshold, nms, .. } = Rules::default();
-        eval::Args {
+        let args = eval::Args {
             model: self.model(data),
             data: Some(self.data.clone()),
             split: None,
@@ -197,14 +197,11 @@ impl Darknet {
             points: self.points,
             coco: None,
             out: None,
-        }
-    }
-
-    fn map(&self, data: &DataFile) -> Result<()> {
+        };
         if self.options.json {
-            return eval::run(self.eval_args(data));
+            return eval::run(args);
         }
-        let evaluation = eval::evaluate(&self.eval_args(data))?;
+        let evaluation = eval::evaluate(&args)?;
         let mut figures = evaluation.measures.iter().zip(&evaluation.values);
         let (_, mean) = figures.find(|found| found.0.key == "darknet").context("not a detector")?;
         print(crate::report::scores(&evaluation))?;

@@ -1,5 +1,6 @@
 //! `detector test` and `detector valid`, whose output has Darknet's layout.
 
+use std::collections::HashSet;
 use std::fmt::Write;
 use std::fs;
 use std::io::{IsTerminal, stdin};
@@ -9,9 +10,9 @@ use anyhow::{Context, Result, ensure};
 use serde_json::json;
 
 use super::Darknet;
-use crate::cli::{eval, print, print_and_go_on};
-use crate::data::{self, Bounds, DataFile};
-use crate::eval::{Detection, Filter, Prediction, Predictor, Rules};
+use crate::cli::{print, print_and_go_on};
+use crate::data::{self, Bounds, DataFile, Dataset, Sample};
+use crate::eval::{CocoExport, Detection, Filter, Prediction, Predictor, Rules};
 use crate::format::{Model, write_atomically};
 use crate::ops::Target;
 use crate::progress;
@@ -146,40 +147,25 @@ impl Darknet {
             path.as_mut_os_string().push(ending);
             path
         };
-        if data.get("eval") == Some("coco") {
-            let coco = file("coco_results", ".json");
-            let args = self.eval_args(data);
-            eval::evaluate(&eval::Args {
-                threshold: VALID_THRESHOLD,
-                coco: Some(coco.clone()),
-                ..args
-            })?;
-            return print(coco.display());
-        }
         let list = data
             .path("valid")
             .with_context(|| format!("{} has no `valid`", self.data.display()))?;
+        let coco = (data.get("eval") == Some("coco")).then(|| file("coco_results", ".json"));
+        coco.as_deref().map_or(Ok(()), CocoExport::may_write)?;
         let (images, opened) = (data::read_list(&list)?, self.open(data)?);
         let (names, bar) = (&opened.0.names, progress::bar("images", images.len()));
-        let mut texts = vec![String::new(); names.len()];
+        let mut all = Vec::new();
         let outcome = predict(&opened, &images, VALID_THRESHOLD, |image, found| {
             bar.inc(1);
-            let id = image.file_stem().unwrap_or_default().display();
-            for &Detection { class, score, bounds } in &found.detections {
-                // VOC counts pixels from 1.
-                let [left, top, right, bottom] = pixels(bounds, &found).map(|edge| edge + 1.0);
-                let (left, top) = (left.max(1.0), top.max(1.0));
-                let (right, bottom) =
-                    (right.min(found.width as f32), bottom.min(found.height as f32));
-                writeln!(
-                    texts[class],
-                    "{id} {score:.6} {left:.6} {top:.6} {right:.6} {bottom:.6}"
-                )?;
-            }
+            all.push((image.to_owned(), found));
             Ok(())
         });
-        let mut taken = std::collections::HashSet::new();
-        for (class, (name, text)) in names.iter().zip(texts).enumerate() {
+        if let Some(path) = coco {
+            write_atomically(&path, |file| coco_results(&all, names.len(), file))?;
+            return outcome.and(print(path.display()));
+        }
+        let mut taken = HashSet::new();
+        for (class, (name, text)) in names.iter().zip(voc_results(&all, names.len())).enumerate() {
             let mut name = format!("{name:.50}")
                 .replace(|c: char| !c.is_alphanumeric() && !" -".contains(c), "_");
             if !taken.insert(name.to_lowercase()) {
@@ -191,6 +177,47 @@ impl Darknet {
         }
         outcome
     }
+}
+
+/// Each class's lines, with the edges counted from 1 and clipped.
+fn voc_results(all: &[(PathBuf, Prediction)], classes: usize) -> Vec<String> {
+    let mut texts = vec![String::new(); classes];
+    for (image, found) in all {
+        let id = image.file_stem().unwrap_or_default().display();
+        for &Detection { class, score, bounds } in &found.detections {
+            let [left, top, right, bottom] = pixels(bounds, found).map(|edge| edge + 1.0);
+            let (left, top) = (left.max(1.0), top.max(1.0));
+            let (right, bottom) = (right.min(found.width as f32), bottom.min(found.height as f32));
+            _ = writeln!(texts[class], "{id} {score:.6} {left:.6} {top:.6} {right:.6} {bottom:.6}");
+        }
+    }
+    texts
+}
+
+/// As in Darknet, 80 classes are COCO's, and the name of a COCO image ends in its id.
+fn coco_results(
+    all: &[(PathBuf, Prediction)],
+    classes: usize,
+    file: &mut (dyn std::io::Write + Send),
+) -> Result<()> {
+    const UNUSED_IDS: [u64; 10] = [12, 26, 29, 30, 45, 66, 68, 69, 71, 83];
+    let ids: Vec<_> = (1..=90).filter(|id| !UNUSED_IDS.contains(id)).collect();
+    let sample = |(image, found): &(PathBuf, Prediction)| {
+        let name = image.file_stem().and_then(|stem| stem.to_str()?.strip_prefix("COCO_"));
+        let id = name.and_then(|name| name.rsplit('_').next()?.parse().ok());
+        Sample {
+            image: image.clone(),
+            width: found.width,
+            height: found.height,
+            id,
+            objects: vec![],
+        }
+    };
+    let (valid, category_ids) = (all.iter().map(sample).collect(), (classes == 80).then_some(ids));
+    let dataset = Dataset { valid, category_ids, ..Dataset::default() };
+    let mut export = CocoExport::new(&dataset, file)?;
+    all.iter().zip(0..).try_for_each(|((_, found), index)| export.add(index, &found.detections))?;
+    export.finish()
 }
 
 fn frame(id: usize, image: &Path, found: &Prediction, names: &[String]) -> serde_json::Value {
