@@ -12,7 +12,7 @@
 
 // These mirror src/ops/update.rs.
 enum { WEIGHTS, VECTOR, ROLLING, FRESH_ROLLING };
-typedef struct { uint offset, len, role; float rate; } Job;
+typedef struct { uint offset, len, role, first_step; float rate; } Job;
 typedef struct { float batch, momentum, decay, beta1, beta2, epsilon; } Recipe;
 typedef struct { float loss[4]; uint step, fault; } Record;
 
@@ -78,7 +78,7 @@ __kernel GROUP(GROUP_SIZE, 1) void update(
         record->step = clock.step;
         record->fault = fault;
     }
-    if (fault != NO_FAULT) return;
+    if (fault != NO_FAULT || clock.step < job.first_step) return;
 
     float rate = clock.rate * job.rate, decay = job.role == WEIGHTS || OPTIMIZER == ADAM ? recipe.decay : 0.0f;
     float keep = job.role == FRESH_ROLLING ? clock.rolling_keep[1] : clock.rolling_keep[0];

@@ -43,6 +43,7 @@ pub fn run(args: Args) -> Result<()> {
 }
 
 fn inspect(mut config: Config, args: &Args) -> Result<Report> {
+    config.warn_of_test_batch();
     config.data.path = args.data.clone().or(config.data.path);
     let mut report = match config.data.path {
         Some(_) => {

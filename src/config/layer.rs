@@ -11,6 +11,8 @@ pub struct Layer {
     pub learning_rate: f32,
     /// Freezes this layer and every layer before it.
     pub stop_backward: bool,
+    /// Freezes them only until this step.
+    pub frozen_until: u64,
     /// A `.weights` file holds nothing for this layer.
     pub dont_load: bool,
     pub kernels: LayerKernels,

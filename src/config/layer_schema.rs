@@ -26,8 +26,8 @@ pub(super) struct Surroundings<'a> {
 
 impl Layer {
     /// The keys that every layer has, which are written out only when they are set.
-    pub(super) const COMMON_KEYS: [&str; 4] =
-        ["learning_rate", "stop_backward", "dont_load", "kernels."];
+    pub(super) const COMMON_KEYS: [&str; 5] =
+        ["learning_rate", "stop_backward", "frozen_until", "dont_load", "kernels."];
 
     pub(super) fn keys(&mut self, k: &mut Keys, around: &Surroundings) {
         if !k.required("type", &mut self.kind, Named) {
@@ -94,6 +94,7 @@ impl Layer {
         }
         k.key("learning_rate", &mut self.learning_rate, 1.0, FACTOR);
         k.key("stop_backward", &mut self.stop_backward, false, Flag);
+        k.key("frozen_until", &mut self.frozen_until, 0, 0..=limits::STEPS);
         k.key("dont_load", &mut self.dont_load, false, Flag);
         self.kernels.keys(k, "kernels.");
     }

@@ -200,6 +200,17 @@ impl Config {
         text.trim_start().into()
     }
 
+    /// Warns of a batch that stock `.cfg` files have for testing.
+    pub fn warn_of_test_batch(&self) {
+        if self.train.batch == 1 {
+            log::warn!(
+                "{}: a batch of 1 is for testing, and will not train well; set it to 64 or so, \
+                 as with `--set train.batch=64`",
+                self.locate("train.batch")
+            );
+        }
+    }
+
     /// Where a key such as `kernels.conv` or `layers.3.kernels.conv` was given, to start a message.
     pub fn locate(&self, key: &str) -> String {
         self.source.locate(key)

@@ -116,6 +116,16 @@ fn cfg_oddities_are_read_as_darknet_reads_them() {
 }
 
 #[test]
+fn stopbackward_over_1_is_the_step_at_which_layers_thaw() {
+    for (value, frozen) in [(0, (false, 0)), (1, (true, 0)), (800, (false, 800))] {
+        let config =
+            parse(&CFG.replace("pad=1", &format!("pad=1\nstopbackward={value}")), "").unwrap();
+        assert_eq!((config.layers[0].stop_backward, config.layers[0].frozen_until), frozen);
+        assert_eq!(parse(&config.to_cfg(), "").unwrap(), config);
+    }
+}
+
+#[test]
 fn overrides_reach_any_key_of_either_dialect() {
     for text in [TOML, CFG] {
         let overrides = "train.learning_rate=.5 train.policy=steps train.milestones=1,2 \
@@ -174,6 +184,7 @@ fn errors_give_the_line_the_value_and_what_was_expected() {
         (CFG, "batch=4", "policy=steps", "a.cfg:1: [net] needs `steps`"),
         (CFG, "batch=4", "max_batches=-5", "a.cfg:5: `max_batches` is -5; expected a whole number from 0"),
         (CFG, "[upsample]", "[sam]", "a.cfg:12: unknown or unsupported section [sam]"),
+        (CFG, "[upsample]", "[cost]", "a.cfg:12: unknown or unsupported section [cost]; delete it"),
         (CFG, "-1,0", "-1,3", "a.cfg:14: layer 3 (route) reads layer 3; expected one of the layers before"),
         (CFG, "mask=0,2", "mask=0,3", "a.cfg:21: `mask` is [0, 3]; expected a list, each entry a whole number from 0 to 2"),
         (CFG, "width=64", "width=99", "(99x64x8), whose sizes differ; the nearest input size that works is 96x64"),
@@ -216,13 +227,23 @@ fn toml_and_cfg_both_say_whatever_a_cfg_says() {
     }
 }
 
+/// One for each type of layer.
+fn one_layer_configs() -> impl Iterator<Item = Config> {
+    <LayerKind as strum::IntoEnumIterator>::iter().map(|kind| {
+        let needed = match kind {
+            LayerKind::Route { .. } => "layers = 0",
+            LayerKind::Shortcut { .. } => "from = 0",
+            LayerKind::Region(_) | LayerKind::Yolo(_) => "anchors = [1, 1]",
+            _ => "",
+        };
+        let text = format!("[[layers]]\ntype = '{}'\n{needed}", kind.name());
+        Config::from_document(Document::from_toml(&text, "a".as_ref()).unwrap()).unwrap()
+    })
+}
+
 #[test]
 fn every_type_of_layer_can_be_written_to_a_cfg() {
-    for kind in <LayerKind as strum::IntoEnumIterator>::iter() {
-        let config =
-            Config { layers: vec![Layer { kind, ..Layer::default() }], ..Config::default() };
-        assert_eq!(config.to_cfg().matches('[').count(), 2);
-    }
+    assert!(one_layer_configs().all(|config| config.to_cfg().matches('[').count() == 2));
 }
 
 #[test]
@@ -247,8 +268,7 @@ fn the_reference_lists_every_key() {
     let reference = include_str!("../../docs/config.md");
     let mut keys = Vec::from(schema::POLICY_KEYS.map(|key| ("train", key.to_string())));
     keys.extend(["preset", "classes", "anchors"].map(|key| ("net", key.into())));
-    let dropout = parse("[[layers]]\ntype = 'dropout'", "").unwrap();
-    for config in golden_configs().chain([dropout]) {
+    for config in one_layer_configs() {
         let types = config.layers.iter().map(|layer| layer.kind.name());
         for (section, written) in SECTIONS.into_iter().chain(types).zip(config.written()) {
             keys.extend(written.into_iter().map(|written| (section, written.key)));

@@ -137,13 +137,15 @@ impl Layout {
     ) -> Vec<Segment> {
         let mut segments = Vec::new();
         for (layer, places) in self.layers.iter().enumerate() {
+            let thaw = network.nodes[layer..].iter().map(|node| node.layer.frozen_until).max();
             let rolling = Role::Rolling { fresh: fresh[layer] };
             let roles = [Role::Vector, Role::Vector, rolling, rolling, Role::Weights];
             for (range, role) in places.iter().flat_map(Places::ranges).zip(roles) {
                 if !range.is_empty() && (layer >= frozen || role == rolling) {
                     let (offset, len) = (range.start, range.len().next_multiple_of(ALIGNMENT));
                     let rate = network.nodes[layer].layer.learning_rate;
-                    segments.push(Segment { layer, offset, len, role, rate });
+                    let first_step = thaw.filter(|_| role != rolling).unwrap_or(0) as u32;
+                    segments.push(Segment { layer, offset, len, role, rate, first_step });
                 }
             }
         }

@@ -24,6 +24,8 @@ pub struct Segment {
     pub role: Role,
     /// Multiplies the learning rate. A frozen layer has only its rolling segments.
     pub rate: f32,
+    /// Earlier steps leave the segment as it is.
+    pub first_step: u32,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -69,6 +71,7 @@ struct Job {
     offset: u32,
     len: u32,
     role: u32,
+    first_step: u32,
     rate: f32,
 }
 
@@ -83,6 +86,7 @@ impl Segment {
             offset: (self.offset + start) as u32,
             len: longest.min(self.len - start) as u32,
             role,
+            first_step: self.first_step,
             rate: self.rate,
         })
     }

@@ -159,13 +159,7 @@ fn begin(mut config: Config, names: Vec<String>, request: &Request) -> Result<Ch
             path.display()
         );
     }
-    if config.train.batch == 1 {
-        log::warn!(
-            "{}: a batch of 1 is for testing, and will not train well; set it to 64 or so, \
-             as with `--set train.batch=64`",
-            config.locate("train.batch")
-        );
-    }
+    config.warn_of_test_batch();
     if config.train.freeze > 0 && !loaded.contains(&true) {
         log::warn!("{}: the frozen layers stay random", config.locate("train.freeze"));
     }

@@ -14,13 +14,17 @@ use crate::ops::{Clock, Target};
 const LEN: usize = 17_024;
 const NAMES: [&str; 5] = ["values", "first moment", "second moment", "average", "shadow"];
 
+const fn segment(offset: usize, len: usize, role: Role, rate: f32) -> Segment {
+    Segment { layer: 0, offset, len, role, rate, first_step: CLOCK.step }
+}
+
 /// With gaps between them, which no update may touch.
 const SEGMENTS: [Segment; 5] = [
-    Segment { layer: 0, offset: 64, len: 64, role: Role::Vector, rate: 1.0 },
-    Segment { layer: 0, offset: 128, len: 128, role: Role::Rolling { fresh: false }, rate: 1.0 },
-    Segment { layer: 0, offset: 320, len: 64, role: Role::Rolling { fresh: true }, rate: 3.0 },
-    Segment { layer: 0, offset: 384, len: 16_448, role: Role::Weights, rate: 1.0 },
-    Segment { layer: 1, offset: 16_896, len: 64, role: Role::Weights, rate: 0.25 },
+    segment(64, 64, Role::Vector, 1.0),
+    segment(128, 128, Role::Rolling { fresh: false }, 1.0),
+    segment(320, 64, Role::Rolling { fresh: true }, 3.0),
+    segment(384, 16_448, Role::Weights, 1.0),
+    segment(16_896, 64, Role::Weights, 0.25),
 ];
 
 const CLOCK: Clock = Clock {

@@ -89,7 +89,7 @@ impl Reader<'_> {
                     text == off || off.parse().is_ok_and(|off| self.number(key) == Some(off));
                 ensure!(is_off, "{at}: `{key}={text}` is not supported; only {key}={off} is");
             } else if names::NO_EFFECT.contains(&(kind, key)) {
-                self.warn(key, "has no effect, here or in Darknet");
+                self.warn(key, "has no effect on the results, here or in Darknet");
             } else if !known.contains(&key) {
                 let (name, advice) = (&self.section.name, expected_one_of(key, &known));
                 bail!("{at}: unknown or unsupported key `{key:.60}` in [{name}]; {advice}");
@@ -181,7 +181,10 @@ impl Reader<'_> {
         let name = self.section.name.as_str();
         let Some(&(kind, _, keys)) = names::LAYERS.iter().find(|row| row.1.contains(&name)) else {
             let known: Vec<&str> = names::LAYERS.iter().map(|row| row.1[0]).collect();
-            let advice = expected_one_of(name, &known);
+            let advice = match name {
+                "cost" => "delete it, as [softmax] has its own loss".into(),
+                _ => expected_one_of(name, &known),
+            };
             bail!("{}: unknown or unsupported section [{name:.60}]; {advice}", self.at(""));
         };
         let prefix = format!("layers.{}.", self.document.add_layer(self.section.line)?);
@@ -190,6 +193,10 @@ impl Reader<'_> {
         self.put(&format!("{prefix}type"), "", kind);
         self.copy(&prefix, keys)?;
         self.copy(&prefix, names::ANY_LAYER)?;
+        if let Some(step) = self.number("stopbackward").filter(|&step| step >= 2.0) {
+            self.put(&format!("{prefix}stop_backward"), "stopbackward", false);
+            self.put(&format!("{prefix}frozen_until"), "stopbackward", step as i64);
+        }
         if self.number("pad").is_some_and(|pad| pad != 0.0) {
             self.document.entries.remove(&format!("{prefix}padding"));
             if self.section.keys.contains_key("padding") {

@@ -167,8 +167,14 @@ const YOLO: &[Key] = &[
     ("beta_nms", "beta_nms", Float, ""),
 ];
 
-/// Keys that Darknet accepts and that change nothing there, by our name for the section.
-pub const NO_EFFECT: &[(&str, &str)] = &[("region", "absolute"), ("yolo", "absolute")];
+/// Keys that change no result in Darknet, by our name for the section.
+pub const NO_EFFECT: &[(&str, &str)] = &[
+    ("net", "max_chart_loss"),
+    ("net", "show_receptive_field"),
+    ("net", "workspace_size_limit_MB"),
+    ("region", "absolute"),
+    ("yolo", "absolute"),
+];
 
 /// Darknet features that are missing here. Each is accepted only with the value that turns it off.
 pub const UNSUPPORTED: &[(&str, &[&str], &str)] = &[

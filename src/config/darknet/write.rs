@@ -60,6 +60,9 @@ impl Config {
             table(&mut text, own.iter(), &keys);
             keys.retain(|key| !key.is_default && key.key != "dont_load");
             table(&mut text, names::ANY_LAYER.iter(), &keys);
+            if layer.frozen_until > 1 && !layer.stop_backward {
+                _ = writeln!(text, "stopbackward={}", layer.frozen_until);
+            }
             if let Some(count) = anchors {
                 let random = Some(self.augment.multi_scale).filter(|&factor| factor > 1.0);
                 let random = random.map_or(0.0, |factor| if factor == 1.4 { 1.0 } else { factor });

@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 
 use tempfile::TempDir;
 use trainer::config::{Config, Precision};
-use trainer::format::{BEST, Checkpoint, LAST};
+use trainer::format::{BEST, Checkpoint, LAST, Weights};
 
 use crate::common::{Run, repository, trainer};
 
@@ -166,6 +166,22 @@ fn fine_tuning_starts_at_step_0_and_leaves_frozen_layers() {
     let same = |at: usize| first.weights.layers[at].weights == second.weights.layers[at].weights;
     assert_eq!([same(0), same(1)], [true, false]);
     project.train("net.toml --set train.freeze=4").fails_with("no layer is left to learn");
+}
+
+#[test]
+fn layers_thaw_at_their_step() {
+    let project = Project::new();
+    project.train("net.toml --out run --set layers.1.frozen_until=4 --stop-after 3").succeeds();
+    let has_learnt = || {
+        let model = project.last("run").model;
+        let fresh = Weights::random(&model.config.network().unwrap(), model.config.train.seed);
+        let layers = model.weights.layers.iter().zip(&fresh.layers);
+        let learning = layers.filter(|(layer, _)| !layer.weights.is_empty());
+        Vec::from_iter(learning.map(|(layer, fresh)| layer.weights != fresh.weights))
+    };
+    assert_eq!(has_learnt(), [false, false, true]);
+    project.train("--resume run --stop-after 1").succeeds();
+    assert_eq!(has_learnt(), [true; 3]);
 }
 
 #[test]
