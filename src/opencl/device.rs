@@ -8,6 +8,7 @@ use opencl3::context::Context;
 use rayon::prelude::*;
 
 use super::{DeviceInfo, Program, Queue, Source, select, workers};
+use crate::progress;
 
 /// A handle to an open device. Clones share it.
 #[derive(Clone)]
@@ -57,23 +58,21 @@ impl Device {
         Ok(program)
     }
 
-    /// Builds programs in parallel, and fails if any does. Calls `progress` after each piece of
-    /// the work, with the number of pieces.
-    pub fn build_all<'a>(
-        &self,
-        sources: impl Iterator<Item = &'a Source>,
-        progress: impl Fn(usize) + Sync,
-    ) -> Result<()> {
+    /// Builds programs in parallel behind a progress bar, and fails if any does.
+    pub fn build_all<'a>(&self, sources: impl Iterator<Item = &'a Source>) -> Result<()> {
         let distinct: HashSet<_> =
             sources.filter(|source| !self.programs().contains_key(source)).collect();
+        if distinct.is_empty() {
+            return Ok(());
+        }
         let sources = Vec::from_iter(distinct);
         let uncached = |source: &&Source| {
             Program::cache_path(self, &source.text()).is_some_and(|path| !path.exists())
         };
         let uncached: Vec<_> = sources.iter().copied().filter(uncached).collect();
-        let total = uncached.len() + sources.len();
-        workers::precompile(self, &uncached, &|| progress(total));
-        let build = |source| self.program(source).map(|_| progress(total));
+        let bar = progress::bar("compiling kernels", uncached.len() + sources.len());
+        workers::precompile(self, &uncached, &|| bar.inc(1));
+        let build = |source| self.program(source).map(|_| bar.inc(1));
         let results: Vec<_> = sources.into_par_iter().with_max_len(1).map(build).collect();
         results.into_iter().collect()
     }

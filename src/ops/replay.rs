@@ -25,7 +25,7 @@ impl Plan {
     /// Builds the programs of all `plans`, which are for one device, in parallel.
     pub fn compile(plans: &[&Plan]) -> Result<()> {
         let sources = plans.iter().flat_map(|plan| plan.launches()).map(|launch| &launch.source);
-        plans[0].target.device.build_all(sources, |_| ())
+        plans[0].target.device.build_all(sources)
     }
 }
 

@@ -49,7 +49,7 @@ pub fn check(
             let (case, choice) = small.unwrap_or((&*work.case, real.clone()));
             checks.push((case, vec![choice]));
         }
-        Trials::compile(target, &checks, |_| ());
+        Trials::compile(target, &checks);
         let excluded = target.excluded.len();
         for ((case, choices), work) in checks.into_iter().zip(&all) {
             for Trial { choice: Choice { variant, .. }, error, .. } in

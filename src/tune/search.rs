@@ -29,12 +29,7 @@ pub fn run_all(
     if trials.quick {
         Trials::thin(target, &mut work)?;
     }
-    let bar = progress::bar("compiling", 0);
-    Trials::compile(target, &work, |programs| {
-        bar.set_length(programs as u64);
-        bar.inc(1);
-    });
-    drop(bar);
+    Trials::compile(target, &work);
     let bar = progress::bar("running", work.len());
     for (index, (case, choices)) in work.iter().enumerate() {
         let results = trials.run(target, *case, choices)?;

@@ -222,18 +222,14 @@ impl Trials {
     }
 
     /// Builds the programs of many trials at once, on every core. Those that fail to build fail
-    /// again in their trials. After each, `built` is told how many there are.
-    pub fn compile(
-        target: &Target,
-        work: &[(&dyn Case, Vec<Choice>)],
-        built: impl Fn(usize) + Sync,
-    ) {
+    /// again in their trials.
+    pub fn compile(target: &Target, work: &[(&dyn Case, Vec<Choice>)]) {
         let each = work.iter().flat_map(|(case, all)| all.iter().map(move |one| (*case, one)));
         let rigs: Vec<_> =
             each.filter_map(|(case, one)| rig(target, case, one, &[]).ok()).collect();
         let launches = rigs.iter().flat_map(|rig| rig.plan.launches());
         // A program that fails does so again in its trial, which reports it.
-        _ = target.device.build_all(launches.map(|launch| &launch.source), built);
+        _ = target.device.build_all(launches.map(|launch| &launch.source));
     }
 
     /// Runs a trial of each of `choices`. It fails only if none can be set up.
