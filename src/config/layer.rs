@@ -2,7 +2,7 @@
 
 use strum::{EnumIter, IntoStaticStr};
 
-use super::LayerKernels;
+use super::{Activation, LayerKernels};
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Layer {
@@ -56,40 +56,6 @@ impl LayerKind {
     /// The layer's `type`.
     pub fn name(&self) -> &'static str {
         self.into()
-    }
-}
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, EnumIter, IntoStaticStr)]
-#[strum(serialize_all = "lowercase")]
-pub enum Activation {
-    #[default]
-    Linear,
-    Leaky,
-    Relu,
-    Logistic,
-    Swish,
-    Mish,
-}
-
-impl Activation {
-    pub fn name(self) -> &'static str {
-        self.into()
-    }
-
-    /// Whether it never falls, so that a pool can compare its inputs.
-    pub fn is_monotonic(self) -> bool {
-        match self {
-            Self::Linear | Self::Leaky | Self::Relu | Self::Logistic => true,
-            Self::Swish | Self::Mish => false,
-        }
-    }
-
-    /// Whether it takes zero to zero, and so leaves padding as it is.
-    pub fn keeps_zero(self) -> bool {
-        match self {
-            Self::Linear | Self::Leaky | Self::Relu | Self::Swish | Self::Mish => true,
-            Self::Logistic => false,
-        }
     }
 }
 

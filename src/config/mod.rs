@@ -3,6 +3,7 @@
 //! Text becomes a [`Document`] of flat keys (`document`, `darknet`), the schemas turn that into a
 //! [`Config`] and back (`schema`, `layer_schema`), and `shapes` makes a [`Network`] of it.
 
+mod activation;
 mod classes;
 mod darknet;
 mod document;
@@ -24,6 +25,7 @@ mod text;
 
 use std::{fmt::Write, path::Path, sync::Arc};
 
+pub use activation::*;
 use anyhow::{Result, bail, ensure};
 pub use document::Document;
 use document::Origin;

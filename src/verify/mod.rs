@@ -32,6 +32,7 @@ pub use rig::{Expected, Rig};
 pub use stem::StemCase;
 
 use crate::config::Kernels;
+pub use crate::config::activate;
 use crate::ops::{Choice, Chosen, Pool, Replay, Step, Target, Tiling, Variant};
 
 /// The driver of a GPU that also runs a display may end a launch that takes a second or two.
@@ -314,24 +315,6 @@ fn time(rig: &Rig, replay: &mut Replay) -> Result<Timing> {
     }
     runs.sort_by_key(|timing| timing.total);
     Ok(runs.swap_remove((runs.len() - 1) / 2))
-}
-
-/// An activation and its derivative at `x`.
-pub fn activate(activation: crate::config::Activation, x: f64) -> (f64, f64) {
-    use crate::config::Activation::*;
-    let logistic = || 1.0 / (1.0 + (-x).exp());
-    match activation {
-        Linear => (x, 1.0),
-        Leaky | Relu if x > 0.0 => (x, 1.0),
-        Leaky => (0.1 * x, 0.1),
-        Relu => (0.0, 0.0),
-        Logistic => (logistic(), logistic() * (1.0 - logistic())),
-        Swish => (x * logistic(), logistic() * (1.0 + x * (1.0 - logistic()))),
-        Mish => {
-            let gate = x.exp().ln_1p().tanh();
-            (x * gate, gate + x * (1.0 - gate * gate) * logistic())
-        }
-    }
 }
 
 /// The error allowed in a sum kept in `f32`, and in a value of a tensor.

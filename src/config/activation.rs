@@ -1,0 +1,52 @@
+//! The activations. `kernels/common.cl` has two macros for each, under its name.
+
+use strum::{EnumIter, IntoStaticStr};
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, EnumIter, IntoStaticStr)]
+#[strum(serialize_all = "lowercase")]
+pub enum Activation {
+    #[default]
+    Linear,
+    Leaky,
+    Relu,
+    Logistic,
+    Swish,
+    Mish,
+}
+
+impl Activation {
+    pub fn name(self) -> &'static str {
+        self.into()
+    }
+
+    /// Whether it never falls, so that a pool can compare its inputs.
+    pub fn is_monotonic(self) -> bool {
+        match self {
+            Self::Linear | Self::Leaky | Self::Relu | Self::Logistic => true,
+            Self::Swish | Self::Mish => false,
+        }
+    }
+
+    /// Whether it takes zero to zero, and so leaves padding as it is.
+    pub fn keeps_zero(self) -> bool {
+        activate(self, 0.0).0 == 0.0
+    }
+}
+
+/// An activation and its derivative at `x`: the reference that its kernels answer to.
+pub fn activate(activation: Activation, x: f64) -> (f64, f64) {
+    use Activation::*;
+    let logistic = || 1.0 / (1.0 + (-x).exp());
+    match activation {
+        Linear => (x, 1.0),
+        Leaky | Relu if x > 0.0 => (x, 1.0),
+        Leaky => (0.1 * x, 0.1),
+        Relu => (0.0, 0.0),
+        Logistic => (logistic(), logistic() * (1.0 - logistic())),
+        Swish => (x * logistic(), logistic() * (1.0 + x * (1.0 - logistic()))),
+        Mish => {
+            let gate = x.exp().ln_1p().tanh();
+            (x * gate, gate + x * (1.0 - gate * gate) * logistic())
+        }
+    }
+}
