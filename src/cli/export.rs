@@ -8,7 +8,7 @@ use std::{
 use anyhow::{Result, bail, ensure};
 
 use crate::{
-    config::{Config, LayerKind, has_extension, limits, read_text},
+    config::{Config, LayerKind, has_any_extension, has_extension, limits, read_text},
     data,
     format::{self, Checkpoint, Model, ModelOptions, TrainState, write_atomically},
 };
@@ -37,7 +37,7 @@ pub struct Args {
 }
 
 fn target(text: &str) -> Result<PathBuf, &'static str> {
-    let known = ["weights", "onnx", "safetensors"].iter().any(|e| has_extension(text.as_ref(), e));
+    let known = has_any_extension(text.as_ref(), &["weights", "onnx", "safetensors"]);
     known.then(|| text.into()).ok_or("expected a name that ends in .weights, .onnx or .safetensors")
 }
 

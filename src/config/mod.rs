@@ -221,10 +221,11 @@ impl Config {
 
 /// Says what to do with a model or a data set that was given in place of a config.
 fn refuse_other_inputs(path: &Path) -> Result<()> {
-    let is_any = |extensions: &[&str]| extensions.iter().any(|one| has_extension(path, one));
-    let advice = if is_any(&["safetensors", "weights"]) || path.join("metrics.csv").exists() {
+    let advice = if has_any_extension(path, &["safetensors", "weights"])
+        || path.join("metrics.csv").exists()
+    {
         "a model goes after `--resume` or `--weights`"
-    } else if path.is_dir() || is_any(&["data", "yaml", "yml", "json"]) {
+    } else if path.is_dir() || has_any_extension(path, &["data", "yaml", "yml", "json"]) {
         "`trainer init` writes one for a data set"
     } else {
         return Ok(());

@@ -38,3 +38,7 @@ pub fn expected_one_of(found: &str, names: &[&str]) -> String {
 pub fn has_extension(path: &Path, extension: &str) -> bool {
     path.extension().is_some_and(|found| found.eq_ignore_ascii_case(extension))
 }
+
+pub fn has_any_extension(path: &Path, extensions: &[&str]) -> bool {
+    extensions.iter().any(|extension| has_extension(path, extension))
+}

@@ -49,26 +49,19 @@ impl Report {
 
     /// Logs the warnings, and fails with the errors if there are any.
     pub fn accept(self) -> Result<Dataset> {
-        const SHOWN_ERRORS: usize = 100;
-        const SHOWN_WARNINGS: usize = 5;
+        let abridged = |list: Vec<&Problem>, shown: usize| {
+            let rest = list.len().saturating_sub(shown);
+            let more = (rest > 0).then(|| format!("and {rest} more; `trainer check` lists them"));
+            Vec::from_iter(list.iter().take(shown).map(ToString::to_string).chain(more))
+        };
         let (errors, warnings) = self.problems.split_at(self.errors());
         let (repaired, others): (Vec<_>, Vec<_>) =
             warnings.iter().partition(|w| w.repair.is_some());
         for list in [others, repaired] {
-            list.iter().take(SHOWN_WARNINGS).for_each(|warning| log::warn!("{warning}"));
-            if list.len() > SHOWN_WARNINGS {
-                log::warn!("and {} more; `trainer check` lists them", list.len() - SHOWN_WARNINGS);
-            }
+            abridged(list, 5).iter().for_each(|warning| log::warn!("{warning}"));
         }
         if !errors.is_empty() {
-            let mut lines: Vec<_> =
-                errors.iter().take(SHOWN_ERRORS).map(Problem::to_string).collect();
-            if errors.len() > SHOWN_ERRORS {
-                lines.push(format!(
-                    "and {} more; `trainer check` lists them",
-                    errors.len() - SHOWN_ERRORS
-                ));
-            }
+            let mut lines = abridged(errors.iter().collect(), 100);
             if self.bad_images > 0 {
                 lines.push(SKIP_HINT.into());
             }
@@ -119,11 +112,10 @@ fn judge(
     skip_bad: bool,
     verdicts: &mut Verdicts,
 ) -> Report {
+    let from_one = source.labels().all(|label| (1..=source.classes.len()).contains(&label.class));
     let Source { format, classifies, classes, category_ids, train, valid, mut problems, .. } =
         source;
     let valid = valid.unwrap_or_default();
-    let labels = || train.iter().chain(&valid).flat_map(|entry| &entry.labels);
-    let from_one = labels().all(|label| (1..=classes.len()).contains(&label.class));
     let rules = Rules { classes: classes.len(), from_one };
     let bar = progress::bar("checking images", train.len() + valid.len());
     let (mut bad_images, mut reported) = (0, BTreeSet::new());

@@ -53,9 +53,14 @@ pub(super) fn number(text: &str) -> Option<f64> {
     value.ok().filter(|value: &f64| value.is_finite())
 }
 
+/// A class's name, so that spellings which look the same are the same.
+pub(super) fn class_name(text: &str) -> String {
+    text.trim().replace('\u{a0}', " ")
+}
+
 /// Reads class names, one a line.
 pub fn read_names(path: &Path) -> Result<Vec<String>, Problem> {
-    let names: Vec<_> = lines(&read_text(path, SMALL_FILE)?).map(|l| l.1.to_owned()).collect();
+    let names: Vec<_> = lines(&read_text(path, SMALL_FILE)?).map(|l| class_name(l.1)).collect();
     if (1..=MAX_CLASSES).contains(&names.len()) {
         return Ok(names);
     }
@@ -118,12 +123,13 @@ pub(super) fn name(path: &Path) -> String {
     path.file_name().unwrap_or_default().to_string_lossy().to_lowercase()
 }
 
-pub(super) fn has_extension(path: &Path, extensions: &[&str]) -> bool {
-    extensions.iter().any(|extension| config::has_extension(path, extension))
+/// The last part of `path` without its extension, in lower case.
+pub(super) fn stem(path: &Path) -> String {
+    name(&path.with_extension(""))
 }
 
 pub(super) fn is_image(path: &Path) -> bool {
-    has_extension(path, &IMAGE_EXTENSIONS)
+    config::has_any_extension(path, &IMAGE_EXTENSIONS)
 }
 
 /// What operating systems and editors leave lying about.

@@ -7,7 +7,7 @@ use xxhash_rust::xxh3::xxh3_64;
 
 use super::read::{self, Entry, Query, Source};
 use super::{Problem, Repair, Request, Task};
-use crate::config;
+use crate::{config, progress};
 
 /// One image in this many is held out where there is no validation split.
 const HELD_OUT: usize = 10;
@@ -25,14 +25,14 @@ pub(super) fn read(
         train_split: data.train_split.as_deref(),
         valid_split: data.valid_split.as_deref().filter(|_| !everything),
     };
+    let _spinner = progress::spinner("reading labels");
     let mut source = read::read(path, query)?;
     if request.task == Some(Task::Classify) && !source.classifies {
         let message = format!("is {} data, with boxes, but the network classifies", source.format);
         return Err(Problem::error(path, None, message));
     }
     if source.classes.is_empty() {
-        let entries = source.train.iter().chain(source.valid.iter().flatten());
-        let last = entries.flat_map(|entry| &entry.labels).map(|label| label.class).max();
+        let last = source.labels().map(|label| label.class).max();
         source.classes = read::numbered(last.map_or(0, |last| last + 1));
     }
     for (name, entries) in

@@ -6,7 +6,7 @@ use anyhow::{Context, Result, bail, ensure};
 
 use super::{BEST, Checkpoint, LAST, Weights, darknet::WeightsFile};
 use crate::{
-    config::{Config, Kernels, Precision, has_extension},
+    config::{Config, Kernels, Precision, has_any_extension, has_extension},
     data::{self, numbered},
 };
 
@@ -38,7 +38,7 @@ pub fn is_ours(path: &Path) -> bool {
 impl Model {
     pub fn load(path: &Path, options: &ModelOptions) -> Result<Self> {
         let shown = path.display();
-        let is_config = !path.is_dir() && ["toml", "cfg"].iter().any(|e| has_extension(path, e));
+        let is_config = !path.is_dir() && has_any_extension(path, &["toml", "cfg"]);
         let mut model = match &options.weights {
             Some(weights) if is_config => Self::with_weights(path, weights, &options.overrides)?,
             Some(_) => bail!("--weights goes with a .toml or .cfg file, not with {shown}"),

@@ -8,6 +8,7 @@ use serde::{Deserialize, Deserializer, de};
 use serde_json::Value;
 
 use super::{Entry, Label, Query, Source, Unit, is_split, without_year};
+use crate::config::has_extension;
 use crate::data::Problem;
 use crate::data::files::{self, LARGE_FILE};
 use crate::data::problem::quote;
@@ -121,7 +122,7 @@ pub(super) fn is_one(file: &Path) -> bool {
     let name = files::name(file);
     let other = ["captions", "person_keypoints", "image_info", "stuff", "panoptic"];
     let mentions = |word: &&str| name.contains(word) || files::name(files::parent(file)) == *word;
-    files::has_extension(file, &["json"])
+    has_extension(file, "json")
         && !other.iter().any(|start| name.starts_with(start))
         && (split_of(Path::new(&name)).is_some()
             || ["instances", "annotations", "coco", "labels", "result", "data"]
@@ -131,10 +132,9 @@ pub(super) fn is_one(file: &Path) -> bool {
 
 /// Reads the splits that `query` picks among `jsons`, which lie at or under `path`.
 pub(super) fn read(path: &Path, jsons: &[PathBuf], query: Query) -> Result<Source, Problem> {
-    let stem = |file: &Path| files::name(&file.with_extension(""));
-    let name = |file: &PathBuf| split_of(file).map_or_else(|| stem(file), |(split, _)| split);
+    let name =
+        |file: &PathBuf| split_of(file).map_or_else(|| files::stem(file), |(split, _)| split);
     let splits: Vec<_> = jsons.iter().map(name).collect();
-    let splits: Vec<_> = splits.iter().map(|split| &**split).collect();
     let [train, valid] = match query.choose(path, &splits)? {
         _ if jsons.len() == 1 && query.valid_split.is_none() && query.train => [Some(0), None],
         [None, None] if jsons.len() == 1 => [Some(0), None],
@@ -145,7 +145,7 @@ pub(super) fn read(path: &Path, jsons: &[PathBuf], query: Query) -> Result<Sourc
         [train, valid] => [train.filter(|_| query.train || valid.is_none()), valid],
     };
     let parse = |at: Option<usize>| {
-        let parsed = at.map(|at| parse(&jsons[at]).map(|coco| (&jsons[at], splits[at], coco)));
+        let parsed = at.map(|at| parse(&jsons[at]).map(|coco| (&jsons[at], &*splits[at], coco)));
         parsed.transpose()
     };
     let (train, valid) = rayon::join(|| parse(train), || parse(valid));
@@ -190,7 +190,9 @@ fn parse(file: &Path) -> Result<Coco, Problem> {
                 format!("cannot read it as COCO JSON: {error}"),
             )
         })?;
-    coco.categories.iter_mut().for_each(|category| category.name = category.name.trim().into());
+    coco.categories
+        .iter_mut()
+        .for_each(|category| category.name = files::class_name(&category.name));
     Ok(coco)
 }
 

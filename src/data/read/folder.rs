@@ -6,7 +6,8 @@ use std::path::{Path, PathBuf};
 use rayon::prelude::*;
 
 use super::{Entry, Query, Source, coco, darknet, is_split, ultralytics, voc, yolo};
-use crate::data::files::{self, has_extension};
+use crate::config::{has_any_extension, has_extension};
+use crate::data::files;
 use crate::data::{Problem, Task};
 
 pub(super) fn read(root: &Path, query: Query) -> Result<Source, Problem> {
@@ -17,13 +18,11 @@ pub(super) fn read(root: &Path, query: Query) -> Result<Source, Problem> {
         return voc::read(root, &voc_roots, query);
     }
     let is_yaml =
-        |file: &&PathBuf| has_extension(file, &["yaml", "yml"]) && ultralytics::is_one(file);
+        |file: &&PathBuf| has_any_extension(file, &["yaml", "yml"]) && ultralytics::is_one(file);
     if let Some(yaml) = top.iter().find(is_yaml).filter(|_| detects) {
         return ultralytics::read(yaml, query);
     }
-    if let [data] =
-        &top.iter().filter(|file| has_extension(file, &["data"])).collect::<Vec<_>>()[..]
-    {
+    if let [data] = &top.iter().filter(|file| has_extension(file, "data")).collect::<Vec<_>>()[..] {
         return darknet::read(data, query);
     }
 
@@ -40,10 +39,9 @@ pub(super) fn read(root: &Path, query: Query) -> Result<Source, Problem> {
         let bare = file.with_extension("");
         [bare.file_name(), bare.file_stem()].iter().flatten().any(|stem| stems.contains(stem))
     };
-    let count = |kind| others.iter().filter(|f| has_extension(f, &[kind]) && paired(f)).count();
+    let count = |kind| others.iter().filter(|f| has_extension(f, kind) && paired(f)).count();
     let (texts, xmls) = (count("txt"), count("xml"));
-    let mut jsons: Vec<_> =
-        others.iter().filter(|f| has_extension(f, &["json"])).cloned().collect();
+    let mut jsons: Vec<_> = others.iter().filter(|f| has_extension(f, "json")).cloned().collect();
     jsons.retain(|file| !paired(file));
     if jsons.len() > 1 || query.task.is_none() {
         jsons.retain(|file| coco::is_one(file));
@@ -63,7 +61,7 @@ pub(super) fn read(root: &Path, query: Query) -> Result<Source, Problem> {
 pub(super) fn names_in(files: &[PathBuf]) -> Result<Vec<String>, Problem> {
     let usual = ["classes.txt", "labels.txt", "names.txt", "_darknet.labels"];
     let names =
-        |file: &&PathBuf| has_extension(file, &["names"]) || usual.contains(&&*files::name(file));
+        |file: &&PathBuf| has_extension(file, "names") || usual.contains(&&*files::name(file));
     let nearest = files.iter().filter(names).min_by_key(|file| file.components().count());
     Ok(nearest.map(|file| files::read_names(file)).transpose()?.unwrap_or_default())
 }
@@ -78,16 +76,16 @@ type Splits = (Vec<PathBuf>, Option<Vec<PathBuf>>);
 
 /// Divides `images` by the folders above them that are named as splits are.
 fn divide(root: &Path, images: Vec<PathBuf>, query: Query) -> Result<Splits, Problem> {
-    let asked = |name: &str| [query.train_split, query.valid_split].contains(&Some(name));
     let (mut groups, mut loose) = (BTreeMap::<String, Vec<PathBuf>>::new(), Vec::new());
     for image in images {
-        let split = folders_to(root, &image).find(|f| asked(f) || is_split(&f.to_lowercase()));
+        let split =
+            folders_to(root, &image).find(|f| query.names(f) || is_split(&f.to_lowercase()));
         match split {
             Some(split) => groups.entry(split.to_lowercase()).or_default().push(image),
             None => loose.push(image),
         }
     }
-    let splits: Vec<_> = groups.keys().map(|split| &**split).collect();
+    let splits: Vec<_> = groups.keys().collect();
     let [train, valid] =
         query.choose(root, &splits)?.map(|at| at.map(|at| groups[splits[at]].clone()));
     Ok((train.unwrap_or(loose), valid))
@@ -101,18 +99,20 @@ fn text_files(
     query: Query,
 ) -> Result<Source, Problem> {
     let source = Source { format: "YOLO", classes: names_in(others)?, ..Source::default() };
-    let split = |list: &PathBuf| files::name(&list.with_extension(""));
+    // Classes without names are counted over both splits.
+    let skips_train = |has_valid: bool| has_valid && !query.train && !source.classes.is_empty();
     let mut lists = files::files_in(root);
-    lists.retain(|list| has_extension(list, &["txt"]) && is_split(&split(list)));
-    let splits: Vec<_> = lists.iter().map(split).collect();
-    let splits: Vec<_> = splits.iter().map(|split| &**split).collect();
+    lists.retain(|list| has_extension(list, "txt") && is_split(&files::stem(list)));
+    let splits: Vec<_> = lists.iter().map(|list| files::stem(list)).collect();
     if let Ok([Some(train), valid]) = query.choose(root, &splits) {
         let bases = [root.into(), root.join("images"), PathBuf::new(), root.join("..")];
         let read = |at: usize| yolo::listed_entries(&lists[at], &bases);
-        return Ok(Source { train: read(train)?, valid: valid.map(read).transpose()?, ..source });
+        let train = if skips_train(valid.is_some()) { Vec::new() } else { read(train)? };
+        return Ok(Source { train, valid: valid.map(read).transpose()?, ..source });
     }
     let (train, valid) = divide(root, images, query)?;
-    Ok(Source { train: yolo::entries(train), valid: valid.map(yolo::entries), ..source })
+    let train = if skips_train(valid.is_some()) { Vec::new() } else { yolo::entries(train) };
+    Ok(Source { train, valid: valid.map(yolo::entries), ..source })
 }
 
 /// Images with VOC's XML files, beside them or in a folder of their own.
@@ -128,7 +128,7 @@ fn xml_files(
         let folders = folders_to(root, file).filter(|f| !kinds.contains(&&*f.to_lowercase()));
         folders.collect::<PathBuf>().join(file.file_stem().unwrap_or_default())
     };
-    let xmls = || others.iter().filter(|file| has_extension(file, &["xml"]));
+    let xmls = || others.iter().filter(|file| has_extension(file, "xml"));
     let by_key: HashMap<_, _> = xmls().map(|file| (key(file), file)).collect();
     let mut by_stem = HashMap::new();
     for file in xmls() {
@@ -165,7 +165,7 @@ fn class_folders(root: &Path, images: Vec<PathBuf>, query: Query) -> Result<Sour
     let (images, strays): (Vec<_>, Vec<_>) = images.into_iter().partition(|i| class(i).is_some());
     let (train, valid) = match has_splits {
         true => divide(root, images, query)?,
-        false => (query.choose(root, &[]).map(|_| images)?, None),
+        false => (query.choose(root, &[""; 0]).map(|_| images)?, None),
     };
     let all = train.iter().chain(valid.iter().flatten());
     let classes = Vec::from_iter(all.filter_map(|image| class(image)).collect::<BTreeSet<_>>());

@@ -10,8 +10,8 @@ mod yolo;
 
 use std::path::{Path, PathBuf};
 
-use super::files::has_extension;
 use super::{Problem, Repair, Task};
+use crate::config::{has_any_extension, has_extension};
 
 pub use darknet::DataFile;
 
@@ -91,6 +91,12 @@ pub(super) struct Source {
     pub problems: Vec<Problem>,
 }
 
+impl Source {
+    pub fn labels(&self) -> impl Iterator<Item = &Label> {
+        self.train.iter().chain(self.valid.iter().flatten()).flat_map(|entry| &entry.labels)
+    }
+}
+
 /// What to read.
 #[derive(Clone, Copy)]
 pub(super) struct Query<'a> {
@@ -114,8 +120,17 @@ fn is_split(name: &str) -> bool {
 }
 
 impl Query<'_> {
+    fn names(&self, split: &str) -> bool {
+        [self.train_split, self.valid_split].contains(&Some(split))
+    }
+
     /// Picks the training and validation splits among those that the data at `path` has.
-    fn choose(&self, path: &Path, splits: &[&str]) -> Result<[Option<usize>; 2], Problem> {
+    fn choose(
+        &self,
+        path: &Path,
+        splits: &[impl AsRef<str>],
+    ) -> Result<[Option<usize>; 2], Problem> {
+        let splits: Vec<_> = splits.iter().map(AsRef::as_ref).collect();
         let find = |name: &str| {
             let exact = splits.iter().position(|split| split.eq_ignore_ascii_case(name));
             exact.or_else(|| splits.iter().position(|split| without_year(split) == name))
@@ -145,11 +160,11 @@ pub(super) fn read(path: &Path, query: Query) -> Result<Source, Problem> {
         folder::read(path, query)
     } else if !path.exists() {
         Err(Problem::error(path, None, "there is no such file or folder"))
-    } else if has_extension(path, &["data"]) {
+    } else if has_extension(path, "data") {
         darknet::read(path, query)
-    } else if has_extension(path, &["yaml", "yml"]) {
+    } else if has_any_extension(path, &["yaml", "yml"]) {
         ultralytics::read(path, query)
-    } else if has_extension(path, &["json"]) {
+    } else if has_extension(path, "json") {
         coco::read_file(path, query)
     } else {
         let expected = "expected a folder, a Darknet .data, a data.yaml or a COCO .json";

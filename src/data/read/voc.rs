@@ -8,6 +8,7 @@ use rayon::prelude::*;
 use roxmltree::{Document, Node};
 
 use super::{Entry, Label, Query, Source, Unit, between};
+use crate::config::has_extension;
 use crate::data::Problem;
 use crate::data::files::{self, SMALL_FILE};
 use crate::data::problem::quote;
@@ -42,7 +43,7 @@ impl Root {
         let sets = child(folder, &["imagesets"]).map(|s| child(&s, &["main"]).unwrap_or(s));
         // Without lists, the layout is that of any folder of images and labels.
         let mut lists = files::files_in(&sets?);
-        lists.retain(|list| files::has_extension(list, &["txt"]));
+        lists.retain(|list| has_extension(list, "txt"));
         (!lists.is_empty()).then_some(Self { annotations, images, lists })
     }
 }
@@ -58,10 +59,6 @@ fn by_stem(folder: &Path, keep: impl Fn(&Path) -> bool) -> Result<ByStem, Proble
     Ok(files.map(|file| (stem(&file).to_string_lossy().replace('\\', "/").into(), file)).collect())
 }
 
-fn split_name(list: &Path) -> String {
-    files::name(&list.with_extension(""))
-}
-
 /// A root's images and annotations.
 struct Index<'a> {
     root: &'a Root,
@@ -72,7 +69,7 @@ struct Index<'a> {
 impl Index<'_> {
     /// The entries that the list for `split` names; none if this root has no such list.
     fn split(&self, split: &str) -> Result<Vec<Named>, Problem> {
-        let Some(list) = self.root.lists.iter().find(|list| split_name(list) == split) else {
+        let Some(list) = self.root.lists.iter().find(|list| files::stem(list) == split) else {
             return Ok(Vec::new());
         };
         let text = files::read_text(list, files::LARGE_FILE)?;
@@ -104,14 +101,14 @@ pub(super) fn read(path: &Path, roots: &[Root], query: Query) -> Result<Source, 
     let mut indexes = Vec::new();
     for root in roots {
         let images = by_stem(&root.images, files::is_image)?;
-        let annotations = by_stem(&root.annotations, |f| files::has_extension(f, &["xml"]))?;
+        let annotations = by_stem(&root.annotations, |f| has_extension(f, "xml"))?;
         indexes.push(Index { root, images, annotations });
     }
-    let names: BTreeSet<_> = roots.iter().flat_map(|r| &r.lists).map(|l| split_name(l)).collect();
+    let names: BTreeSet<_> = roots.iter().flat_map(|r| &r.lists).map(|l| files::stem(l)).collect();
     // The official sets also have a list per class, such as `cat_train`.
-    let asked = |name: &str| [query.train_split, query.valid_split].contains(&Some(name));
     let per_class = |name: &str| name.split_once('_').is_some_and(|(_, end)| names.contains(end));
-    let splits: Vec<_> = names.iter().map(|n| &**n).filter(|n| asked(n) || !per_class(n)).collect();
+    let splits: Vec<_> =
+        names.iter().map(|n| &**n).filter(|n| query.names(n) || !per_class(n)).collect();
     let read = |split: &str| -> Result<Vec<Named>, Problem> {
         let parts = indexes.iter().map(|index| index.split(split));
         Ok(parts.collect::<Result<Vec<_>, _>>()?.into_iter().flatten().collect())
@@ -207,7 +204,7 @@ fn parse(entry: &mut Entry) -> Result<Vec<String>, Problem> {
         match parse_object(object) {
             Ok((label, name)) => {
                 entry.labels.push(Label { line, ..label });
-                names.push(name.into());
+                names.push(files::class_name(name));
             }
             Err(message) => entry.problems.push(Problem::error(file, line, message)),
         }

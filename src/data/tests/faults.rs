@@ -91,51 +91,25 @@ fn a_set_without_labels_or_boxes_stops() {
 #[test]
 fn missing_and_broken_files_are_named_with_their_lines() {
     let folder = project(&[DOG, CAT]);
-    assert_stops(folder.file("1.png", "text"), "x.data", "1.png: cannot decode the image");
-    assert_stops(
-        folder.file("all.list", "0.png\n\ngone.png"),
-        "x.data",
-        "all.list:3: cannot find the image `gone.png`",
-    );
-    assert_stops(folder.file("x.names", b"cat\nb\xe4r"), "x.data", "x.names:2: this is not UTF-8");
-    assert_stops(
-        folder.file("x.data", "\ntrain = gone.txt"),
-        "x.data",
-        "x.data:2: cannot find `gone.txt`",
-    );
-    assert_stops(
-        folder.file("x.data", "train all.list"),
-        "x.data",
-        "x.data:1: expected `key = value`",
-    );
-    assert_stops(
-        folder.file("x.yaml", "train: .\nnc: 3\nnames: [a]"),
-        "x.yaml",
-        "x.yaml:2: `nc` is 3",
-    );
-    assert_stops(
-        folder.file("x.json", coco("0.png", 4)),
-        "x.json",
-        "annotation 7: no category has id 4",
-    );
-    assert_stops(
-        folder.file("x.json", coco("0.png", 3).replace("20, 5]", "20 5]")),
-        "x.json",
-        "x.json:2: ",
-    );
-    let folder = Folder::new();
-    folder.image("a.png");
-    assert_stops(
-        folder.file("a.xml", xml("dog").replace(">30<", ">?<")),
-        "",
-        "a.xml:5: <xmax> is `?`",
-    );
-    assert_stops(
-        folder.file("a.xml", xml("dog").replace("</bndbox>", "")),
-        "",
-        "a.xml:6: cannot read the XML",
-    );
-    assert_stops(folder.file("a.xml", "<a>".repeat(100_000)), "", "levels deep");
+    let stops = |file: &str, text: &[u8], message: &str| {
+        let is_entry = file.ends_with("yaml") || file.ends_with("json");
+        assert_stops(folder.file(file, text), if is_entry { file } else { "x.data" }, message);
+    };
+    stops("1.png", b"text", "1.png: cannot decode the image");
+    stops("all.list", b"0.png\n\ngone.png", "all.list:3: cannot find the image `gone.png`");
+    stops("x.names", b"cat\nb\xe4r", "x.names:2: this is not UTF-8");
+    stops("x.data", b"\ntrain = gone.txt", "x.data:2: cannot find `gone.txt`");
+    stops("x.data", b"train all.list", "x.data:1: expected `key = value`");
+    stops("x.yaml", b"train: .\nnc: 3\nnames: [a]", "x.yaml:2: `nc` is 3");
+    stops("x.json", coco("0.png", 4).as_bytes(), "annotation 7: no category has id 4");
+    stops("x.json", coco("0.png", 3).replace("20, 5]", "20 5]").as_bytes(), "x.json:2: ");
+    for (text, message) in [
+        (xml("dog").replace(">30<", ">?<"), "a.xml:5: <xmax> is `?`"),
+        (xml("dog").replace("</bndbox>", ""), "a.xml:6: cannot read the XML"),
+        ("<a>".repeat(100_000), "levels deep"),
+    ] {
+        assert_stops(Folder::new().image("a.png").file("a.xml", text), "", message);
+    }
 }
 
 #[test]

@@ -111,6 +111,14 @@ fn voc_files() {
 }
 
 #[test]
+fn a_no_break_space_makes_no_new_class() {
+    let folder = Folder::new();
+    folder.image("a.png").file("a.xml", xml("hot dog"));
+    folder.image("b.png").file("b.xml", xml("hot\u{a0}dog"));
+    assert_eq!(folder.clean("").classes, ["hot dog"]);
+}
+
+#[test]
 fn boxes_shrink_with_an_image_that_was_resized_after_labelling() {
     let report = voc(xml("dog").replace(">40<", ">80<").replace(">20<", ">40<"));
     assert_eq!(report.dataset.train[0].objects[0].bounds.w, 0.25);
