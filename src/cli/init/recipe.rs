@@ -1,0 +1,101 @@
+//! Fits the input size, the anchors, the flips and the schedule to a data set.
+
+use std::fmt::Write;
+use std::path::Path;
+
+use anyhow::Result;
+
+use super::Draft;
+use crate::config::{self, LayerKind, Net};
+use crate::data::{self, Dataset, Request, Sample, anchors};
+
+const DETECTOR: &str = include_str!("detector.toml");
+const CLASSIFIER: &str = include_str!("classifier.toml");
+
+impl Draft<'_> {
+    /// Becomes the recipe for the data at `path`.
+    pub(super) fn describe(&mut self, path: &Path) -> Result<()> {
+        self.text = DETECTOR.into();
+        let data = config::Data { path: Some(path.into()), ..self.config()?.data };
+        let report = data::check(&data, Request { task: None, train: true })?;
+        let (format, classifies) = (report.format, report.classifies);
+        let Dataset { classes, train, valid, .. } = report.accept()?;
+        self.text = if classifies { CLASSIFIER } else { DETECTOR }.into();
+
+        let [width, height] = input_size(&train, classifies);
+        self.set("net.width", width as i64);
+        self.set("net.height", height as i64);
+        let [across, down] = data::harmless_flips(&train);
+        self.set("augment.flip", across);
+        self.set("augment.flip_vertical", down);
+        let config = self.config()?;
+        let steps = steps(train.len(), config.train.batch, classifies);
+        self.set("train.steps", steps as i64);
+        self.set("train.warmup", (self.config()?.train.steps / 20).min(1000) as i64);
+        let count = config.layers.iter().find_map(|layer| match &layer.kind {
+            LayerKind::Yolo(yolo) => Some(yolo.anchors.len()),
+            kind => kind.anchors_per_cell(),
+        });
+        if let Some(count) = count {
+            let fitted = anchors::fit(&train, &config.net, count, config.train.seed)?;
+            log::info!("fitted {count} anchors, with a mean IoU of {:.2}", fitted.mean_iou);
+            let whole = |size: &[f32; 2]| size.map(|side| side.round().max(1.0) as i64).to_vec();
+            self.set("net.anchors", fitted.sizes.iter().map(whole).collect::<Vec<_>>());
+        } else {
+            let side = config.net.width.min(config.net.height) as i64;
+            self.set("augment.min_crop", side);
+            self.set("augment.max_crop", side * 5 / 4);
+        }
+
+        const SHOWN: usize = 12;
+        let mut names =
+            classes[..classes.len().min(SHOWN)].join(", ").replace(char::is_control, " ");
+        names += if classes.len() > SHOWN { ", …" } else { "" };
+        let mut header = format!(
+            "# {} images to train on and {} to validate ({format}).\n",
+            train.len(),
+            valid.len()
+        );
+        writeln!(header, "# Classes ({}), which are read from the data: {names}\n", classes.len())?;
+        self.text.insert_str(0, &header);
+        Ok(())
+    }
+}
+
+/// The value that `share` of `values` are below.
+fn quantile(values: impl Iterator<Item = f32>, share: f32) -> f32 {
+    let mut values: Vec<_> = values.collect();
+    values.sort_by(f32::total_cmp);
+    values.get((values.len() as f32 * share) as usize).copied().unwrap_or(1.0)
+}
+
+/// An input in the typical image's proportions and no larger than it, raised for small objects.
+fn input_size(samples: &[Sample], classifies: bool) -> [usize; 2] {
+    /// The side of a square of the input's area.
+    const USUAL: f32 = 480.0;
+    const LARGEST: f32 = 832.0;
+    const CLASSIFYING: f32 = 128.0;
+    /// Nine boxes in ten should have at least so many pixels a side.
+    const SMALL_BOX: f32 = 12.0;
+    const STRIDE: f32 = 32.0;
+    let median = |of: fn(f32, f32) -> f32| {
+        quantile(samples.iter().map(|s| of(s.width as f32, s.height as f32)), 0.5)
+    };
+    let (own, aspect) = (median(|w, h| (w * h).sqrt()), median(|w, h| w / h).clamp(0.25, 4.0));
+    let unit = Net { width: 1, height: 1, ..Net::default() };
+    let small =
+        quantile(anchors::box_sizes(samples, &unit).iter().map(|[w, h]| (w * h).sqrt()), 0.1);
+    let (side, stretch) = match classifies {
+        true => (CLASSIFYING, 1.0),
+        false => ((SMALL_BOX / small).clamp(USUAL, LARGEST), aspect.sqrt()),
+    };
+    [stretch, 1.0 / stretch]
+        .map(|factor| ((side.min(own) * factor / STRIDE).round().max(2.0) * STRIDE) as usize)
+}
+
+/// Larger sets get more steps and fewer epochs.
+fn steps(images: usize, batch: usize, classifies: bool) -> usize {
+    let (images, scale) = (images as f64, if classifies { 2_000.0 } else { 2_400.0 });
+    let seen = (scale * images.sqrt()).max(60.0 * images);
+    ((seen / batch as f64) as usize).next_multiple_of(100)
+}
