@@ -2,126 +2,62 @@
 
 use super::*;
 
-/// Files, and the paths that must all read them. An empty content stands for an image.
-type Layout = (Vec<(&'static str, String)>, &'static [&'static str]);
+const SPLIT_INSIDE: &str =
+    "images/train/a.png|labels/train/a.txt|images/val/b.png|labels/val/b.txt";
+const SPLIT_OUTSIDE: &str =
+    "train/images/a.png|train/labels/a.txt|valid/images/b.png|valid/labels/b.txt";
+const LISTED: &str = "images/a.png|labels/a.txt|images/b.png|labels/b.txt|\
+                      train.txt:./images/a.png\n|val.txt:images\\b.png\n";
+const VOC: &str = "JPEGImages/a.jpg|JPEGImages/b.JPG|Annotations/a.xml|Annotations/b.XML";
 
+/// Each is two sets of files, as `NAME|NAME:TEXT|…`, and then the paths that must all read them.
+#[rustfmt::skip]
+const LAYOUTS: [[&str; 3]; 13] = [
+    [VOC, "ImageSets/Main/train.txt:a\n|ImageSets/Main/val.txt:b\n", ""],
+    [VOC, "ImageSets/Main/trainval.txt:a\n|ImageSets/Main/test.txt:b\n", ""],
+    ["train/a.png|val/b.png", "train/a.xml|val/b.xml", ""],
+    [SPLIT_INSIDE, "labels/train/classes.txt", ""],
+    ["train/a.png|train/a.txt|test/b.png|test/b.TXT", "obj.names", ""],
+    [LISTED, "classes.txt", ""],
+    [SPLIT_INSIDE, "data.yaml:path: /gone\ntrain: images/train\nval: [images/val]\ntest:\n\
+                    names:\n  1: dog\n  0: cat\n", "|data.yaml"],
+    [SPLIT_OUTSIDE, "pets.yml:train: ../train/images\nval: ../valid/images\nnc: 2\n\
+                     names: ['cat', 'dog']\n", "|pets.yml"],
+    [LISTED, "cfg/x.yaml:path: ..\ntrain: train.txt\nval: val.txt\nnames: [cat, dog]\n", "cfg/x.yaml"],
+    ["data/my café/a b.PNG|data/my café/a b.txt|data/JPEGImages/b.c.jpg|data/labels/b.c.txt",
+     "data/t.txt:data\\my café\\a b.PNG\n|data/v.txt:JPEGImages/b.c.jpg\n|data/x.names|\
+      data/x.data:# pets\nclasses= 2\ntrain  = data\\t.txt\nvalid=v.txt\nnames = data/x.names\n",
+     "data/x.data|data"],
+    ["train2017/a.png|val2017/b.png",
+     "annotations/instances_train2017.json|annotations/instances_val2017.json",
+     "|annotations/instances_train2017.json|annotations/instances_val2017.json"],
+    ["train/a.png|valid/b.png", "train/_annotations.coco.json|valid/_annotations.coco.json",
+     "|train/_annotations.coco.json"],
+    ["images/a.png|images/b.png", "train.json|test.json", "|train.json"],
+];
+
+/// Files with their texts, which are empty for images, and the paths that read them.
+type Layout = (Vec<(&'static str, String)>, Vec<&'static str>);
+
+/// Where no text is given, the name tells it: image `a` shows the dog.
 pub(super) fn layouts() -> Vec<Layout> {
-    let (dog, cat, names, image) =
-        (|| DOG.to_owned(), || CAT.to_owned(), || "cat\ndog\n".to_owned(), String::new);
-    let yolo = |[a, a_labels, b, b_labels]: [&'static str; 4], rest: &[(&'static str, &str)]| {
-        let rest = rest.iter().map(|(name, text)| (*name, (*text).to_owned()));
-        [(a, image()), (a_labels, dog()), (b, image()), (b_labels, cat())]
-            .into_iter()
-            .chain(rest)
-            .collect()
+    let file = |entry: &'static str| {
+        let name = files::name(entry.as_ref());
+        let is_dog = name.starts_with('a');
+        let text = match name.rsplit('.').next().unwrap() {
+            "png" | "jpg" => String::new(),
+            "xml" => xml(if is_dog { "dog" } else { "cat" }),
+            "json" if entry.contains("train") => coco("a.png", 17),
+            "json" => coco("b.png", 3),
+            kind if kind == "names" || name == "classes.txt" => "cat\ndog\n".into(),
+            _ => if is_dog { DOG } else { CAT }.into(),
+        };
+        entry.split_once(':').map_or((entry, text), |(name, text)| (name, text.into()))
     };
-    let voc = |train, valid| {
-        let lists = [(train, "a\n".into()), (valid, "b\n".into())];
-        let images = [("JPEGImages/a.jpg", image()), ("JPEGImages/b.JPG", image())];
-        [lists, images, [("Annotations/a.xml", xml("dog")), ("Annotations/b.XML", xml("cat"))]]
-            .concat()
+    let layout = |[some, more, paths]: [&'static str; 3]| {
+        (some.split('|').chain(more.split('|')).map(file).collect(), paths.split('|').collect())
     };
-    let json = |[a, train, b, valid]: [&'static str; 4]| {
-        vec![(a, image()), (train, coco("a.png", 17)), (b, image()), (valid, coco("b.png", 3))]
-    };
-    let split_inside =
-        ["images/train/a.png", "labels/train/a.txt", "images/val/b.png", "labels/val/b.txt"];
-    let split_outside =
-        ["train/images/a.png", "train/labels/a.txt", "valid/images/b.png", "valid/labels/b.txt"];
-    let flat = ["images/a.png", "labels/a.txt", "images/b.png", "labels/b.txt"];
-    let lists = [("train.txt", "./images/a.png\n"), ("val.txt", "images\\b.png\n")];
-    vec![
-        (voc("ImageSets/Main/train.txt", "ImageSets/Main/val.txt"), &[""]),
-        (voc("ImageSets/Main/trainval.txt", "ImageSets/Main/test.txt"), &[""]),
-        (
-            vec![
-                ("train/a.png", image()),
-                ("train/a.xml", xml("dog")),
-                ("val/b.png", image()),
-                ("val/b.xml", xml("cat")),
-            ],
-            &[""],
-        ),
-        (yolo(split_inside, &[("labels/train/classes.txt", &names())]), &[""]),
-        (
-            yolo(
-                ["train/a.png", "train/a.txt", "test/b.png", "test/b.TXT"],
-                &[("obj.names", &names())],
-            ),
-            &[""],
-        ),
-        (yolo(flat, &[lists[0], lists[1], ("classes.txt", &names())]), &[""]),
-        (
-            yolo(
-                split_inside,
-                &[(
-                    "data.yaml",
-                    "path: /gone\ntrain: images/train\nval: [images/val]\ntest:\nnames:\n  1: dog\n  0: cat\n",
-                )],
-            ),
-            &["", "data.yaml"],
-        ),
-        (
-            yolo(
-                split_outside,
-                &[(
-                    "pets.yml",
-                    "train: ../train/images\nval: ../valid/images\nnc: 2\nnames: ['cat', 'dog']\n",
-                )],
-            ),
-            &["", "pets.yml"],
-        ),
-        (
-            yolo(
-                flat,
-                &[
-                    lists[0],
-                    lists[1],
-                    ("cfg/x.yaml", "path: ..\ntrain: train.txt\nval: val.txt\nnames: [cat, dog]\n"),
-                ],
-            ),
-            &["cfg/x.yaml"],
-        ),
-        (
-            yolo(
-                [
-                    "data/my café/a b.PNG",
-                    "data/my café/a b.txt",
-                    "data/JPEGImages/b.c.jpg",
-                    "data/labels/b.c.txt",
-                ],
-                &[
-                    ("data/t.txt", "data\\my café\\a b.PNG\n"),
-                    ("data/v.txt", "JPEGImages/b.c.jpg\n"),
-                    ("data/x.names", &names()),
-                    (
-                        "data/x.data",
-                        "# pets\nclasses= 2\ntrain  = data\\t.txt\nvalid=v.txt\nnames = data/x.names\n",
-                    ),
-                ],
-            ),
-            &["data/x.data", "data"],
-        ),
-        (
-            json([
-                "train2017/a.png",
-                "annotations/instances_train2017.json",
-                "val2017/b.png",
-                "annotations/instances_val2017.json",
-            ]),
-            &["", "annotations/instances_train2017.json", "annotations/instances_val2017.json"],
-        ),
-        (
-            json([
-                "train/a.png",
-                "train/_annotations.coco.json",
-                "valid/b.png",
-                "valid/_annotations.coco.json",
-            ]),
-            &["", "train/_annotations.coco.json"],
-        ),
-        (json(["images/a.png", "train.json", "images/b.png", "test.json"]), &["", "train.json"]),
-    ]
+    LAYOUTS.map(layout).into()
 }
 
 /// Writes the files, each text through `save`.
