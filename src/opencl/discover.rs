@@ -30,6 +30,7 @@ pub struct DeviceInfo {
     pub kind: DeviceKind,
     pub compute_units: usize,
     pub megahertz: usize,
+    /// The most work-items in a group that is one row.
     pub max_work_group: usize,
     pub local_bytes: usize,
     pub global_bytes: u64,
@@ -69,6 +70,7 @@ impl DeviceInfo {
         } else {
             None
         };
+        let widest = handle.max_work_item_sizes()?.first().copied().unwrap_or(1);
         Ok(Self {
             index,
             name,
@@ -77,7 +79,7 @@ impl DeviceInfo {
             kind,
             compute_units: handle.max_compute_units()? as usize,
             megahertz: handle.max_clock_frequency()? as usize,
-            max_work_group: handle.max_work_group_size()?,
+            max_work_group: handle.max_work_group_size()?.min(widest),
             local_bytes: handle.local_mem_size()? as usize,
             global_bytes: handle.global_mem_size()?,
             max_buffer_bytes: handle.max_mem_alloc_size()?,
