@@ -14,6 +14,7 @@ pub mod opencl;
 pub mod ops;
 mod progress;
 pub mod report;
+mod threads;
 pub mod train;
 pub mod tune;
 pub mod verify;

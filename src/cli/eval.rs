@@ -2,16 +2,17 @@
 
 use std::io::Write;
 use std::path::PathBuf;
+use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
 
-use super::predict::{ModelArgs, fraction};
+use super::predict::{ModelArgs, fraction, log_rate};
 use super::print;
 use crate::data::{self, Request, Task};
 use crate::eval::{CocoExport, Evaluation, Rules, Validator};
 use crate::format::write_atomically;
-use crate::progress;
 use crate::report::{self, pictures};
+use crate::{progress, threads};
 
 #[derive(clap::Args, Clone, Debug)]
 pub struct Args {
@@ -76,23 +77,20 @@ pub fn evaluate(args: &Args) -> Result<Evaluation> {
             .with_context(|| format!("cannot create {}", folder.display()))?;
     }
     let request = Request { task: Some(task), train: false };
-    let (dataset, target) = std::thread::scope(|scope| {
-        let target = scope.spawn(|| args.model.open(&model));
-        (data::load(&model.config.data, request), target.join())
-    });
-    let (mut dataset, target) =
-        (dataset?, target.unwrap_or_else(|panic| std::panic::resume_unwind(panic))?);
+    let load = || data::load(&model.config.data, request);
+    let (dataset, target) = threads::beside(load, || args.model.open(&model));
+    let (mut dataset, target) = (dataset?, target?);
     if model.is_named() || dataset.classes.len() != model.names.len() {
         dataset.align_classes(&model.names)?;
     }
 
     let Args { threshold, nms, confidence, iou, points, .. } = *args;
     let rules = Rules { threshold, nms, iou, points, confidence };
-    let mut validator = Validator::with_rules(&target, &model.config, &dataset, rules, false)?;
-    let bar = progress::bar("scoring", dataset.valid.len());
+    let mut validator = Validator::new(&target, &model.config, &dataset, rules, false)?;
+    let (bar, started) = (progress::bar("scoring", dataset.valid.len()), Instant::now());
     let mut score = |writer: Option<&mut (dyn Write + Send)>| {
         let mut export = writer.map(|writer| CocoExport::new(&dataset, writer)).transpose()?;
-        let evaluation = validator.run_with(&model.weights, |index, detections| {
+        let evaluation = validator.run(&model.weights, |index, detections| {
             bar.inc(1);
             export.as_mut().map_or(Ok(()), |export| export.add(index, detections))
         })?;
@@ -102,6 +100,7 @@ pub fn evaluate(args: &Args) -> Result<Evaluation> {
         Some(file) => write_atomically(file, |writer| score(Some(writer)))?,
         None => score(None)?,
     };
+    log_rate(dataset.valid.len(), started);
     if let Some(folder) = &args.out {
         pictures::validation(folder, &dataset, &evaluation)?;
     }

@@ -5,6 +5,7 @@ use std::ffi::OsString;
 use std::fs::{self, File};
 use std::io::{BufWriter, Write};
 use std::path::{Path, PathBuf};
+use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
 
@@ -13,8 +14,8 @@ use crate::data;
 use crate::eval::{Detection, Filter, Prediction, Predictor};
 use crate::format::{Model, ModelOptions};
 use crate::ops::Target;
-use crate::progress;
 use crate::report::pictures::Canvas;
+use crate::{progress, threads};
 
 /// Holds each image's line of JSON, and marks a folder whose results may be replaced.
 const RESULTS: &str = "results.jsonl";
@@ -51,6 +52,40 @@ pub fn fraction(text: &str) -> Result<f32, &'static str> {
     text.parse().ok().filter(|x| (0.0..=1.0).contains(x)).ok_or("expected a number from 0 to 1")
 }
 
+/// Passes over image files as [`Predictor::run`] does. One that cannot be read is an error only
+/// after the others have had their turn.
+pub fn each_image<T: Send>(
+    target: &Target,
+    model: &Model,
+    paths: &[PathBuf],
+    filter: Filter,
+    work: impl Fn(usize, Prediction) -> Result<T> + Sync,
+    mut sink: impl FnMut(T) -> Result<()> + Send,
+) -> Result<()> {
+    let mut predictor = Predictor::new(target, &model.config, paths.into(), filter, false)?;
+    let (started, mut unreadable) = (Instant::now(), 0);
+    let work = |index, read: Result<Prediction>| read.map(|prediction| work(index, prediction));
+    predictor.run(&model.weights, work, |read| match read {
+        Ok(worked) => sink(worked?),
+        Err(error) => {
+            log::error!("{error:#}");
+            unreadable += 1;
+            Ok(())
+        }
+    })?;
+    log_rate(paths.len(), started);
+    ensure!(unreadable == 0, "{unreadable} of {} images could not be read", paths.len());
+    Ok(())
+}
+
+/// Says how fast a pass over images was, if they were enough to tell.
+pub fn log_rate(images: usize, started: Instant) {
+    let seconds = started.elapsed().as_secs_f64();
+    if images >= 100 {
+        log::info!("{images} images in {seconds:.2} s: {:.0} images/s", images as f64 / seconds);
+    }
+}
+
 #[derive(clap::ValueEnum, Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Output {
     /// NAME.jpg, with what was found drawn on it
@@ -73,56 +108,40 @@ pub struct Job<'a> {
 }
 
 impl Job<'_> {
-    /// Reports each image in order. One that cannot be read fails the job only after the others.
+    /// Reports each image in order.
     pub fn run(&self) -> Result<()> {
-        let paths = data::find_images(self.inputs)?;
-        let target = self.args.open(self.model)?;
+        let find = || data::find_images(self.inputs);
+        let (paths, target) = threads::beside(find, || self.args.open(self.model));
+        let (paths, target, as_json) = (paths?, target?, self.args.options.json);
         let folder = self.out.map(|out| Folder::create(out, &paths, self.save)).transpose()?;
         let mut results = folder.as_ref().map(Folder::results).transpose()?;
-        let mut predictor =
-            Predictor::new(&target, &self.model.config, paths.clone(), self.filter, false)?;
-        let as_json = self.args.options.json;
 
-        let work = |index: usize, prediction: Result<Prediction>| -> Result<_> {
-            let (path, prediction) = match prediction {
-                Ok(prediction) => (&paths[index], prediction),
-                Err(unreadable) => return Ok(Err(unreadable)),
-            };
-            let mut json = String::new();
+        let work = |index: usize, prediction: Prediction| {
+            let (path, mut json) = (&paths[index], String::new());
             if as_json || folder.is_some() {
                 json = (self.json)(path, &prediction)?;
             }
             if let Some(folder) = &folder {
                 self.save(path, &prediction.detections, |output| folder.fresh(index, output))?;
             }
-            Ok(Ok(((!as_json).then(|| (self.text)(path, &prediction)), json)))
+            Ok(((!as_json).then(|| (self.text)(path, &prediction)), json))
         };
-        let (bar, mut unreadable) = (progress::bar("images", paths.len()), 0);
+        let bar = progress::bar("images", paths.len());
         // Lines on a terminal show progress by themselves.
         if console::Term::stdout().is_term() {
             bar.finish_and_clear();
         }
-        predictor.run(&self.model.weights, work, |outcome| {
+        let outcome = each_image(&target, self.model, &paths, self.filter, work, |(text, json)| {
             bar.inc(1);
-            match outcome? {
-                Ok((text, json)) => {
-                    results.as_mut().map_or(Ok(()), |file| writeln!(file, "{json}"))?;
-                    let print = if results.is_some() { print_and_go_on } else { print };
-                    print(text.unwrap_or(json))?;
-                }
-                Err(error) => {
-                    log::error!("{error:#}");
-                    unreadable += 1;
-                }
-            }
-            Ok(())
-        })?;
+            results.as_mut().map_or(Ok(()), |file| writeln!(file, "{json}"))?;
+            let print = if results.is_some() { print_and_go_on } else { print };
+            print(text.unwrap_or(json))
+        });
         if let Some((mut results, folder)) = results.zip(self.out) {
             results.flush().with_context(|| format!("cannot write to {}", folder.display()))?;
             log::info!("results are in {}", folder.display());
         }
-        ensure!(unreadable == 0, "{unreadable} of {} images could not be read", paths.len());
-        Ok(())
+        outcome
     }
 
     fn save(

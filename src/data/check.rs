@@ -88,6 +88,8 @@ pub fn check(data: &config::Data, request: Request) -> Result<Report> {
     toy::generate_if_missing(path)?;
     let cache = cache::folder().filter(|_| !cfg!(test)).map(|cache| cache.join("checks"));
     let mut verdicts = Verdicts::open(cache.as_deref(), path);
+    // Scoring decodes each image at once anyway, and stops at one that it cannot.
+    verdicts.trusts_headers = !request.train && !data.skip_bad;
     let mut report = match splits::read(path, data, request) {
         Ok((source, held_out)) => {
             Report { held_out, ..judge(path, source, request, data.skip_bad, &mut verdicts) }

@@ -1,5 +1,6 @@
 //! The one image decoder, so that training, evaluation and detection see the same pixels.
 
+use std::cell::RefCell;
 use std::fs::File;
 use std::io::{Cursor, Read};
 use std::path::Path;
@@ -7,21 +8,28 @@ use std::path::Path;
 use anyhow::{Context, Result, ensure};
 use image::metadata::Orientation;
 use image::{ColorType, DynamicImage, ImageDecoder, ImageFormat, ImageReader, Limits, RgbImage};
+use zune_jpeg::JpegDecoder;
+use zune_jpeg::zune_core::{bytestream::ZCursor, options::DecoderOptions};
 
 /// The most pixels that an image may have.
 pub const MAX_PIXELS: u64 = 1 << 27;
 /// What the largest image takes uncompressed, with four channels of 16 bits.
 const MAX_BYTES: u64 = 8 * MAX_PIXELS;
 
-/// Decodes an image to 8-bit RGB, turned as its EXIF data says. Its content tells the format.
-pub fn decode(path: &Path) -> Result<RgbImage> {
-    decode_into(path, Vec::new())
+const UNDECODABLE: &str = "cannot decode the image";
+
+thread_local! {
+    /// For pixels that are only passing through. Fresh pages would add a tenth to the time.
+    static SCRATCH: RefCell<Vec<u8>> = const { RefCell::new(Vec::new()) };
 }
 
-/// As [`decode`], into `spare` if that is the right size: fresh pages add a tenth to the time.
-pub fn decode_into(path: &Path, spare: Vec<u8>) -> Result<RgbImage> {
-    let image = read(path).and_then(|bytes| from_bytes(&bytes, spare));
-    image.with_context(|| path.display().to_string())
+/// Decodes an image to 8-bit RGB, turned as its EXIF data says. Its content tells the format.
+pub fn decode(path: &Path) -> Result<RgbImage> {
+    Encoded::with_file(path, |encoded| {
+        let size @ [width, height] = encoded.size();
+        let mut image = RgbImage::new(width, height);
+        encoded.decode_into(size, &mut image).map(|()| image)
+    })
 }
 
 pub(super) fn read(path: &Path) -> Result<Vec<u8>> {
@@ -33,35 +41,147 @@ pub(super) fn read(path: &Path) -> Result<Vec<u8>> {
     Ok(bytes)
 }
 
-pub(super) fn from_bytes(bytes: &[u8], mut spare: Vec<u8>) -> Result<RgbImage> {
-    let pixels = || {
+/// An image of which only the header has been decoded.
+pub struct Encoded<'a> {
+    decoder: Decoder<'a>,
+    /// Its size before it is turned.
+    stored: [u32; 2],
+    orientation: Orientation,
+}
+
+enum Decoder<'a> {
+    /// `image` has the same decoder, but copies the file and parses its header three times.
+    Jpeg(Box<JpegDecoder<ZCursor<&'a [u8]>>>),
+    Other(Box<dyn ImageDecoder + 'a>),
+}
+
+impl<'a> Encoded<'a> {
+    /// Reads a file for `work`, and names it in any error.
+    pub fn with_file<T>(path: &Path, work: impl FnOnce(Encoded) -> Result<T>) -> Result<T> {
+        let done = read(path).and_then(|bytes| work(Encoded::new(&bytes)?));
+        done.with_context(|| path.display().to_string())
+    }
+
+    pub(super) fn new(bytes: &'a [u8]) -> Result<Self> {
+        Self::parse(bytes).context(UNDECODABLE)
+    }
+
+    fn parse(bytes: &'a [u8]) -> Result<Self> {
         ensure!(!bytes.is_empty(), "the file is empty");
         let mut reader = ImageReader::new(Cursor::new(bytes)).with_guessed_format()?;
-        ensure!(reader.format() != Some(ImageFormat::Jpeg) || jpeg_ends(bytes), "it is cut short");
-        let mut limits = Limits::default();
-        limits.max_alloc = Some(MAX_BYTES);
-        reader.limits(limits);
-        let mut decoder = reader.into_decoder()?;
-        let (width, height) = decoder.dimensions();
+        let (stored, orientation, decoder);
+        if reader.format() == Some(ImageFormat::Jpeg) {
+            ensure!(jpeg_ends(bytes), "it is cut short");
+            let options = DecoderOptions::default().set_strict_mode(false);
+            let options = options.set_max_width(usize::MAX).set_max_height(usize::MAX);
+            let mut jpeg = Box::new(JpegDecoder::new_with_options(ZCursor::new(bytes), options));
+            jpeg.decode_headers()?;
+            stored = <[_; 2]>::from(jpeg.dimensions().unwrap_or_default()).map(|side| side as u32);
+            orientation = jpeg.exif().and_then(|exif| Orientation::from_exif_chunk(exif));
+            decoder = Decoder::Jpeg(jpeg);
+        } else {
+            let mut limits = Limits::default();
+            limits.max_alloc = Some(MAX_BYTES);
+            reader.limits(limits);
+            let mut other = Box::new(reader.into_decoder()?);
+            (stored, orientation) = (other.dimensions().into(), other.orientation().ok());
+            decoder = Decoder::Other(other);
+        }
+        let [width, height] = stored;
         ensure!(
             (1..=MAX_PIXELS).contains(&(u64::from(width) * u64::from(height))),
             "it has {width}×{height} pixels; the limit is {MAX_PIXELS}"
         );
-        let orientation = decoder.orientation().unwrap_or(Orientation::NoTransforms);
-        let mut image = if decoder.color_type() == ColorType::Rgb8 {
-            match decoder.total_bytes() as usize {
-                bytes if bytes == spare.len() => spare.fill(0),
-                bytes => spare = vec![0; bytes],
-            }
-            decoder.read_image(&mut spare)?;
-            RgbImage::from_raw(width, height, spare).context("its size is inconsistent")?.into()
+        Ok(Self { decoder, stored, orientation: orientation.unwrap_or(Orientation::NoTransforms) })
+    }
+
+    /// Its width and height once it is turned.
+    pub fn size(&self) -> [u32; 2] {
+        self.turned(self.stored)
+    }
+
+    fn turned(&self, [width, height]: [u32; 2]) -> [u32; 2] {
+        use Orientation::*;
+        match self.orientation {
+            Rotate90 | Rotate270 | Rotate90FlipH | Rotate270FlipH => [height, width],
+            _ => [width, height],
+        }
+    }
+
+    /// Overwrites `pixels` with the rows of the turned image at `size`, in 8-bit RGB.
+    pub fn decode_into(self, size: [u32; 2], pixels: &mut [u8]) -> Result<()> {
+        let (unturned, stored, orientation) = (self.turned(size), self.stored, self.orientation);
+        if unturned == stored {
+            self.decoder.read(pixels)?;
         } else {
-            DynamicImage::from_decoder(decoder)?
-        };
-        image.apply_orientation(orientation);
-        Ok(image.into_rgb8())
-    };
-    pixels().context("cannot decode the image")
+            self.lend(|whole| resize(whole, stored, pixels, unturned))?;
+        }
+        // Turning is slow, so it comes after shrinking.
+        if orientation != Orientation::NoTransforms {
+            let image = RgbImage::from_raw(unturned[0], unturned[1], pixels.to_vec());
+            let mut image = DynamicImage::from(image.expect("the pixels are of this size"));
+            image.apply_orientation(orientation);
+            pixels.copy_from_slice(image.as_bytes());
+        }
+        Ok(())
+    }
+
+    /// Fails unless the pixels decode.
+    pub fn verify(self) -> Result<()> {
+        self.lend(|_| ())
+    }
+
+    /// Lends `work` the pixels as they are stored.
+    fn lend(self, work: impl FnOnce(&[u8])) -> Result<()> {
+        let bytes = 3 * self.stored[0] as usize * self.stored[1] as usize;
+        SCRATCH.with_borrow_mut(|scratch| {
+            if scratch.len() < bytes {
+                *scratch = vec![0; bytes];
+            }
+            self.decoder.read(&mut scratch[..bytes]).map(|()| work(&scratch[..bytes]))
+        })
+    }
+}
+
+impl Decoder<'_> {
+    fn read(self, pixels: &mut [u8]) -> Result<()> {
+        match self {
+            Self::Jpeg(mut jpeg) => jpeg.decode_into(pixels).context(UNDECODABLE),
+            Self::Other(other) if other.color_type() == ColorType::Rgb8 => {
+                // A damaged file may leave some pixels as they were.
+                pixels.fill(0);
+                other.read_image(pixels).context(UNDECODABLE)
+            }
+            Self::Other(other) => {
+                let image = DynamicImage::from_decoder(other).context(UNDECODABLE)?;
+                pixels.copy_from_slice(&image.into_rgb8());
+                Ok(())
+            }
+        }
+    }
+}
+
+/// Resizes as the sampling kernel does, so that a network sees the same texture either way:
+/// bilinearly, with the corner pixels aligned and no antialiasing.
+fn resize(source: &[u8], from: [u32; 2], pixels: &mut [u8], to: [u32; 2]) {
+    // For each column, and each row: the two that it lies between, and the share of the second.
+    let [columns, rows] = [0, 1].map(|axis| {
+        let (last, steps) = (f64::from(from[axis] - 1), f64::from((to[axis] - 1).max(1)));
+        let places = (0..to[axis]).map(|at| f64::from(at) * last / steps);
+        Vec::from_iter(places.map(|at| ([at as usize, at.ceil() as usize], at.fract() as f32)))
+    });
+    let (source, pixels) = (source.as_chunks::<3>().0, pixels.as_chunks_mut::<3>().0);
+    let mix = |a: f32, b: f32, share: f32| a + (b - a) * share;
+    for (line, (pair, down)) in pixels.chunks_mut(to[0] as usize).zip(rows) {
+        let lines = pair.map(|row| &source[row * from[0] as usize..]);
+        for (pixel, &([left, right], across)) in line.iter_mut().zip(&columns) {
+            let [a, b, c, d] = [lines[0][left], lines[0][right], lines[1][left], lines[1][right]];
+            for (at, value) in pixel.iter_mut().enumerate() {
+                let top = mix(a[at].into(), b[at].into(), across);
+                *value = (mix(top, mix(c[at].into(), d[at].into(), across), down) + 0.5) as u8;
+            }
+        }
+    }
 }
 
 /// Whether an end marker follows the first scan. The decoder fills a missing end with grey.

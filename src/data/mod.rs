@@ -24,7 +24,7 @@ use anyhow::{Result, bail};
 use crate::config::Config;
 
 pub use check::{Report, SKIP_HINT, check, load};
-pub use decode::{MAX_PIXELS, decode, decode_into};
+pub use decode::{Encoded, MAX_PIXELS, decode};
 pub use files::{find_images, read_list, read_names};
 pub use problem::{Level, Problem, Repair};
 pub use read::{DataFile, numbered};

@@ -8,7 +8,7 @@ use anyhow::{Context, Result};
 use bytemuck::{Pod, Zeroable};
 use xxhash_rust::xxh3::xxh3_64;
 
-use super::decode;
+use super::decode::{self, Encoded};
 use crate::cache;
 
 /// An image that decodes.
@@ -31,6 +31,8 @@ pub(super) struct Verdicts {
     working_folder: PathBuf,
     known: HashMap<u64, Verdict>,
     changed: bool,
+    /// Whether a sound header is enough. Such verdicts are not saved.
+    pub trusts_headers: bool,
 }
 
 impl Verdicts {
@@ -43,7 +45,7 @@ impl Verdicts {
         let records = bytes.chunks_exact(size_of::<Verdict>());
         let known = records.map(bytemuck::pod_read_unaligned::<Verdict>).map(|v| (v.path, v));
         let working_folder = std::env::current_dir().unwrap_or_default();
-        Self { file, working_folder, known: known.collect(), changed: false }
+        Self { file, working_folder, known: known.collect(), changed: false, trusts_headers: false }
     }
 
     /// Decodes `image`, unless it is unchanged since it last decoded.
@@ -57,7 +59,11 @@ impl Verdicts {
             return Ok(*known);
         }
         let bytes = decode::read(image)?;
-        let (width, height) = decode::from_bytes(&bytes, Vec::new())?.dimensions();
+        let encoded = Encoded::new(&bytes)?;
+        let [width, height] = encoded.size();
+        if !self.trusts_headers {
+            encoded.verify()?;
+        }
         Ok(Verdict { path, stamp, content: xxh3_64(&bytes), width, height })
     }
 
@@ -66,7 +72,9 @@ impl Verdicts {
     }
 
     pub fn save(&self) -> Result<()> {
-        let Some(file) = self.file.as_ref().filter(|_| self.changed) else { return Ok(()) };
+        let Some(file) = self.file.as_ref().filter(|_| self.changed && !self.trusts_headers) else {
+            return Ok(());
+        };
         cache::store(file, bytemuck::cast_slice(&Vec::from_iter(self.known.values().copied())))
     }
 }

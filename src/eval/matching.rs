@@ -89,6 +89,10 @@ fn overlap(found: Bounds, truth: &Object) -> f64 {
         let (one, other) = (a[axis + 2], b[axis + 2]);
         ((one + other) / 2.0 - (a[axis] - b[axis]).abs()).min(one).min(other).max(0.0)
     };
+    // In a crowded image, nearly every pair ends here.
+    if common(0) == 0.0 {
+        return 0.0;
+    }
     let (common, area) = (common(0) * common(1), a[2] * a[3]);
     let whole = if truth.crowd { area } else { area + b[2] * b[3] - common };
     if common > 0.0 { common / whole } else { 0.0 }

@@ -4,8 +4,7 @@
 //! cores finish the one before.
 
 use std::path::PathBuf;
-use std::sync::mpsc::{SyncSender, sync_channel};
-use std::thread;
+use std::sync::mpsc::{Receiver, channel, sync_channel};
 
 use anyhow::{Result, ensure};
 use rayon::prelude::*;
@@ -17,8 +16,10 @@ use crate::data::Bounds;
 use crate::feed::{Images, Placed};
 use crate::format::Weights;
 use crate::net::{self, Arena, Parameters};
+use crate::opencl::{Event, Queue};
 use crate::ops::head::{self, Boxes, Candidates};
 use crate::ops::{Batch, Clock, Plan, Pool, Replay, Target};
+use crate::threads;
 
 /// The input pixels of a mini-batch: enough to fill a GPU, and few enough for a CPU's caches.
 const GPU_PIXELS: u64 = 1 << 23;
@@ -26,6 +27,8 @@ const CPU_PIXELS: u64 = 1 << 19;
 /// A device has at least this much memory for each of those pixels.
 const BYTES_PER_PIXEL: u64 = 4096;
 const MAX_BATCH: usize = 256;
+/// The mini-batches that may wait to be finished, which they do in line with the feed's decoding.
+const BACKLOG: usize = 4;
 
 /// Which of a network's outputs to keep.
 #[derive(Clone, Copy, Debug)]
@@ -51,6 +54,8 @@ struct Planned {
     batch: Batch,
     parameters: Parameters,
     candidates: Candidates,
+    /// The steps before those that write the candidates.
+    body: usize,
 }
 
 impl Planned {
@@ -66,8 +71,9 @@ impl Planned {
         let input = batch.images(&mut plan, network.input);
         let heads = net::infer(&mut plan, network, &parameters, input)?;
         ensure!(!heads.is_empty(), "the network has no region, yolo or softmax layer");
+        let body = plan.steps.len();
         let candidates = head::decode(&mut plan, network, &heads, threshold);
-        Ok(Self { plan, batch, parameters, candidates })
+        Ok(Self { plan, batch, parameters, candidates, body })
     }
 }
 
@@ -76,6 +82,8 @@ pub struct Predictor {
     replay: Replay,
     parameters: Parameters,
     candidates: Candidates,
+    body: usize,
+    reader: Queue,
     filter: Filter,
     nms: Nms,
 }
@@ -94,11 +102,12 @@ impl Predictor {
             Filter::Boxes { threshold, nms } => (threshold, nms),
             Filter::Top(_) => (0.0, 1.0),
         };
-        let Planned { plan, batch, parameters, candidates } =
+        let Planned { plan, batch, parameters, candidates, body } =
             Planned::new(target, &network, paths.len(), threshold)?;
         let images = Images::new(target, &batch, config, paths, repeat)?;
         let (replay, nms) = (Replay::new(plan)?, Nms::new(&network, overlap));
-        Ok(Self { images, replay, parameters, candidates, filter, nms })
+        let reader = target.device.new_queue(false)?;
+        Ok(Self { images, replay, parameters, candidates, body, reader, filter, nms })
     }
 
     /// The device memory that a predictor for this many images takes, their staging aside.
@@ -113,49 +122,56 @@ impl Predictor {
         &mut self,
         weights: &Weights,
         work: impl Fn(usize, Result<Prediction>) -> T + Sync,
-        mut sink: impl FnMut(T) -> Result<()> + Send,
+        sink: impl FnMut(T) -> Result<()> + Send,
     ) -> Result<()> {
         self.parameters.upload(Arena::Values, weights)?;
-        let (sender, outputs) = sync_channel::<(Boxes, Vec<Result<Placed>>)>(1);
-        let (filter, nms, work) = (self.filter, self.nms, &work);
-        let finish = move || {
-            let mut first = 0;
-            for (boxes, places) in outputs {
-                let images = boxes.by_image(places.len()).into_par_iter().zip(places).enumerate();
-                let results = images.map(|(at, (boxes, placed))| {
-                    work(first + at, placed.map(|placed| predict(&boxes, placed, filter, nms)))
-                });
-                let results: Vec<_> = results.collect();
-                first += results.len();
-                results.into_iter().try_for_each(&mut sink)?;
-            }
-            Ok(())
+        let (filter, nms) = (self.filter, self.nms);
+        let finish = &|first: usize, boxes: Boxes, places: Vec<Result<Placed>>| {
+            let images = boxes.by_image(places.len()).into_par_iter().zip(places).enumerate();
+            let results = images.map(|(at, (boxes, placed))| {
+                work(first + at, placed.map(|placed| predict(&boxes, placed, filter, nms)))
+            });
+            results.collect()
         };
-        thread::scope(|scope| {
-            let finisher = scope.spawn(finish);
-            let driven = self.drive(sender);
-            driven.and(finisher.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
-        })
+        let (line, promises) = sync_channel::<Receiver<Vec<T>>>(BACKLOG);
+        let drive = move || {
+            rayon::in_place_scope(|cores| {
+                let mut count = 0;
+                self.drive(|boxes, places| {
+                    let ((results, promise), first) = (channel(), count);
+                    count += places.len();
+                    cores.spawn(move |_| _ = results.send(finish(first, boxes, places)));
+                    line.send(promise).is_ok()
+                })
+            })
+        };
+        let sink = || promises.into_iter().flatten().flatten().try_for_each(sink);
+        let (sunk, driven) = threads::beside(sink, drive);
+        driven.and(sunk)
     }
 
-    /// Keeps the device busy until the images end, or the receiver has gone.
-    fn drive(&mut self, outputs: SyncSender<(Boxes, Vec<Result<Placed>>)>) -> Result<()> {
-        let mut next = self.images.advance()?;
-        let mut previous = None;
-        while let Some(places) = next {
-            self.replay.run(&Clock::default())?;
-            let done = self.replay.plan.target.device.queue().marker()?;
-            if previous.take().is_some_and(|output| outputs.send(output).is_err()) {
-                return self.candidates.take(&self.replay).map(drop);
+    /// Hands each mini-batch to `each`, until the images end or it answers `false`.
+    fn drive(&mut self, mut each: impl FnMut(Boxes, Vec<Result<Placed>>) -> bool) -> Result<()> {
+        let (clock, steps) = (Clock::default(), self.replay.plan.steps.len());
+        let mut previous: Option<(Event, _)> = None;
+        loop {
+            // The device has this mini-batch to work on while the one before is read.
+            let next = self.images.advance()?;
+            if next.is_some() {
+                self.replay.run_steps(0..self.body, &clock)?;
+                self.replay.plan.target.device.queue().flush()?;
             }
-            next = self.images.advance()?;
-            // A blocking read would spin on a core that could be decoding.
-            done.doze()?;
-            previous = Some((self.candidates.take(&self.replay)?, places));
+            if let Some((done, places)) = previous {
+                // A blocking read would spin on a core that could be decoding.
+                done.doze()?;
+                if !each(self.candidates.take(&self.replay, &self.reader)?, places) {
+                    return Ok(());
+                }
+            }
+            let Some(places) = next else { return Ok(()) };
+            self.replay.run_steps(self.body..steps, &clock)?;
+            previous = Some((self.replay.plan.target.device.queue().marker()?, places));
         }
-        // A receiver that has gone has an error of its own to report.
-        previous.into_iter().for_each(|output| _ = outputs.send(output));
-        Ok(())
     }
 }
 

@@ -20,13 +20,8 @@ pub struct Validator {
 }
 
 impl Validator {
-    /// With the usual rules, and images that stay decoded.
-    pub fn new(target: &Target, config: &Config, dataset: &Dataset) -> Result<Self> {
-        Self::with_rules(target, config, dataset, Rules::default(), true)
-    }
-
-    /// Without `repeat`, it scores only once.
-    pub fn with_rules(
+    /// With `repeat` the images stay decoded, and without it, it scores only once.
+    pub fn new(
         target: &Target,
         config: &Config,
         dataset: &Dataset,
@@ -48,12 +43,8 @@ impl Validator {
         Ok(Self { predictor, task, rules, names: dataset.classes.clone(), images })
     }
 
-    pub fn run(&mut self, weights: &Weights) -> Result<Evaluation> {
-        self.run_with(weights, |_, _| Ok(()))
-    }
-
     /// `each` sees every image's place in the data set, and its detections.
-    pub fn run_with(
+    pub fn run(
         &mut self,
         weights: &Weights,
         mut each: impl FnMut(usize, &[Detection]) -> Result<()> + Send,

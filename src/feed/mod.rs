@@ -86,8 +86,8 @@ pub struct Share {
 /// Feeds training batches without end.
 pub struct Feeder {
     pipe: Pipe,
-    bytes: usize,
-    description: String,
+    /// The size of the images, and where they are kept.
+    pub description: String,
 }
 
 impl Feeder {
@@ -135,8 +135,7 @@ impl Feeder {
             (shape, (first..first + size).map(|index| draw.scene(step, index, shape)).collect())
         });
         let pipe = Pipe::new(target, batch, Supply { store, resident, slot_bytes }, orders)?;
-        let bytes = SLOTS * slot_bytes + resident.map_or(0, |_| total);
-        Ok(Self { pipe, bytes, description })
+        Ok(Self { pipe, description })
     }
 
     /// Enqueues the launch that fills the batch with the next mini-batch, and gives its size.
@@ -144,16 +143,6 @@ impl Feeder {
         let packed = self.pipe.advance()?;
         packed.images.into_iter().try_for_each(|image| image.map(drop))?;
         Ok(packed.shape)
-    }
-
-    /// The device memory that it takes.
-    pub fn bytes(&self) -> usize {
-        self.bytes
-    }
-
-    /// The size of the images, and where they are kept.
-    pub fn describe(&self) -> String {
-        self.description.clone()
     }
 }
 

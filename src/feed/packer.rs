@@ -7,7 +7,6 @@ use std::sync::{Arc, Mutex};
 
 use anyhow::{Result, anyhow, ensure};
 use bytemuck::cast_slice;
-use rayon::{ThreadPool, ThreadPoolBuilder};
 
 use super::stage::{Places, Stage};
 use super::store::{Facts, Store};
@@ -17,6 +16,7 @@ use crate::data::draw::{Piece, Scene};
 use crate::opencl::{Buffer, Device, Event};
 use crate::ops::Truth;
 use crate::ops::sample::{Picture, Tile};
+use crate::{progress, threads};
 
 /// A packet takes mini-batches until their scenes have this many bytes, so that small ones share
 /// an upload, or until [`packet_images`] images travel in it.
@@ -76,38 +76,46 @@ impl Packer {
         line: Line<impl Iterator<Item = Order> + Send>,
         buffers: Vec<Buffer>,
     ) -> Result<()> {
-        // Its own threads, so that decoding never holds up other parallel work.
-        let threads = rayon::current_num_threads().min(self.store.count().max(1));
-        let pool = ThreadPoolBuilder::new().num_threads(threads).build()?;
-        let cache = self.resident.map(|bytes| pool.install(|| self.preload(bytes))).transpose()?;
-        let stages =
-            buffers.iter().map(|_| Stage::new(&self.device)).collect::<Result<Vec<_>>>()?;
-        let (line, pool, cache) = (&Mutex::new(line), &pool, cache.as_ref());
-        std::thread::scope(|scope| {
-            for (stage, buffer) in stages.into_iter().zip(buffers) {
-                scope.spawn(move || self.lane(line, pool, cache, stage, buffer));
-            }
+        let stage = |buffer: &Buffer| Stage::new(&self.device, buffer.bytes());
+        let cache = self.resident.map(|bytes| self.preload(bytes)).transpose()?;
+        let stages = buffers.iter().map(stage).collect::<Result<Vec<_>>>()?;
+        let line = Mutex::new(line);
+        threads::each(stages.into_iter().zip(buffers), |(stage, buffer)| {
+            self.lane(&line, cache.as_ref(), stage, buffer);
         });
         Ok(())
     }
 
-    /// Decodes every image into one buffer on the device.
+    /// Decodes every image into one buffer on the device, which they fill.
     fn preload(&self, bytes: usize) -> Result<(Buffer, Places)> {
-        const UPLOAD_BYTES: usize = 8 << 20;
-        let (cache, mut stage) = (Buffer::new(&self.device, bytes)?, Stage::new(&self.device)?);
-        let (all, mut places, mut start) =
-            (Vec::from_iter(0..self.store.count()), Places::new(), 0);
-        for images in all.chunks(packet_images().max(UPLOAD_BYTES / bytes.div_ceil(all.len()))) {
-            ensure!(!self.stop.load(Ordering::Relaxed), "stopped");
-            for (image, place) in stage.add_images(&self.store, images)? {
-                let (within, facts) = place?;
-                places.insert(image, Ok((start + within, facts)));
+        let (cache, all) =
+            (Buffer::new(&self.device, bytes)?, Vec::from_iter(0..self.store.count()));
+        let chunks = all.chunks(packet_images().max(PACKET_BYTES / bytes.div_ceil(all.len())));
+        let (chunks, filled) = (Mutex::new(chunks), Mutex::new(0));
+        let bar = progress::bar("decoding images", all.len());
+        let next = || chunks.lock().ok()?.next();
+        let lane = || {
+            let (mut stage, mut places) = (Stage::new(&self.device, 0)?, Places::new());
+            while let Some(images) = next() {
+                ensure!(!self.stop.load(Ordering::Relaxed), "stopped");
+                let staged = stage.add_images(&self.store, images)?;
+                // OpenCL lets one queue at a time write to a buffer.
+                let mut filled = filled.lock().expect("no thread panics with this lock");
+                let start = *filled;
+                *filled += stage.used;
+                for (image, place) in staged {
+                    let (within, facts) = place?;
+                    places.insert(image, Ok((start + within, facts)));
+                }
+                ensure!(*filled <= bytes, "an image changed size after it was checked");
+                stage.upload(&cache, start)?;
+                bar.inc(images.len() as u64);
             }
-            let end = start + stage.used;
-            ensure!(end <= bytes, "an image changed size after it was checked");
-            stage.upload(&cache, std::mem::replace(&mut start, end))?;
-        }
-        Ok((cache, places))
+            Ok(places)
+        };
+        // One lane's images are decoded while the other's go up.
+        let (one, other) = threads::beside(lane, lane);
+        Ok((cache, one?.into_iter().chain(other?).collect()))
     }
 
     /// The next packet's orders, and where to send it.
@@ -134,7 +142,6 @@ impl Packer {
     fn lane(
         &self,
         line: &Mutex<Line<impl Iterator<Item = Order>>>,
-        pool: &ThreadPool,
         cache: Option<&(Buffer, Places)>,
         mut stage: Stage,
         mut buffer: Buffer,
@@ -142,7 +149,7 @@ impl Packer {
         let take = || self.take(&mut *line.lock().ok()?);
         let mut last: Option<Receiver<Event>> = None;
         let mut pack = |orders: Vec<Order>| {
-            let batches = self.stage(&mut stage, &orders, pool, cache.map(|(_, places)| places))?;
+            let batches = self.stage(&mut stage, &orders, cache.map(|(_, places)| places))?;
             let (release, released) = channel();
             if let Some(last) = last.replace(released) {
                 last.recv()?.doze()?;
@@ -167,7 +174,6 @@ impl Packer {
         &self,
         stage: &mut Stage,
         orders: &[Order],
-        pool: &ThreadPool,
         cached: Option<&Places>,
     ) -> Result<VecDeque<Packed>> {
         let travellers = |scenes: &[Scene]| -> Vec<usize> {
@@ -178,15 +184,14 @@ impl Packer {
             orders.iter().flat_map(|(_, scenes)| travellers(scenes)).collect();
         let places = match cached {
             Some(places) => places,
-            None => &pool.install(|| stage.add_images(&self.store, &Vec::from_iter(images)))?,
+            None => &stage.add_images(&self.store, &Vec::from_iter(images))?,
         };
         let size = |image: usize| match &places[&image] {
             Ok((_, facts)) => Ok(facts.original),
             Err(error) => Err(anyhow!("{error:#}")),
         };
         let pack = |(shape, scenes): &Order| {
-            let script = self.script(*shape, scenes, places, stage.used);
-            let first = stage.add(&script, script.len().next_multiple_of(size_of::<[f32; 4]>()))?;
+            let first = stage.add(&self.script(*shape, scenes, places, stage.used))?;
             ensure!(
                 u32::try_from(stage.used).is_ok(),
                 "a mini-batch's images take over 4 GiB; use a smaller one"

@@ -4,9 +4,8 @@ use std::collections::HashMap;
 use std::sync::Mutex;
 
 use anyhow::Result;
-use rayon::prelude::*;
 
-use super::store::{Decoded, Facts, Store};
+use super::store::{Facts, Store};
 use crate::opencl::{Buffer, Device, Pinned, Queue};
 use crate::ops::sample::Tile;
 
@@ -22,8 +21,8 @@ pub struct Stage {
 }
 
 impl Stage {
-    pub fn new(device: &Device) -> Result<Self> {
-        let (queue, pinned) = (device.new_queue(false)?, Pinned::new(device, 0)?);
+    pub fn new(device: &Device, bytes: usize) -> Result<Self> {
+        let (queue, pinned) = (device.new_queue(false)?, Pinned::new(device, bytes)?);
         Ok(Self { device: device.clone(), queue, pinned, used: 0 })
     }
 
@@ -42,48 +41,48 @@ impl Stage {
         Ok(())
     }
 
-    /// Appends `bytes`, padded to `room`, and says where they start.
-    pub fn add(&mut self, bytes: &[u8], room: usize) -> Result<usize> {
+    /// Appends `bytes`, and says where they start, which is a multiple of [`Tile::ALIGNMENT`].
+    pub fn add(&mut self, bytes: &[u8]) -> Result<usize> {
+        let room = bytes.len().next_multiple_of(Tile::ALIGNMENT);
         self.reserve(room)?;
         self.pinned.values()?[self.used..][..bytes.len()].copy_from_slice(bytes);
         self.used += room;
         Ok(self.used - room)
     }
 
-    /// Appends distinct images, in any order. The core that decodes one copies it here at once,
-    /// while it is in that core's cache.
+    /// Appends distinct images in any order, decoded straight into place by all cores.
     pub fn add_images(&mut self, store: &Store, images: &[usize]) -> Result<Places> {
         let free = Mutex::new((self.used, &mut self.pinned.values::<u8>()?[self.used..]));
-        let claim = |room: usize| {
-            let (used, rest) = &mut *free.lock().expect("no thread panics with this lock");
-            let place = rest.split_off_mut(..room)?;
-            *used += room;
-            Some((*used - room, place))
+        let fetch = |image: usize| {
+            // Sizes are not known beforehand, so what does not fit is set aside.
+            let (mut start, mut aside) = (0, Vec::new());
+            let facts = store.fetch(image, |size| {
+                let (room, aside) = (Tile::room(size), &mut aside);
+                let (used, rest) = &mut *free.lock().expect("no thread panics with this lock");
+                let Some(place) = rest.split_off_mut(..room) else {
+                    *aside = vec![0; room];
+                    return aside;
+                };
+                start = std::mem::replace(used, *used + room);
+                place
+            });
+            facts.map(|facts| (facts, start, aside))
         };
-        // Sizes are not known beforehand, so what does not fit is set aside.
-        let copy = |Decoded { facts, pixels }: &Decoded| match claim(Tile::room(facts.size)) {
-            Some((start, place)) => {
-                place[..pixels.len()].copy_from_slice(pixels);
-                (*facts, Ok(start))
+        // A job for each image, so that the cores take all stages' images in order of asking. With
+        // parallel iterators, a core that waits for one stage takes on the whole of the next.
+        let mut fetched = Vec::from_iter(images.iter().map(|_| None));
+        rayon::in_place_scope(|cores| {
+            for (&image, fetched) in images.iter().zip(&mut fetched) {
+                cores.spawn(move |_| *fetched = Some(fetch(image)));
             }
-            None => (*facts, Err(pixels.clone())),
+        });
+        self.used = free.into_inner().expect("no thread panics with this lock").0;
+        self.reserve(fetched.iter().flatten().flatten().map(|(.., aside)| aside.len()).sum())?;
+        let mut settle = |(facts, start, aside): (Facts, usize, Vec<u8>)| {
+            Ok((if aside.is_empty() { start } else { self.add(&aside)? }, facts))
         };
-        let copied: Vec<_> =
-            images.par_iter().with_max_len(1).map(|&image| store.with(image, copy)).collect();
-        let rooms = |fitted: bool| -> usize {
-            let copies = copied.iter().flatten().filter(|(_, start)| start.is_ok() == fitted);
-            copies.map(|(facts, _)| Tile::room(facts.size)).sum()
-        };
-        self.used += rooms(true);
-        self.reserve(rooms(false))?;
-        let mut settle = |(facts, start): (Facts, Result<usize, Vec<u8>>)| {
-            Ok((start.or_else(|pixels| self.add(&pixels, Tile::room(facts.size)))?, facts))
-        };
-        Ok(images
-            .iter()
-            .zip(copied)
-            .map(|(&image, copy)| (image, copy.and_then(&mut settle)))
-            .collect())
+        let places = fetched.into_iter().flatten().map(|fetched| fetched.and_then(&mut settle));
+        Ok(images.iter().copied().zip(places).collect())
     }
 
     /// Moves the contents, of which there are some, to byte `start` of `to`, and waits for that.

@@ -1,15 +1,13 @@
 //! Decodes images, and keeps them within a budget.
 
-use std::cell::Cell;
 use std::path::PathBuf;
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use anyhow::Result;
-use image::{RgbImage, imageops};
 
 use crate::config::Shape;
-use crate::data::{self, Fit, View};
+use crate::data::{Encoded, Fit, View};
 use crate::ops::sample::Tile;
 
 /// The size that images are kept at.
@@ -44,39 +42,20 @@ pub struct Facts {
     pub mean: [f32; 3],
 }
 
-pub struct Decoded {
-    pub facts: Facts,
-    pub pixels: Vec<u8>,
-}
-
-/// Resizes as the sampling kernel does, so that a network sees the same texture either way.
-fn resize(image: &RgbImage, [width, height]: [u32; 2]) -> RgbImage {
-    let source = |at: u32, from: u32, to: u32| {
-        (u64::from(at) * u64::from(from - 1)) as f64 / f64::from((to - 1).max(1))
-    };
-    RgbImage::from_fn(width, height, |x, y| {
-        let (x, y) = (source(x, image.width(), width), source(y, image.height(), height));
-        imageops::interpolate_bilinear(image, x as f32, y as f32).unwrap_or([0; 3].into())
-    })
-}
-
 /// The mean colour of a lattice of the pixels.
-fn mean(image: &RgbImage) -> [f32; 3] {
-    const SIDE: u32 = 16;
-    let middle =
-        |at: u32, side: u32| (u64::from(2 * at + 1) * u64::from(side) / u64::from(2 * SIDE)) as u32;
+fn mean(pixels: &[u8], size: [u32; 2]) -> [f32; 3] {
+    const SIDE: usize = 16;
+    let [width, height] = size.map(|side| side as usize);
+    let middle = |at: usize, side: usize| (2 * at + 1) * side / (2 * SIDE);
     let mut sum = [0.0; 3];
     for at in 0..SIDE * SIDE {
-        let pixel = image[(middle(at % SIDE, image.width()), middle(at / SIDE, image.height()))];
-        sum.iter_mut().zip(pixel.0).for_each(|(sum, value)| *sum += f32::from(value));
+        let pixel = &pixels[3 * (middle(at / SIDE, height) * width + middle(at % SIDE, width))..];
+        sum.iter_mut().zip(pixel).for_each(|(sum, &value)| *sum += f32::from(value));
     }
     sum.map(|sum| sum / (SIDE * SIDE) as f32)
 }
 
-thread_local! {
-    /// The memory of this thread's last image, which is still in its core's cache.
-    static SPARE: Cell<Vec<u8>> = const { Cell::new(Vec::new()) };
-}
+type Decoded = (Facts, Vec<u8>);
 
 pub struct Store {
     pub shrink: Shrink,
@@ -90,7 +69,7 @@ pub struct Store {
 impl Store {
     pub fn new(paths: Vec<PathBuf>, shrink: Shrink, budget: usize) -> Self {
         // glibc returns free memory to the system beyond twice the largest block that was ever
-        // freed, up to 32 MiB. Without this one, each image's pages are faulted in anew.
+        // freed, up to 32 MiB. Without this one, the decoders' pages are faulted in for each image.
         drop(std::hint::black_box(Vec::<u8>::with_capacity(30 << 20)));
         let kept = paths.iter().map(|_| Mutex::default()).collect();
         Self { shrink, paths, kept, bytes_left: budget.into() }
@@ -100,28 +79,28 @@ impl Store {
         self.paths.len()
     }
 
-    /// Lends an image to `work`, after decoding it unless it is kept.
-    pub fn with<T>(&self, image: usize, work: impl FnOnce(&Decoded) -> T) -> Result<T> {
+    /// Writes an image to the memory that `claim` gives for its size, decoding it unless it is kept.
+    pub fn fetch<'a>(
+        &self,
+        image: usize,
+        claim: impl FnOnce([u32; 2]) -> &'a mut [u8],
+    ) -> Result<Facts> {
         let mut kept = self.kept[image].lock().expect("no thread panics with this lock");
-        if let Some(decoded) = &*kept {
-            return Ok(work(decoded));
+        if let Some((facts, pixels)) = &*kept {
+            claim(facts.size)[..pixels.len()].copy_from_slice(pixels);
+            return Ok(*facts);
         }
-        let mut image = data::decode_into(&self.paths[image], SPARE.take())?;
-        let original = image.dimensions().into();
-        let size = self.shrink.size(original);
-        if size != original {
-            image = resize(&image, size);
-        }
-        let decoded = Decoded {
-            facts: Facts { original, size, mean: mean(&image) },
-            pixels: image.into_raw(),
-        };
-        let done = work(&decoded);
-        let spend = |left: usize| left.checked_sub(Tile::room(size));
-        match self.bytes_left.try_update(Ordering::Relaxed, Ordering::Relaxed, spend) {
-            Ok(_) => *kept = Some(decoded),
-            Err(_) => SPARE.set(decoded.pixels),
-        }
-        Ok(done)
+        Encoded::with_file(&self.paths[image], |encoded| {
+            let original = encoded.size();
+            let size @ [width, height] = self.shrink.size(original);
+            let pixels = &mut claim(size)[..3 * width as usize * height as usize];
+            encoded.decode_into(size, pixels)?;
+            let facts = Facts { original, size, mean: mean(pixels, size) };
+            let spend = |left: usize| left.checked_sub(Tile::room(size));
+            if self.bytes_left.try_update(Ordering::Relaxed, Ordering::Relaxed, spend).is_ok() {
+                *kept = Some((facts, pixels.to_vec()));
+            }
+            Ok(facts)
+        })
     }
 }

@@ -25,7 +25,7 @@ pub struct Tile {
 
 impl Tile {
     /// Images start at multiples of this many bytes.
-    const ALIGNMENT: usize = 16;
+    pub const ALIGNMENT: usize = 16;
     /// The most bytes of images that one buffer can hold.
     pub const REACH: u64 = Self::ALIGNMENT as u64 * u32::MAX as u64;
 

@@ -76,7 +76,7 @@ pub fn summary(replica: &Replica, start: &Start, folder: &Path) -> Result<String
         ("device", format!("{}: {}{others}", info.index, info.name)),
         ("network", format!("{sizes} input, {weights} weights, {precision}")),
         ("data", format!("{classes} classes, {images} images to train on and {valid} to validate")),
-        ("images", replica.feeder.describe()),
+        ("images", replica.feeder.description.clone()),
         (
             "memory",
             format!("{} of {} MiB", budget.bytes.div_ceil(1 << 20), info.global_bytes >> 20),

@@ -12,7 +12,7 @@ use super::folder::CURVES;
 use super::metrics::{Metrics, Row};
 use super::start::Start;
 use crate::data::Dataset;
-use crate::eval::{Evaluation, Validator};
+use crate::eval::{Evaluation, Rules, Validator};
 use crate::format::{BEST, Checkpoint, LAST, Weights, darknet, write_atomically};
 use crate::net::{Arena, Layout, Parameters};
 use crate::opencl::{Device, Pinned};
@@ -104,7 +104,7 @@ impl Keeper<'_> {
             self.checkpoint.save(&self.folder.join(LAST))?;
         }
         let target = Target { device: target.device.with_own_queue()?, ..target.clone() };
-        let validator = || Validator::new(&target, &config, dataset);
+        let validator = || Validator::new(&target, &config, dataset, Rules::default(), true);
         let mut validator = self.validates.then(validator).transpose()?;
         for Entry { rows, snapshot } in entries {
             let Some((mut snapshot, duty)) = snapshot else {
@@ -116,7 +116,7 @@ impl Keeper<'_> {
             _ = spent.send(snapshot);
             let (mut scores, mut is_best) = (Vec::new(), false);
             if let Some(validator) = validator.as_mut().filter(|_| duty.validate) {
-                let evaluation = validator.run(self.weights())?;
+                let evaluation = validator.run(self.weights(), |_, _| Ok(()))?;
                 let state = &mut self.checkpoint.state;
                 is_best = state.best_score.is_none_or(|best| evaluation.fitness() >= best);
                 state.best_score =

@@ -6,9 +6,9 @@
 
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::{Receiver, Sender, channel};
-use std::thread::{self, JoinHandle};
 
 use anyhow::{Context, Result, anyhow};
+use image::RgbImage;
 
 use super::cadence::{Cadence, Duty};
 use super::folder::{CONFIG, Folder, METRICS};
@@ -17,18 +17,21 @@ use super::metrics::Metrics;
 use super::monitor::{self, Diverged, Reading, Slate};
 use super::replica::Replica;
 use super::start::{Notes, Start};
-use super::{Outcome, Request, describe, join};
-use crate::feed;
+use super::{Outcome, Request, describe};
 use crate::format::{BEST, LAST, write_atomically};
 use crate::net::Arena;
+use crate::ops::Truth;
 use crate::report::pictures;
 use crate::report::watch::Watch;
+use crate::{feed, threads};
 
 /// This thread's ends of the channels.
 struct Posts {
     readings: Sender<Reading>,
     slates: Receiver<Slate>,
     snapshots: Receiver<Snapshot>,
+    /// Takes the first batch, to be drawn.
+    sample: Sender<Vec<(RgbImage, Vec<Truth>)>>,
 }
 
 pub struct Leader<'a> {
@@ -38,8 +41,6 @@ pub struct Leader<'a> {
     pub folder: &'a Folder,
     pub last_step: u64,
     pub stop: &'a AtomicBool,
-    /// Draws the picture of the first batch.
-    pub painter: Option<JoinHandle<Result<()>>>,
 }
 
 impl<'a> Leader<'a> {
@@ -61,20 +62,19 @@ impl<'a> Leader<'a> {
         let (history, untuned) = (keeper.metrics.history.clone(), target.tuned.is_empty());
         let watch = Watch::new(history, first, train.steps, train.batch, untuned);
 
-        let (trained, monitored, kept) = thread::scope(|scope| {
-            let monitor = scope
-                .spawn(move || monitor::run(train, first, watch, (to_read, spent_slates), entries));
-            let keeper = scope.spawn(move || keeper.run(&target, start, to_keep, spent_snapshots));
-            (
-                self.train(cadence, Posts { readings, slates, snapshots }),
-                join(monitor),
-                join(keeper),
-            )
-        });
-        let painted = self.painter.take().map_or(Ok(Ok(())), JoinHandle::join);
-        let trained = trained.and(painted.unwrap_or_else(|panic| std::panic::resume_unwind(panic)));
+        let ((sample, to_draw), folder) = (channel(), &self.folder.path);
+        let draw = || {
+            let draw = |images| pictures::batch(folder, images, &start.dataset.classes);
+            to_draw.into_iter().try_for_each(draw)
+        };
+        let keep = || keeper.run(&target, start, to_keep, spent_snapshots);
+        let monitor = || monitor::run(train, first, watch, (to_read, spent_slates), entries);
+        let helpers = || threads::beside(draw, || threads::beside(keep, monitor));
+        let posts = Posts { readings, slates, snapshots, sample };
+        let ((drawn, (kept, monitored)), trained) =
+            threads::beside(helpers, || self.train(cadence, posts));
         // A thread fails when one after it in the chain has gone, so those are asked first.
-        let results = kept.and_then(|keeper| Ok((keeper, monitored?, trained?)));
+        let results = kept.and_then(|keeper| Ok((keeper, monitored?, trained.and(drawn)?)));
         let (keeper, images_per_s, ()) = results.map_err(|error| self.explain(error))?;
         let history = &keeper.metrics.history;
         log::info!("{}", history.text(train.steps));
@@ -125,7 +125,7 @@ impl<'a> Leader<'a> {
         let (mut next_reading, mut validated) = (first + 1, false);
         let mut ended = Ok(());
         loop {
-            match self.advance() {
+            match self.advance(&posts) {
                 Ok(true) => validated = false,
                 stopped => break ended = stopped.map(drop),
             }
@@ -156,7 +156,7 @@ impl<'a> Leader<'a> {
     }
 
     /// Enqueues a step, unless the group is to stop.
-    fn advance(&mut self) -> Result<bool> {
+    fn advance(&mut self, posts: &Posts) -> Result<bool> {
         let replica = &mut self.replica;
         if !replica.goes_on(self.last_step, self.stop.load(Ordering::Relaxed))? {
             return Ok(false);
@@ -165,9 +165,12 @@ impl<'a> Leader<'a> {
         replica.advance().with_context(|| format!("step {step} failed"))?;
         if step == self.start.checkpoint.state.step + 1 && !self.folder.is_resumed {
             let Replica { target, learner, shape, .. } = replica;
-            let images = feed::read_back(target, &learner.batch, *shape, pictures::TILES)?;
-            let (folder, names) = (self.folder.path.clone(), self.start.dataset.classes.clone());
-            self.painter = Some(thread::spawn(move || pictures::batch(&folder, images, &names)));
+            _ = posts.sample.send(feed::read_back(
+                target,
+                &learner.batch,
+                *shape,
+                pictures::TILES,
+            )?);
         }
         Ok(true)
     }

@@ -21,7 +21,6 @@ mod start;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::thread::{self, ScopedJoinHandle};
 
 use anyhow::Result;
 use serde::Serialize;
@@ -37,8 +36,7 @@ use crate::eval::Evaluation;
 use crate::format::Source;
 use crate::opencl::{self, Device, GPU_DRIVER_HINT};
 use crate::ops::Target;
-use crate::progress;
-use crate::tune;
+use crate::{progress, threads, tune};
 
 #[derive(Clone, Debug, Default)]
 pub struct Request {
@@ -112,14 +110,9 @@ fn run_members(
     }
     let folder = leads.then(|| Folder::claim(request, &origin)).transpose()?;
     let spinner = leads.then(|| progress::spinner("checking the data and compiling kernels"));
-    let (start, targets) = thread::scope(|scope| {
-        let config = &config;
-        let opening =
-            places.iter().map(|&(name, nth)| scope.spawn(move || open(name, nth, config)));
-        let opening: Vec<_> = opening.collect();
-        (origin.load(request), opening.into_iter().map(join).collect::<Result<Vec<_>>>())
-    });
-    let (start, targets) = (&start?, targets?);
+    let open_all = || threads::each(places, |&(name, nth)| open(name, nth, &config));
+    let (targets, start) = threads::beside(open_all, || origin.load(request));
+    let (start, targets) = (&start?, targets.into_iter().collect::<Result<Vec<_>>>()?);
     let pause = request.stop_after.map(|more| start.checkpoint.state.step.saturating_add(more));
     let last_step = steps.min(pause.unwrap_or(steps));
 
@@ -128,8 +121,7 @@ fn run_members(
         starting.store(false, Ordering::Relaxed);
         if let Some(folder) = folder.as_ref().filter(|_| replica.member.rank == 0) {
             spinner.iter().for_each(|spinner| spinner.finish_and_clear());
-            let (stop, painter) = (&*stop, None);
-            return Leader { replica, start, request, folder, last_step, stop, painter }
+            return Leader { replica, start, request, folder, last_step, stop: &stop }
                 .run()
                 .map(Some);
         }
@@ -138,14 +130,10 @@ fn run_members(
         }
         replica.target.device.queue().finish().map(|()| None)
     };
-    thread::scope(|scope| {
-        let mut pairs = members.into_iter().zip(targets);
-        let first = pairs.next();
-        let others: Vec<_> = pairs.map(|pair| scope.spawn(|| work(pair))).collect();
-        let outcome = first.map_or(Ok(None), work);
-        let mut errors = others.into_iter().filter_map(|other| join(other).err());
-        errors.find(|error| !error.is::<Abandoned>()).map_or(outcome, Err)
-    })
+    let mut results = threads::each(members.into_iter().zip(targets), work);
+    let outcome = results.remove(0);
+    let mut errors = results.into_iter().filter_map(Result::err);
+    errors.find(|error| !error.is::<Abandoned>()).map_or(outcome, Err)
 }
 
 /// Opens the device that `name` stands for. `auto` and `gpu` take the `nth` of the best kind.
@@ -162,8 +150,4 @@ fn open(name: &str, nth: usize, config: &Config) -> Result<Target> {
         log::info!("There is no GPU, so the CPU will train. {GPU_DRIVER_HINT}");
     }
     tune::target(&Device::open(info)?, tune::Job::training(config))
-}
-
-fn join<T>(thread: ScopedJoinHandle<T>) -> T {
-    thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
 }

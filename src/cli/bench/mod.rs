@@ -4,6 +4,7 @@ mod layers;
 mod variants;
 
 use std::path::PathBuf;
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
@@ -12,6 +13,7 @@ use serde_json::json;
 
 use super::{Options, print};
 use crate::config::Config;
+use crate::data::{self, Encoded};
 use crate::tune::{self, Job, step::Steps};
 
 #[derive(clap::Args)]
@@ -33,6 +35,9 @@ pub struct Args {
     /// With --variants, only the rows that hold all of these words, such as "conv forward"
     #[arg(long, value_name = "WORDS", requires = "variants")]
     only: Vec<String>,
+    /// Also time reading and decoding these images on all cores
+    #[arg(long, value_name = "DIR", conflicts_with = "variants")]
+    images: Option<PathBuf>,
     /// Milliseconds to spend timing steps
     #[arg(long, value_name = "MS", default_value = "1000")]
     time: u32,
@@ -70,7 +75,9 @@ pub fn run(args: Args) -> Result<()> {
     let mut steps = Steps::new(&target, job)?;
     steps.run(1)?;
     let first_step_s = started.elapsed().as_secs_f64();
-    let seconds = steps.time(Duration::from_millis(args.time.into()))?.as_secs_f64();
+    let budget = Duration::from_millis(args.time.into());
+    let seconds = steps.time(budget)?.as_secs_f64();
+    let decoded = args.images.map(|folder| decoding_rate(folder, budget)).transpose()?;
     let (loss, launches, device) = (steps.loss()?, steps.launches(), &target.info().name);
     let (ms, rate, mib) = (seconds * 1e3, batch as f64 / seconds, steps.bytes.div_ceil(1 << 20));
     let precision = target.precision.name();
@@ -82,6 +89,7 @@ pub fn run(args: Args) -> Result<()> {
             "batch": batch,
             "ms_per_step": ms,
             "images_per_s": rate,
+            "decoded_per_s": decoded,
             "peak_mib": mib,
             "first_step_s": first_step_s,
             "launches": launches,
@@ -95,7 +103,26 @@ pub fn run(args: Args) -> Result<()> {
     print(format_args!(
         "{device}, {precision}, batch {batch}: {ms:.3} ms a step, {rate:.0} images/s, \
          {launches} launches, {mib} MiB, first step after {first_step_s:.2} s"
-    ))
+    ))?;
+    decoded.map_or(Ok(()), |rate| print(format_args!("All cores decode {rate:.0} images/s")))
+}
+
+/// The images a second that all cores read and decode, each into memory that it reuses.
+fn decoding_rate(folder: PathBuf, budget: Duration) -> Result<f64> {
+    let paths = data::find_images(&[folder])?;
+    let (count, start) = (AtomicUsize::new(0), Instant::now());
+    let decode = || {
+        let path = &paths[count.fetch_add(1, Ordering::Relaxed) % paths.len()];
+        Encoded::with_file(path, |encoded| encoded.verify())
+    };
+    let rates = rayon::broadcast(|_| {
+        let mut decoded = 0.0;
+        while decoded == 0.0 || start.elapsed() < budget {
+            decoded += decode().map(|()| 1.0)?;
+        }
+        Ok(decoded / start.elapsed().as_secs_f64())
+    });
+    rates.into_iter().sum()
 }
 
 /// A time in microseconds.

@@ -10,9 +10,10 @@ use anyhow::{Context, Result, ensure};
 use serde_json::json;
 
 use super::Darknet;
+use crate::cli::predict::each_image;
 use crate::cli::{print, print_and_go_on};
 use crate::data::{self, Bounds, DataFile, Dataset, Sample};
-use crate::eval::{CocoExport, Detection, Filter, Prediction, Predictor, Rules};
+use crate::eval::{CocoExport, Detection, Filter, Prediction, Rules};
 use crate::format::{Model, write_atomically};
 use crate::ops::Target;
 use crate::progress;
@@ -22,30 +23,16 @@ use crate::report::{pictures::Canvas, printable};
 const VALID_THRESHOLD: f32 = 0.001;
 const PICTURE: &str = "predictions.jpg";
 
-/// Hands `each` every image's detections in order. An image that cannot be read is an error only
-/// after the others have had their turn.
+/// Hands `each` every image's detections in order.
 fn predict(
     (model, target): &(Model, Target),
     images: &[PathBuf],
     threshold: f32,
     mut each: impl FnMut(&Path, Prediction) -> Result<()> + Send,
 ) -> Result<()> {
-    let (filter, mut unreadable) = (Filter::Boxes { threshold, nms: Rules::default().nms }, 0);
-    let mut predictor = Predictor::new(target, &model.config, images.into(), filter, false)?;
-    predictor.run(
-        &model.weights,
-        |index, found| (index, found),
-        |(index, found)| match found {
-            Ok(found) => each(&images[index], found),
-            Err(error) => {
-                log::error!("{error:#}");
-                unreadable += 1;
-                Ok(())
-            }
-        },
-    )?;
-    ensure!(unreadable == 0, "{unreadable} of {} images could not be read", images.len());
-    Ok(())
+    let filter = Filter::Boxes { threshold, nms: Rules::default().nms };
+    let work = |index: usize, found| Ok((&images[index], found));
+    each_image(target, model, images, filter, work, |(image, found)| each(image, found))
 }
 
 /// A box's left, top, right and bottom edges in pixels.

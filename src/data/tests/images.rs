@@ -54,12 +54,45 @@ fn pixel_boxes_refer_to_the_turned_image() {
 #[test]
 fn cut_and_huge_images_are_refused() {
     let message =
-        |bytes: &[u8]| format!("{:#}", decode::from_bytes(bytes, Vec::new()).unwrap_err());
+        |bytes: &[u8]| format!("{:#}", Encoded::new(bytes).and_then(Encoded::verify).unwrap_err());
     for bytes in SAVED {
         (0..bytes.len() - 20).step_by(7).for_each(|length| _ = message(&bytes[..length]));
     }
     assert!(message(&SAVED[0][..SAVED[0].len() - 4]).ends_with("it is cut short"));
     assert!(message(b"P6 20000 20000 255 ").contains("20000×20000 pixels; the limit is"));
+}
+
+#[test]
+fn a_turned_image_shrinks_as_its_upright_twin_does() {
+    let upright = decode(&Folder::new().file("a.jpg", SAVED[3]).path("a.jpg")).unwrap();
+    let [turned, upright] = [SAVED[3], &encode(upright, ImageFormat::Png)].map(|bytes| {
+        let mut pixels = [0; 3 * 12 * 5];
+        Encoded::new(bytes).unwrap().decode_into([12, 5], &mut pixels).unwrap();
+        pixels
+    });
+    assert!(turned.iter().zip(upright).all(|(a, b)| a.abs_diff(b) <= 1));
+    assert!(turned[0] > 190 && turned[3 * 11] < 50);
+}
+
+/// Images are decoded over earlier ones, of which nothing may show.
+#[test]
+fn a_damaged_jpeg_that_decodes_fills_every_pixel() {
+    let pattern = RgbImage::from_fn(40, 30, |x, y| Rgb([x * y, 6 * x, 8 * y].map(|v| v as u8)));
+    let mut decoded = 0;
+    for whole in [SAVED[0], SAVED[1], &encode(pattern, ImageFormat::Jpeg)] {
+        for length in 2..whole.len() {
+            let bytes = [&whole[..length], &[0xff, 0xd9]].concat();
+            let [over_black, over_white] = [0, 255].map(|earlier| {
+                let encoded = Encoded::new(&bytes).ok()?;
+                let size @ [width, height] = encoded.size();
+                let mut pixels = vec![earlier; (3 * width * height) as usize];
+                encoded.decode_into(size, &mut pixels).ok().map(|()| pixels)
+            });
+            assert!(over_black == over_white, "cut at {length}");
+            decoded += usize::from(over_black.is_some());
+        }
+    }
+    assert!(decoded > 100);
 }
 
 #[test]

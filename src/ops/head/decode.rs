@@ -5,6 +5,7 @@ use anyhow::Result;
 use super::{Cells, region, softmax, yolo};
 use crate::args;
 use crate::config::{LayerKind, Network};
+use crate::opencl::Queue;
 use crate::ops::{Plan, Replay, Slice, Tensor};
 
 /// The values of a record before its scores.
@@ -52,11 +53,13 @@ pub fn decode(
 }
 
 impl Candidates {
-    /// Waits for the device, takes the boxes of the last run, and makes room for the next.
-    pub fn take(&self, replay: &Replay) -> Result<Boxes> {
-        let count = replay.read::<u32>(self.count)?[0] as usize;
-        let values = replay.read(self.records.part(0, count * self.record_len))?;
-        replay.plan.target.device.queue().zero(replay.buffer(self.count)?)?;
+    /// Takes the boxes of a run that is over, and makes room for the next. They come through
+    /// `reader`, so that they do not wait for what is on the main queue.
+    pub fn take(&self, replay: &Replay, reader: &Queue) -> Result<Boxes> {
+        let (counter, records) = (replay.buffer(self.count)?, replay.buffer(self.records)?);
+        let count = reader.read::<u32>(counter, 0, 1)?[0] as usize;
+        let values = reader.read(records, 0, count * self.record_len)?;
+        replay.plan.target.device.queue().zero(counter)?;
         Ok(Boxes { layout: *self, values })
     }
 }

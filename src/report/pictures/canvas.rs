@@ -10,7 +10,8 @@ use embedded_graphics::prelude::*;
 use embedded_graphics::primitives::{PrimitiveStyle, Rectangle};
 use embedded_graphics::text::{Baseline, Text};
 use image::imageops::FilterType;
-use image::{DynamicImage, ExtendedColorType, Rgb, RgbImage};
+use image::{DynamicImage, Rgb, RgbImage};
+use jpeg_encoder::{ColorType, Encoder};
 
 use crate::data::Bounds;
 use crate::eval::Detection;
@@ -139,10 +140,14 @@ impl Canvas {
         self.boxes(detections, |found| format!("{} {:.2}", names[found.class], found.score));
     }
 
-    /// Saves in the format that the extension names.
+    /// Saves as a JPEG. The encoder in `image` takes several times as long.
     pub fn save(&self, path: &Path) -> Result<()> {
-        let (width, height) = self.image.dimensions();
-        image::save_buffer(path, &self.image, width, height, ExtendedColorType::Rgb8)
-            .with_context(|| format!("cannot write {}", path.display()))
+        let save = || -> Result<()> {
+            let (mut bytes, (width, height)) = (Vec::new(), self.image.dimensions());
+            let (width, height) = (width.try_into()?, height.try_into()?);
+            Encoder::new(&mut bytes, 85).encode(&self.image, width, height, ColorType::Rgb)?;
+            Ok(std::fs::write(path, bytes)?)
+        };
+        save().with_context(|| format!("cannot write {}", path.display()))
     }
 }
