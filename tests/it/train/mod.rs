@@ -169,6 +169,24 @@ fn fine_tuning_starts_at_step_0_and_leaves_frozen_layers() {
 }
 
 #[test]
+fn the_defaults_keep_a_large_region_grid_from_collapsing() {
+    let project = Project::new();
+    let config = "net = { width = 32, height = 32 }\ntrain = { steps = 50, batch = 4 }\n\
+        layers = [{ type = 'conv', filters = 128 }, { type = 'conv' }, \
+                  { type = 'region', anchors = [4, 4, 8, 8, 12, 12] }]";
+    fs::write(project.path("wide.toml"), config).unwrap();
+    let last_object_loss = |run: &str, more: &str| -> f32 {
+        project.train(&format!("wide.toml --data x.data --out {run} {more}")).succeeds();
+        let metrics = project.text(&format!("{run}/metrics.csv"));
+        metrics.lines().last().unwrap().split(',').nth(3).unwrap().parse().unwrap()
+    };
+    // A collapsed head has no gradient left, and so no loss.
+    let darknet = last_object_loss("darknet", "--set layers.-1.initial_objectness=0.5");
+    let ours = last_object_loss("ours", "");
+    assert!(darknet < 1e-6 && ours > 1e-4, "{darknet} and {ours}");
+}
+
+#[test]
 fn layers_thaw_at_their_step() {
     let project = Project::new();
     project.train("net.toml --out run --set layers.1.frozen_until=4 --stop-after 3").succeeds();
