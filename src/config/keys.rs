@@ -88,13 +88,14 @@ impl<'a> Keys<'a> {
 
     /// Reports the first bad value, else the first unknown key, else the first missing one.
     /// `also` lists keys that the caller deals with.
-    pub fn finish(&self, also: &[&str]) -> Result<()> {
+    pub fn finish(&self, also: &[String]) -> Result<()> {
         let Some(source) = self.source else { return Ok(()) };
         if let Some(message) = &self.invalid {
             bail!("{message}");
         }
-        let known = self.written.iter().map(|written| written.key.as_str());
-        let known: Vec<&str> = known.chain(also.iter().copied()).collect();
+        let own = self.written.iter().map(|written| &written.key);
+        let known = own.clone().chain(also.iter().filter(|key| own.clone().all(|own| own != *key)));
+        let known: Vec<&str> = known.map(String::as_str).collect();
         let prefix = format!("{}.", self.section);
         let given = source.entries.range(prefix.clone()..);
         for key in given.map_while(|(key, _)| key.strip_prefix(&prefix)) {

@@ -34,7 +34,6 @@ use keys::{Keys, Written};
 pub use layer::*;
 use layer_schema::Surroundings;
 pub use network::*;
-pub use presets::PRESETS;
 pub use recipe::*;
 pub use text::*;
 
@@ -113,10 +112,10 @@ impl Config {
                 keys.key("anchors", &mut anchors, vec![], rule::Anchors);
                 keys.key("preset", &mut String::new(), String::new(), rule::Text);
             }
-            let optional: &[&str] = if section == "train" { &schema::POLICY_KEYS } else { &[] };
-            keys.finish(optional)?;
-            let unread = |key: &&&str| keys.written.iter().all(|read| read.key != **key);
-            idle.extend(optional.iter().filter(unread).map(|key| format!("{section}.{key}")));
+            let mut optional = if section == "train" { Policy::all_keys() } else { vec![] };
+            keys.finish(&optional)?;
+            optional.retain(|key| keys.written.iter().all(|read| read.key != *key));
+            idle.extend(optional.iter().map(|key| format!("{section}.{key}")));
         }
         for key in idle {
             if document.states(&key) {

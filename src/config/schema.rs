@@ -1,6 +1,8 @@
 //! Every key of the sections, with its default and its range.
 
-use std::{ops::RangeInclusive, path::PathBuf};
+use std::{collections::BTreeSet, ops::RangeInclusive, path::PathBuf};
+
+use strum::IntoEnumIterator;
 
 use super::{keys::Keys, rule::*, *};
 
@@ -11,20 +13,6 @@ const RATIO: RangeInclusive<f32> = 0.01..=100.0;
 const SIDE: RangeInclusive<usize> = 1..=limits::SIDE;
 const STEPS: RangeInclusive<u64> = 0..=limits::STEPS;
 const PERIOD: RangeInclusive<u64> = 1..=limits::STEPS;
-
-/// The `[train]` keys that only some policies read.
-pub(super) const POLICY_KEYS: [&str; 10] = [
-    "final_share",
-    "milestones",
-    "scales",
-    "step",
-    "scale",
-    "power",
-    "gamma",
-    "min_rate",
-    "cycle",
-    "cycle_mult",
-];
 
 impl Data {
     pub(super) fn keys(&mut self, k: &mut Keys) {
@@ -70,6 +58,13 @@ impl Train {
 }
 
 impl Policy {
+    /// The `[train]` keys that only some policies read.
+    pub(super) fn all_keys() -> Vec<String> {
+        let mut k = Keys::new(None, "");
+        Self::iter().for_each(|mut policy| policy.keys(&mut k, 0));
+        BTreeSet::from_iter(k.written.into_iter().map(|written| written.key)).into_iter().collect()
+    }
+
     fn keys(&mut self, k: &mut Keys, total: u64) {
         k.key("policy", self, Self::Cosine { final_share: 0.01 }, Named);
         match self {

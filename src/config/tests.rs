@@ -248,7 +248,7 @@ fn every_type_of_layer_can_be_written_to_a_cfg() {
 
 #[test]
 fn a_preset_stands_for_its_layers_and_takes_anchors_in_pixels() {
-    for (name, text) in PRESETS {
+    for (name, text) in presets::PRESETS {
         let named = parse(&format!("[net]\npreset = '{name}'"), "net.classes=4").unwrap();
         assert_eq!(named.layers, parse(text, "net.classes=4").unwrap().layers);
         let exported = Config::parse(&named.to_cfg(), "b.cfg", &[]).unwrap();
@@ -266,7 +266,7 @@ fn a_preset_stands_for_its_layers_and_takes_anchors_in_pixels() {
 #[test]
 fn the_reference_lists_every_key() {
     let reference = include_str!("../../docs/config.md");
-    let mut keys = Vec::from(schema::POLICY_KEYS.map(|key| ("train", key.to_string())));
+    let mut keys = Vec::from_iter(Policy::all_keys().into_iter().map(|key| ("train", key)));
     keys.extend(["preset", "classes", "anchors"].map(|key| ("net", key.into())));
     for config in one_layer_configs() {
         let types = config.layers.iter().map(|layer| layer.kind.name());

@@ -24,11 +24,10 @@ use anyhow::{Result, bail};
 use crate::config::Config;
 
 pub use check::{Report, SKIP_HINT, check, load};
-pub use decode::{Encoded, MAX_PIXELS, decode};
+pub use decode::{Encoded, decode};
 pub use files::{find_images, read_list, read_names};
 pub use problem::{Level, Problem, Repair};
 pub use read::{DataFile, numbered};
-pub use rules::MAX_BOXES;
 pub use symmetry::harmless_flips;
 pub use view::{Fit, View};
 

@@ -80,16 +80,8 @@ impl Queue {
         after: Option<&Event>,
         with_event: bool,
     ) -> Result<Option<Event>> {
-        let mut event = null_mut();
-        self.enqueue(kernel, after, if with_event { &mut event } else { null_mut() })?;
-        with_event.then(|| Event::new(Ok(event))).transpose()
-    }
-
-    pub fn launch(&self, kernel: &Kernel) -> Result<()> {
-        self.enqueue(kernel, None, null_mut())
-    }
-
-    fn enqueue(&self, kernel: &Kernel, after: Option<&Event>, event: *mut cl_event) -> Result<()> {
+        let mut made = null_mut();
+        let event = if with_event { &raw mut made } else { null_mut() };
         let after = after.map(|event| event.0.get());
         let (count, list) = after.as_ref().map_or((0, null()), |event| (1, &raw const *event));
         let runtime = cl3::load_library().as_ref().map_err(|error| anyhow!("{error}"))?;
@@ -104,7 +96,11 @@ impl Queue {
             kernel.name,
             ClError(status)
         );
-        Ok(())
+        with_event.then(|| Event::new(Ok(made))).transpose()
+    }
+
+    pub fn launch(&self, kernel: &Kernel) -> Result<()> {
+        self.launch_after(kernel, None, false).map(drop)
     }
 
     /// Starts a copy between `range` of `buffer`, which is not empty, and as many bytes at `host`.

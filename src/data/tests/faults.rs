@@ -148,7 +148,7 @@ fn holding_out_an_unlabelled_image_stops_nothing() {
 #[test]
 fn limits_refuse() {
     assert_stops(
-        &project(&[DOG.repeat(MAX_BOXES + 1)]),
+        &project(&[DOG.repeat(rules::MAX_BOXES + 1)]),
         "x.data",
         "0.txt:10001: an image has 10001 boxes",
     );
