@@ -62,12 +62,14 @@ INLINE void multiply(Warp warp, __local const uint4 *in, __local const uint4 *we
     float4 sums[CEIL(OUT_BLOCKS, WARPS)][2];
     EACH(turn, CEIL(OUT_BLOCKS, WARPS)) sums[turn][0] = sums[turn][1] = 0.0f;
     UNROLL for (int k = 0; k < CEIL(IN_CHUNKS, 2); k++) {
+        uint4 b; // a warp's blocks often lie in one column
         UNROLL for (int turn = 0; turn < CEIL(OUT_BLOCKS, WARPS); turn++) {
             uint block = min(turn * WARPS + (uint)warp.index, OUT_BLOCKS - 1u), n = block % OUT_ACROSS;
             uint4 a = load_block(warp, in, PIXELS, IN_CHUNKS, block / OUT_ACROSS, k, down_first(warp), false);
             if (2 * k + 1 == IN_CHUNKS) a.zw = 0;
-            uint4 b = load_block(warp, weights, FILTERS, X_CHUNKS, BACKWARD ? k : n, BACKWARD ? n : k,
-                                 BACKWARD ? down_first(warp) : across_first(warp), BACKWARD);
+            if (turn == 0 || WARPS % OUT_ACROSS)
+                b = load_block(warp, weights, FILTERS, X_CHUNKS, BACKWARD ? k : n, BACKWARD ? n : k,
+                               BACKWARD ? down_first(warp) : across_first(warp), BACKWARD);
             sums[turn][0] = mma(warp, a, b.xy, sums[turn][0]);
             if (OUT_CHUNKS > 1) sums[turn][1] = mma(warp, a, b.zw, sums[turn][1]);
         }
@@ -178,9 +180,10 @@ __kernel GROUP(ITEMS, 1) void conv_thin_backward(
     SLICE(const float, statistics), SLICE(const float, coefficients), TENSOR(dx), uint accumulate,
     SLICE(float, partials), SLICE(float, x_sums), uint pixels) {
     WARP(warp, ITEMS);
-    __local uint4 memory[MAX(STAGES * STAGE + (1 + X_NORM) * X_TILE + WEIGHTS, TREE)];
+    __local uint4 memory[MAX(STAGES * STAGE + 2 * X_TILE + WEIGHTS, TREE)];
     __local Parked x_norms[X_CHUNKS], norms[Z_CHUNKS];
-    __local uint4 *out = memory + STAGES * STAGE, *weights = out + X_TILE, *activated = weights + WEIGHTS;
+    // `spare` takes the activated x, or else what dx holds.
+    __local uint4 *out = memory + STAGES * STAGE, *weights = out + X_TILE, *spare = weights + WEIGHTS;
     uint first = get_group_id(0), groups = get_num_groups(0);
     COPY_WEIGHTS();
     EACH(stage, STAGES - 1) {
@@ -197,35 +200,39 @@ __kernel GROUP(ITEMS, 1) void conv_thin_backward(
 
     for (uint tile = first, stage = 0; tile * PIXELS < pixels; tile += groups, stage = (stage + 1) % STAGES) {
         __local uint4 *in = memory + stage * STAGE, *deltas = in + X_TILE, *outputs = deltas + Z_TILE;
+        if (!X_NORM && accumulate) COPY_TILE(spare, dx, X_CHUNKS, tile)
+        COMMIT_COPIES();
         COPY_STAGE((stage + STAGES - 1) % STAGES, tile + (STAGES - 1) * groups);
-        AWAIT_COPIES(STAGES - 1);
+        AWAIT_COPIES(STAGES);
         uint rows = min((uint)PIXELS, pixels - tile * PIXELS);
         Folded norm = unpark(norms + ITEM % Z_CHUNKS);
         EACH_OWN(PIXELS, Z_CHUNKS) if (row < rows)
             deltas[place] = pack(output_delta(unpack(deltas[place]), unpack(outputs[place]), norm));
         if (X_NORM) {
             norm = unpark(x_norms + ITEM % X_CHUNKS);
-            EACH_OWN(PIXELS, X_CHUNKS) activated[place] = pack(input_value(unpack(in[place]), norm));
+            EACH_OWN(PIXELS, X_CHUNKS) spare[place] = pack(input_value(unpack(in[place]), norm));
         }
         barrier(CLK_LOCAL_MEM_FENCE);
         multiply(warp, deltas, weights, out);
         UNROLL for (int k = 0; k < PIXELS / 16; k += SPLITS) {
+            uint4 b;
             UNROLL for (int turn = 0; turn < DW_TURNS; turn++) {
                 uint block = min(DW_BLOCK(turn), DW_BLOCKS - 1u), down = k + warp.index % SPLITS;
                 uint4 a = load_block(warp, deltas, PIXELS, Z_CHUNKS, down, block / DW_ACROSS, across_first(warp), true);
-                uint4 b = load_block(warp, X_NORM ? activated : in, PIXELS, X_CHUNKS, down, block % DW_ACROSS,
-                                     down_first(warp), true);
+                if (turn == 0 || WARPS % DW_ACROSS)
+                    b = load_block(warp, X_NORM ? spare : in, PIXELS, X_CHUNKS, down, block % DW_ACROSS, down_first(warp), true);
                 gradient[turn][0] = mma(warp, a, b.xy, gradient[turn][0]);
                 if (X_CHUNKS > 1) gradient[turn][1] = mma(warp, a, b.zw, gradient[turn][1]);
             }
         }
         barrier(CLK_LOCAL_MEM_FENCE);
         if (X_NORM) norm = unpark(x_norms + ITEM % X_CHUNKS);
+        else if (accumulate) AWAIT_COPIES(1);
         EACH_OWN(PIXELS, X_CHUNKS) if (row < rows) {
             __global uint4 *to = (__global uint4 *)AT(dx, tile * PIXELS + row, OWN_CHANNEL(X_CHUNKS));
             uint4 chunk = out[place];
             if (X_NORM) chunk = pack(input_delta(unpack(chunk), unpack(in[place]), norm, sums));
-            else if (accumulate) chunk = pack(unpack(chunk) + unpack(*to));
+            else if (accumulate) chunk = pack(unpack(chunk) + unpack(spare[place]));
             *to = chunk;
         }
     }

@@ -44,7 +44,7 @@ fn tilings(target: &Target, problem: &Problem) -> Vec<Tiling> {
     {
         return Vec::new();
     }
-    let (backward, normed) = (problem.after.is_some(), usize::from(problem.before.is_some()));
+    let backward = problem.after.is_some();
     let splits = if backward { 1 << (WARPS * 256 / weights(problem)).max(1).ilog2() } else { 1 };
     let [x_row, z_row] = [channels, filters].map(|side| 16 * ((side / 8) | 1));
     let tiling = |[values, stages, groups]: [usize; 3]| {
@@ -53,7 +53,7 @@ fn tilings(target: &Target, problem: &Problem) -> Vec<Tiling> {
         let pixels = (values / (channels + filters)).min(share.next_power_of_two());
         let pixels = (1 << pixels.max(1).ilog2()).max(16 * splits);
         let row = match backward {
-            true => stages * (x_row + 2 * z_row) + (1 + normed) * x_row,
+            true => stages * (x_row + 2 * z_row) + 2 * x_row,
             false => stages * x_row + z_row,
         };
         let bytes = (pixels * row + filters * x_row).max(64 * ITEMS) + 22 * (channels + filters);
