@@ -20,6 +20,23 @@ INLINE uint shared_load(uint address) {
     return value;
 }
 
+INLINE uint4 shared_load4(uint address) {
+    uint x, y, z, w;
+    asm volatile("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];" : "=r"(x), "=r"(y), "=r"(z), "=r"(w) : "r"(address) : "memory");
+    return (uint4)(x, y, z, w);
+}
+
+// Of each half.
+INLINE uint larger_bf16(uint a, uint b) {
+    asm("max.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+    return a;
+}
+
+INLINE uint sum_bf16(uint a, uint b) {
+    asm("add.rn.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+    return a;
+}
+
 INLINE void shared_store(uint address, uint value) {
     asm volatile("st.shared.b32 [%0], %1;" ::"r"(address), "r"(value) : "memory");
 }
@@ -98,12 +115,9 @@ INLINE void barrier_wait(uint at, uint parity) {
 INLINE uint ring_full(Ring ring) { return ring.barriers + 16 * ring.stage; }
 INLINE uint ring_empty(Ring ring) { return ring_full(ring) + 8; }
 
-// One more barrier, for what is loaded only once.
-INLINE uint ring_spare(Ring ring) { return ring.barriers + 16 * ring.stages; }
-
 // Every item of the group calls this.
 INLINE Ring ring_init(uint barriers, uint stages, uint readers) {
-    if (get_local_id(0) <= 2 * stages) {
+    if (get_local_id(0) < 2 * stages) {
         barrier_init(barriers + 8 * get_local_id(0), get_local_id(0) % 2 ? readers : 1);
         fence_for_copies();
     }
@@ -159,6 +173,22 @@ INLINE void box_store(uint from, Map map, int4 at, bool add) {
 
 // Waits until at most `pending` of this item's stores still read shared memory.
 #define box_stores_wait(pending) asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(pending) : "memory")
+
+// A warp tells one in another group that its box stores so far are in memory.
+INLINE void signal_give(__global uint *signal) {
+    if (elected())
+        asm volatile("cp.async.bulk.wait_group 0; fence.proxy.async.global; st.release.gpu.global.u32 [%0], 1;" ::"l"(signal) : "memory");
+}
+
+// Waits for that, and clears the signal for the next launch. The giver is a group with a lower
+// index, which has therefore started, and it gives before it waits for anything itself.
+INLINE void signal_take(__global uint *signal) {
+    uint given;
+    do asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(given) : "l"(signal) : "memory");
+    while (!given);
+    sync_warp();
+    if (elected()) asm volatile("st.relaxed.gpu.global.u32 [%0], 0; fence.proxy.async.global;" ::"l"(signal) : "memory");
+}
 
 // Describes a swizzled operand with rows of `row_bytes`. Groups of eight rows are `group_bytes`
 // apart. If rows run along m or n rather than k, the next such tile along it is `tile_bytes` away.

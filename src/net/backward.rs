@@ -179,7 +179,7 @@ impl Backward<'_> {
                 activation::backward(plan, activation, z, dy);
                 dy = z;
             }
-            Trace::Pool(_) | Trace::Nothing => {}
+            Trace::Pool(_) | Trace::Ahead(..) | Trace::Nothing => {}
         }
         match (&node.layer.kind, source) {
             (LayerKind::Route { .. }, _) => {

@@ -8,7 +8,7 @@ use super::wiring::{Home, Part, Tensors, Wiring};
 use crate::config::{Activation, LayerKind, Network, Node};
 use crate::ops::batchnorm::{self, BatchNorm, Moments, Saved};
 use crate::ops::conv::fused::{Fused, Norm};
-use crate::ops::conv::{Conv, Pass};
+use crate::ops::conv::{Conv, Pass, Then};
 use crate::ops::dropout::Dropout;
 use crate::ops::resample::Resample;
 use crate::ops::stem::{self, Stem};
@@ -59,6 +59,8 @@ pub(super) enum Trace {
         after: After,
     },
     Stem(stem::Planned),
+    /// In inference, a convolution that has written the output of this layer, from this channel on.
+    Ahead(usize, usize),
     /// The parts of a max pool that their sources did not pool, each with its winners.
     Pool(Vec<(Part, Slice)>),
     /// The input of the layer's activation.
@@ -81,6 +83,10 @@ impl Trace {
             Self::Stem(planned) => planned.stem.pool,
             _ => false,
         }
+    }
+
+    fn has_written(&self, layer: usize, first: usize) -> bool {
+        matches!(*self, Self::Ahead(host, from) if (host, from) == (layer, first))
     }
 
     /// The tensor that stands for the layer's output, if a batch norm is still to be applied to it.
@@ -140,7 +146,7 @@ impl<'a> Forward<'a> {
         images: Tensor,
         training: Option<Training<'a>>,
     ) -> Result<Self> {
-        let wiring = Wiring::new(network, training.is_some());
+        let wiring = Wiring::new(network);
         let outputs = Tensors::new(&wiring, images.batch);
         let mut pass = Self {
             wiring,
@@ -189,7 +195,8 @@ impl<'a> Forward<'a> {
             LayerKind::MaxPool(window) => {
                 let mut done = Vec::new();
                 for part in self.wiring.pooled_parts(layer) {
-                    if !self.traces[part.source].pools() {
+                    let trace = &self.traces[part.source];
+                    if !trace.pools() && !trace.has_written(layer, part.to) {
                         let (x, y) = (self.output(plan, part.source), y.view(part.to, part.count));
                         let winners = pool::forward(plan, window, x, y, self.training.is_some());
                         done.extend(winners.map(|winners| (part, winners)));
@@ -229,6 +236,8 @@ impl<'a> Forward<'a> {
                     channels::copy(plan, (x, 0), (y, 0), x.channels, false);
                 }
             }
+            LayerKind::Upsample { .. }
+                if self.traces.last().is_some_and(|trace| trace.has_written(layer, 0)) => {}
             LayerKind::AvgPool | LayerKind::Upsample { .. } | LayerKind::Reorg { .. } => {
                 resample(node).into_iter().for_each(|op| op.forward(plan, x, y));
             }
@@ -285,6 +294,12 @@ impl<'a> Forward<'a> {
         }
         let pass = Pass::Forward { bias: Some(biases), activation, moments: false };
         let mut conv = Conv { shape, x, y, weights, pass };
+        if self.training.is_none()
+            && let Some((then, trace)) = self.then(plan, layer)
+        {
+            conv.plan_then(plan, then)?;
+            return Ok(trace);
+        }
         if self.training.is_none() || norm.is_none() && activation == Activation::Linear {
             conv.plan(plan)?;
             return Ok(Trace::Conv { conv, after: After::Bias(Activation::Linear) });
@@ -301,6 +316,22 @@ impl<'a> Forward<'a> {
             return Ok(Trace::Conv { conv, after: After::Bias(activation) });
         };
         Ok(Trace::Conv { conv, after: self.normalise(plan, layer, norm, moments)? })
+    }
+
+    /// What the convolution at `layer` can do for a later layer in inference.
+    fn then(&mut self, plan: &mut Plan, layer: usize) -> Option<(Then, Trace)> {
+        let (nodes, keep) = (&self.wiring.network.nodes, self.wiring.readers[layer] > 1);
+        if let Some((host, first)) = self.wiring.pool_of(layer) {
+            let to = self.output(plan, host).view(first, nodes[layer].output.channels);
+            return Some((Then::Pool { to, keep }, Trace::Ahead(host, first)));
+        }
+        let LayerKind::Upsample { stride: stride @ ..=4, scale: 1.0 } =
+            nodes.get(layer + 1)?.layer.kind
+        else {
+            return None;
+        };
+        let to = self.output(plan, layer + 1);
+        (!keep).then_some((Then::Upsample { to, stride }, Trace::Ahead(layer + 1, 0)))
     }
 
     /// Whether, in training, `layer` is a [`Fused`] convolution.

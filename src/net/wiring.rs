@@ -48,8 +48,8 @@ fn parts(network: &Network, node: &Node) -> Vec<Part> {
 }
 
 impl<'a> Wiring<'a> {
-    /// In `training`, a route that feeds only a max pool is split, so that batch norms can pool.
-    pub fn new(network: &'a Network, training: bool) -> Self {
+    /// A route that feeds only a max pool is split, so that its sources can pool.
+    pub fn new(network: &'a Network) -> Self {
         let count = network.nodes.len();
         let (homes, mut readers, copies) =
             (vec![Home::Own; count], vec![0; count], vec![Vec::new(); count]);
@@ -76,8 +76,8 @@ impl<'a> Wiring<'a> {
                     wiring.homes[layer] = Home::Within { layer: part.source, first: part.from };
                 }
                 (_, [_, _, ..], _)
-                    if training
-                        && wiring.precedes_only_pool(layer)
+                    if wiring.readers[layer] == 1
+                        && wiring.precedes_pool(layer)
                         && parts
                             .iter()
                             .all(|part| whole(part) && fits(part.to, part.count, layer)) =>
@@ -127,15 +127,19 @@ impl<'a> Wiring<'a> {
         fuses.then_some(Dropout { layer, probability })
     }
 
-    /// If `layer` feeds only a 2x2 max pool: that pool, and its first channel there.
-    pub fn only_pool(&self, layer: usize) -> Option<(usize, usize)> {
-        if self.precedes_only_pool(layer) {
+    /// If `layer` feeds a 2x2 max pool: that pool, and its first channel there.
+    pub fn pool_of(&self, layer: usize) -> Option<(usize, usize)> {
+        if self.precedes_pool(layer) {
             return Some((layer + 1, 0));
         }
-        let mut routes = self.split.iter().enumerate().filter(|_| self.readers[layer] == 1);
-        routes.find_map(|(route, parts)| {
+        self.split.iter().enumerate().find_map(|(route, parts)| {
             Some((route + 1, parts.iter().find(|part| part.source == layer)?.to))
         })
+    }
+
+    /// [`Self::pool_of`], if nothing else reads `layer`.
+    pub fn only_pool(&self, layer: usize) -> Option<(usize, usize)> {
+        self.pool_of(layer).filter(|_| self.readers[layer] == 1)
     }
 
     /// What the max pool at `layer` reads. Nothing, if that is the image.
@@ -146,12 +150,11 @@ impl<'a> Wiring<'a> {
         if self.split[source].is_empty() { vec![whole] } else { self.split[source].clone() }
     }
 
-    /// Whether the one reader of `layer` is a 2x2 max pool that tiles it exactly.
-    fn precedes_only_pool(&self, layer: usize) -> bool {
+    /// Whether the next layer is a 2x2 max pool that tiles `layer` exactly.
+    fn precedes_pool(&self, layer: usize) -> bool {
         let output = self.network.nodes[layer].output;
         let pools = |next: &Node| matches!(next.layer.kind, LayerKind::MaxPool(p) if p.size == 2 && p.stride == 2 && p.padding < 2);
-        self.readers[layer] == 1
-            && output.width.is_multiple_of(2)
+        output.width.is_multiple_of(2)
             && output.height.is_multiple_of(2)
             && self.network.nodes.get(layer + 1).is_some_and(pools)
     }

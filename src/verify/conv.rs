@@ -9,7 +9,7 @@ use super::rig::{Extent, Noise, sample};
 use super::{Candidate, Case, Expected, Rig, activate, tolerances};
 use crate::config::{Activation, Shape};
 use crate::ops::batchnorm::{self, Moments, Upstream};
-use crate::ops::conv::{self, Conv, ConvShape, Direction, Pass, Problem};
+use crate::ops::conv::{self, Conv, ConvShape, Direction, Pass, Problem, Then};
 use crate::ops::{Slice, Target, Tensor, padded, padded_input};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -24,13 +24,22 @@ pub struct ConvCase {
     pub strided: bool,
     /// The mean of the input.
     pub centre: f32,
+    /// Whether a forward pass with a bias is repeated with a pool after it, and with an upsample.
+    pub resampled: bool,
 }
 
 impl ConvCase {
     /// A pass as it runs before batch norm.
     pub fn new(direction: Direction, shape: ConvShape) -> Self {
         let problem = Problem { direction, shape };
-        Self { problem, activation: None, accumulate: false, strided: false, centre: 0.0 }
+        Self {
+            problem,
+            activation: None,
+            accumulate: false,
+            strided: false,
+            centre: 0.0,
+            resampled: false,
+        }
     }
 
     /// A dense convolution that keeps the size at stride 1. Three channels or fewer are an image.
@@ -94,6 +103,7 @@ impl Display for ConvCase {
         let notes = [
             (self.accumulate, "adding"),
             (self.strided, "views"),
+            (self.resampled, "resampled"),
             (self.centre != 0.0, "large mean"),
         ];
         notes.iter().filter(|(holds, _)| *holds).try_for_each(|(_, note)| write!(f, ", {note}"))
@@ -136,7 +146,11 @@ impl Case for ConvCase {
         };
         rig.clock.accumulate = self.accumulate.into();
         let conv = Conv { shape, x, y, weights: weights.slice(), pass };
-        let Some(moments) = rig.operation(|plan| conv.plan(plan))? else { return Ok(()) };
+        let moments = rig.operation(|plan| conv.plan(plan))?;
+        if self.resampled {
+            require_resampled(rig, conv)?;
+        }
+        let Some(moments) = moments else { return Ok(()) };
         if let Pass::InputGradient { upstream: Some(upstream), .. } = pass {
             require_sums(rig, moments.values, upstream, x);
             return Ok(());
@@ -203,6 +217,31 @@ fn written(direction: Direction) -> usize {
         Direction::WeightGradient => 1,
         Direction::Forward => 2,
     }
+}
+
+/// The values of `conv.y` are checked apart, and so are the kernels that pool and upsample them here.
+fn require_resampled(rig: &mut Rig, conv: Conv) -> Result<()> {
+    let (y, Shape { width, height, channels }) = (conv.y, conv.y.shape());
+    for (width, height) in [(width / 2, height / 2), (2 * width, 2 * height)] {
+        let [given, again] = [(); 2].map(|()| {
+            let to = rig.plan.tensor(y.batch, Shape { width, height, channels });
+            rig.plan.keep(to.buffer);
+            to
+        });
+        let then = |to| match width < y.width {
+            true => Then::Pool { to, keep: false },
+            false => Then::Upsample { to, stride: 2 },
+        };
+        Conv { y: rig.plan.tensor(y.batch, y.shape()), ..conv }
+            .plan_then(&mut rig.plan, then(given))?;
+        then(again).plan(&mut rig.plan, y);
+        rig.require(move |replay| {
+            let same = replay.read_tensor(given)? == replay.read_tensor(again)?;
+            ensure!(same, "the output resampled to {width}x{height} differs");
+            Ok(0.0)
+        });
+    }
+    Ok(())
 }
 
 /// The values of `y` are checked apart, and so is the kernel that takes their moments here.

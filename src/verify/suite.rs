@@ -86,6 +86,19 @@ pub fn convolutions(target: &Target) -> Vec<ConvCase> {
             ConvCase { activation: is_input.then_some(Leaky), ..case }
         },
     ));
+    // Only these have tiles that are dealt out by a schedule, with taps left out.
+    let deep = [dense([64, 13, 11, 256], 520, 3, 1), dense([32, 30, 26, 192], 384, 3, 2)];
+    let deep = deep.into_iter().filter(|_| target.has_tensor_cores()).flat_map(passes);
+    cases.extend(deep.flat_map(|case| {
+        let is_weights = case.problem.direction == Direction::WeightGradient;
+        [case, ConvCase { activation: (!is_weights).then_some(Leaky), strided: true, ..case }]
+    }));
+    let even = [dense([2, 18, 10, 32], 27, 3, 1), dense([3, 6, 14, 24], 136, 1, 1)];
+    cases.extend(even.into_iter().filter(|_| target.has_tensor_cores()).map(|shape| ConvCase {
+        activation: Some(Logistic),
+        resampled: true,
+        ..ConvCase::new(Direction::Forward, shape)
+    }));
     let far = ConvCase::new(Direction::Forward, dense([4, 40, 40, 16], 16, 1, 1));
     cases.extend((!target.is_bf16()).then_some(ConvCase { centre: 1000.0, ..far }));
     cases

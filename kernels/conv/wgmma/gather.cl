@@ -1,47 +1,41 @@
 // conv_wgmma: the forward pass or the input gradient, as a product of pixels by output channels.
 //
-// Reads    maps: the source, the weights, and the destination of each phase
-// Writes   the destination, overwritten or added to
+// Reads    maps: the source, the weights, and `destinations`, one for each phase or else all alike
+// Writes   the destinations, overwritten or added to
 // Defines  BACKWARD, and one at most of these:
-//          BIAS, in `extra`, with ACTIVATION
+//          BIAS, in `extra`, with ACTIVATION. With POOL, `other` gets the 2x2 maxima.
 //          SUMS, written to `extra` for each part. Forward they are batch norm's moments. Backward
-//          they are the sums of the batch norm before, which has `z`, `statistics` and ACTIVATION.
+//          they are the sums of the batch norm before: `other` is its z, and it has `statistics`
+//          and ACTIVATION.
 //          WARPGROUPS, each with BLOCKS blocks of 64 pixels by TILE_N output channels,
 //          CHUNK of which make a swizzled tile
 //          TURNS: 1 if two warpgroups take tiles in turn, each storing while the other multiplies
 //          TILE_K source channels a step; STAGES steps in flight; STORES in flight for each warp
-//          HALO: 0, or the number of steps in a tile, when all weights stay in shared memory
+//          HALO: 1 if a step has all nine taps. RESIDENT: 0, or with a halo the number of steps in
+//          a tile, when their weights stay in shared memory
 //          LOADERS: 1 warp, of which one item loads; or 4, which can give their registers away
+//          SCHEDULED: `schedule` holds a signal for each warp, and then the entries of pieces.cl
 // Launch   a multiple of `columns` groups, each of the warpgroups and the loaders. A group keeps
 //          its output channels, and walks over pixels.
 // Order    fixed: source channels, then taps
 //
-// With a stride, the input gradient has stride^2 phases. Each is a dense convolution with some of
-// the taps, and writes every stride-th row and column.
+// A schedule can split a tile between two parts. The earlier part stores its share before anything
+// else, and signals. The later part adds the rest after everything else, so it hardly ever waits.
+// Forward, it reads the share from `other`, as moments are those of the total.
 
 #define WARPS (4 * WARPGROUPS)
-#define TILE_BLOCKS (TURNS ? BLOCKS : WARPGROUPS * BLOCKS)
 #define ROW_BYTES (2 * TILE_K)
 #define CHUNKS (TILE_N / CHUNK)
+#define STEP_TAPS (HALO ? 9 : 1)
 #define BOX_BYTES ((HALO ? HALO_SIDE * HALO_SIDE : 64) * ROW_BYTES)
 #define BLOCK_BYTES ROUND_UP(BOX_BYTES, 1024)
 #define TAP_BYTES (TILE_N * ROW_BYTES)
-#define STAGE_BYTES (TILE_BLOCKS * BLOCK_BYTES + (HALO ? 0 : ROUND_UP(TAP_BYTES, 1024)))
-#define RESIDENT_BYTES ROUND_UP(HALO * 9 * TAP_BYTES, 1024)
-#define STORE_BYTES (16 * 2 * CHUNK)
-
-// The taps of one phase along one axis. Tap i is `tap + i * phases` of the window, and reads the
-// source at `offset + i * step` from the pixel's own place.
-typedef struct {
-    int count, tap, offset, step;
-} Taps;
-
-INLINE Taps taps_of(Geometry g, int phase) {
-    if (!BACKWARD) return (Taps){g.size, 0, -g.padding, g.dilation};
-    if (g.stride == 1) return (Taps){g.size, 0, g.padding, -g.dilation};
-    uint offset = (uint)(phase + g.padding) / g.stride, tap = phase + g.padding - offset * g.stride;
-    return (Taps){(g.size - tap + g.stride - 1) / (uint)g.stride, tap, offset, -1};
-}
+#define WEIGHTS_BYTES (STEP_TAPS * TAP_BYTES)
+#define STAGE_BYTES (TILE_BLOCKS * BLOCK_BYTES + (RESIDENT ? 0 : ROUND_UP(WEIGHTS_BYTES, 1024)))
+#define RESIDENT_BYTES ROUND_UP(RESIDENT * WEIGHTS_BYTES, 1024)
+#define TILE_WARPS (TURNS ? 4 : WARPS)
+#define NORM_SUMS (BACKWARD && SUMS)
+#define READS_SHARE (SCHEDULED && SUMS && !BACKWARD)
 
 // Weights lie as [filter][tap][channel], so their rows run along k forward and along n backward.
 INLINE void load_weights(uint to, Map weights, int tap, int k, int n, uint full) {
@@ -57,76 +51,68 @@ INLINE ulong weights_operand(uint address) {
 }
 #define WEIGHTS_K16_BYTES (BACKWARD ? 16 * 2 * CHUNK : 32)
 
-// The index of a block's pixel in the destination, or -1 outside it.
-INLINE int pixel_index(Geometry g, Blocks blocks, int3 origin, int pixel, int2 phase, int phases) {
-    int3 at = origin + block_pixel(blocks, pixel);
-    int3 whole = (int3)(BACKWARD ? (int2)(g.in_width, g.in_height) : (int2)(g.out_width, g.out_height), g.batch);
-    at.xy = at.xy * phases + phase;
-    return all(at < whole) ? (at.z * whole.y + at.y) * whole.x + at.x : -1;
-}
-
-// Of the words that a warp stores at once, lane l sums l, l + 32 and so on: two channels, of some rows.
-#define WORDS (STORE_BYTES / 128)
-#define ROW_WORDS (CHUNK / 2)
-
-// The same words of z. Lane l has the index of row l % 16 in `pixel`.
-INLINE void load_words(uint *words, __global const stored *channels, uint stride, int pixel) {
-#pragma unroll
-    for (int i = 0; i < WORDS; i++) {
-        uint row = from_lane(max(pixel, 0), (32 * i + get_local_id(0) % 32) / ROW_WORDS);
-        asm volatile("ld.global.b32 %0, [%1];" : "=r"(words[i]) : "l"(channels + row * stride));
-    }
-}
+// The index of a pixel in a tensor of this width, height and batch, or -1 outside it.
+INLINE int pixel_index(int3 at, int3 whole) { return all(at < whole) ? (at.z * whole.y + at.y) * whole.x + at.x : -1; }
 
 __kernel GROUP(32 * (WARPS + LOADERS), 1) void conv_wgmma(
-    SLICE(const uchar, maps), SLICE(float, extra), Geometry g, Blocks blocks, uint2 options,
-#if BACKWARD && SUMS
-    CONST_TENSOR(z), SLICE(const float, statistics),
+    SLICE(const uchar, maps), SLICE(float, extra), Geometry g, Blocks blocks, uint4 options,
+#if SCHEDULED
+    SLICE(uint, schedule),
+#endif
+#if NORM_SUMS || READS_SHARE || POOL
+    TENSOR(other),
+#endif
+#if NORM_SUMS
+    SLICE(const float, statistics),
 #endif
     INDIRECT(source), INDIRECT(weights), INDIRECT(destination)) {
-    const uint columns = options.x, accumulate = options.y;
+    const uint columns = options.x, parts = options.y, accumulate = options.z, destinations = options.w;
     ONLY_ON_SM_90A;
     SHARED(stages, STAGES * STAGE_BYTES + RESIDENT_BYTES + WARPS * STORES * STORE_BYTES + RING_BYTES);
     const uint resident = stages + STAGES * STAGE_BYTES, outgoing = resident + RESIDENT_BYTES;
     const Map source = START(maps), weights = source + MAP_BYTES, results = weights + MAP_BYTES;
     const uint warp = warp_index(), lane = get_local_id(0) % 32;
-    if (get_local_id(0) < 3) map_prefetch(source + lane * MAP_BYTES);
-    Ring ring = ring_init(outgoing + WARPS * STORES * STORE_BYTES, STAGES, TURNS ? 4 : WARPS);
-
-    const uint part = get_group_id(0) / columns, parts = get_num_groups(0) / columns;
-    const int n = (get_group_id(0) - part * columns) * TILE_N;
-    const int depth = BACKWARD ? g.padded_filters : g.padded_channels;
-    const int phases = BACKWARD && !HALO ? g.stride : 1, stride = BACKWARD ? 1 : g.stride;
+    if (get_local_id(0) < 2 + destinations) map_prefetch(source + get_local_id(0) * MAP_BYTES);
+    const uint group = get_group_id(0), part = group / columns;
+    const int n = (group - part * columns) * TILE_N, phases = phase_count(g);
+#if SCHEDULED
+    __global uint *signal = START(schedule) + group * 16 + warp % TILE_WARPS;
+    __global const Entry *entries = (__global const Entry *)(START(schedule) + columns * parts * 16);
+#else
+    __global uint *signal = 0;
+    __global const Entry *entries = 0;
+#endif
+    Ring ring = ring_init(outgoing + WARPS * STORES * STORE_BYTES, STAGES, TILE_WARPS);
 
     if (warp >= WARPS) {
         if (LOADERS == 4) registers_release(40);
         if (warp > WARPS || !elected()) return;
-        if (HALO) barrier_expect(ring_spare(ring), HALO * 9 * TAP_BYTES);
-        for (int i = 0; i < HALO * 9; i++)
-            load_weights(resident + i * TAP_BYTES, weights, BACKWARD ? 8 - i % 9 : i % 9, i / 9 * TILE_K, n, ring_spare(ring));
-        for (uint first = part * TILE_BLOCKS; first < blocks.count; first += parts * TILE_BLOCKS) {
+        const int stride = BACKWARD ? 1 : g.stride;
+        for (uint index = 0, is_last = false; !is_last; index++) {
+            const Piece piece = piece_at(g, blocks, entries, part, parts, index);
+            is_last = piece.is_last;
+            const Taps xs = piece.xs, ys = piece.ys;
+            const bool has_weights = !RESIDENT || index == 0;
             int3 origins[TILE_BLOCKS];
 #pragma unroll
-            for (int b = 0; b < TILE_BLOCKS; b++) origins[b] = block_origin(blocks, first + b) * (int3)(stride, stride, 1);
-            for (int phase_y = 0; phase_y < phases; phase_y++)
-            for (int phase_x = 0; phase_x < phases; phase_x++) {
-                Taps ys = taps_of(g, phase_y), xs = taps_of(g, phase_x);
-                if (HALO) xs = ys = (Taps){1, 0, BACKWARD ? g.padding - 2 : -g.padding, 0};
+            for (int b = 0; b < TILE_BLOCKS; b++) origins[b] = block_origin(blocks, piece_block(piece, b)) * (int3)(stride, stride, 1);
 #pragma unroll 1
-                for (int k = 0; k < depth; k += TILE_K)
+            for (int k = piece.first_channel; k < piece.end_channel; k += TILE_K)
 #pragma unroll 1
-                for (int y = 0; y < ys.count; y++)
+            for (int y = 0; y < ys.count; y++)
 #pragma unroll 1
-                for (int x = 0; x < xs.count; x++) {
-                    uint to = stages + ring.stage * STAGE_BYTES, full = ring_full(ring);
-                    int3 shift = (int3)(xs.offset + x * xs.step, ys.offset + y * ys.step, 0);
-                    int tap = (ys.tap + y * phases) * g.size + xs.tap + x * phases;
-                    ring_acquire(ring, TILE_BLOCKS * BOX_BYTES + (HALO ? 0 : TAP_BYTES));
+            for (int x = 0; x < xs.count; x++) {
+                uint to = stages + ring.stage * STAGE_BYTES, full = ring_full(ring);
+                int3 shift = (int3)(xs.offset + x * xs.step, ys.offset + y * ys.step, 0);
+                int tap = (ys.tap + y * phases) * g.size + xs.tap + x * phases;
+                ring_acquire(ring, TILE_BLOCKS * BOX_BYTES + (has_weights ? WEIGHTS_BYTES : 0));
 #pragma unroll
-                    for (int b = 0; b < TILE_BLOCKS; b++) box_load(to + b * BLOCK_BYTES, source, (int4)(k, origins[b] + shift), full);
-                    if (!HALO) load_weights(to + TILE_BLOCKS * BLOCK_BYTES, weights, tap, k, n, full);
-                    ring_advance(&ring);
-                }
+                for (int b = 0; b < TILE_BLOCKS; b++) box_load(to + b * BLOCK_BYTES, source, (int4)(k, origins[b] + shift), full);
+                to = RESIDENT ? resident + k / TILE_K * WEIGHTS_BYTES : to + TILE_BLOCKS * BLOCK_BYTES;
+#pragma unroll
+                for (int i = 0; i < STEP_TAPS; i++)
+                    if (has_weights) load_weights(to + i * TAP_BYTES, weights, !HALO ? tap : BACKWARD ? 8 - i : i, k, n, full);
+                ring_advance(&ring);
             }
         }
         return;
@@ -135,51 +121,69 @@ __kernel GROUP(32 * (WARPS + LOADERS), 1) void conv_wgmma(
     if (LOADERS == 4) registers_claim(232);
     float d[BLOCKS][TILE_N / 2];
     const int width = BACKWARD ? g.padded_channels : g.padded_filters;
+    const int3 whole = (int3)(BACKWARD ? (int2)(g.in_width, g.in_height) : (int2)(g.out_width, g.out_height), g.batch);
     float4 sums[CHUNKS]; // two kinds, of two channels each
 #pragma unroll
     for (int c = 0; c < CHUNKS; c++) sums[c] = 0.0f;
-    uint count = 0, stores = 0, turn = 0;
-    const uint warpgroup = warp / 4, own_block = TURNS ? 0 : warpgroup * BLOCKS, own_row = warp % 4 * 16;
-    if (HALO) barrier_wait(ring_spare(ring), 0);
+    uint count = 0, stores = 0;
+    const uint warpgroup = warp / 4, own_block = TURNS ? 0 : warpgroup * OWN_BLOCKS, own_row = warp % 4 * 16;
+#define OWN_CHANNEL(c) min(n + (c) * CHUNK + (int)lane % ROW_WORDS * 2, width - 2)
 
-    for (uint first = part * TILE_BLOCKS; first < blocks.count; first += parts * TILE_BLOCKS)
-    for (int phase_y = 0; phase_y < phases; phase_y++)
-    for (int phase_x = 0; phase_x < phases; phase_x++) {
-        const int taps = taps_of(g, phase_y).count * taps_of(g, phase_x).count;
-        const int steps = HALO ? HALO : (depth + TILE_K - 1) / TILE_K * taps;
-        if (TURNS && turn++ % 2 != warpgroup) {
+    for (uint index = 0, is_last = false; !is_last; index++) {
+        const Piece piece = piece_at(g, blocks, entries, part, parts, index);
+        is_last = piece.is_last;
+        const int steps = RESIDENT ? RESIDENT : piece_steps(piece);
+        if (TURNS && index % 2 != warpgroup) {
             ring_skip(&ring, steps);
             continue;
         }
+        const bool takes_share = SCHEDULED && piece.first_channel > 0;
+        const bool gives_share = SCHEDULED && piece.end_channel < source_channels(g);
         int3 origins[BLOCKS];
         int pixels[BLOCKS];
 #pragma unroll
         for (int i = 0; i < BLOCKS; i++) {
-            origins[i] = block_origin(blocks, first + own_block + i);
-            pixels[i] = pixel_index(g, blocks, origins[i], own_row + lane % 16, (int2)(phase_x, phase_y), phases);
-#if BACKWARD && SUMS
+            origins[i] = block_origin(blocks, SCHEDULED ? piece_block(piece, own_block + i) : piece.blocks.x + own_block + i % OWN_BLOCKS);
+            int3 at = origins[i] + block_pixel(blocks, own_row + lane % 16);
+            pixels[i] = pixel_index((int3)(PHASED ? at.xy * 2 + (int2)(i % 2, i / 2) : at.xy * phases + piece.phase, at.z), whole);
+#if NORM_SUMS
 #pragma unroll
             for (int c = 0; c < CHUNKS; c += 2)
-                cache_line(AT(z, max(pixels[i], 0), min(n + (c + (int)lane / 16 % CHUNKS) * CHUNK, width - 2)));
+                cache_line(AT(other, max(pixels[i], 0), min(n + (c + (int)lane / 16 % CHUNKS) * CHUNK, width - 2)));
 #endif
+#pragma unroll
+            for (int j = 0; BIAS && j < TILE_N / 8; j++) {
+                float2 bias = *(__global const float2 *)(START(extra) + min(n + 8 * j + (int)lane % 4 * 2, width - 2));
+                d[i][4 * j] = d[i][4 * j + 2] = bias.x, d[i][4 * j + 1] = d[i][4 * j + 3] = bias.y;
+            }
+            if (BIAS) accumulators_ready(d[i]);
         }
-        if (TURNS && turn > 1) turn_wait(warpgroup);
+        // The words of z are loaded a chunk ahead.
+        uint words[BLOCKS * CHUNKS][WORDS];
+#define LOAD_WORDS(at) load_words(words[at], START(other) + OWN_CHANNEL((at) % CHUNKS), other_stride, pixels[(at) / CHUNKS])
+#if NORM_SUMS
+        LOAD_WORDS(0);
+#endif
+        if (TURNS && index > 0) turn_wait(warpgroup);
         uint previous = 0;
 #pragma unroll 1
         for (int step = 0; step < steps; step++) {
             uint stage = stages + ring.stage * STAGE_BYTES;
             ulong a = operand(stage + own_block * BLOCK_BYTES, ROW_BYTES, (HALO ? HALO_SIDE : 8) * ROW_BYTES, 0);
-            ulong b = weights_operand(HALO ? resident + step * 9 * TAP_BYTES : stage + TILE_BLOCKS * BLOCK_BYTES);
+            ulong b = weights_operand(RESIDENT ? resident + step * WEIGHTS_BYTES : stage + TILE_BLOCKS * BLOCK_BYTES);
             barrier_wait(ring_full(ring), ring.parity);
             multiplies_begin();
 #pragma unroll
-            for (int tap = 0; tap < (HALO ? 9 : 1); tap++)
+            for (int tap = 0; tap < STEP_TAPS; tap++)
 #pragma unroll
             for (int k = 0; k < TILE_K / 16; k++)
 #pragma unroll
-            for (int i = 0; i < BLOCKS; i++) {
-                uint rows = i * BLOCK_BYTES + (tap / 3 * HALO_SIDE + tap % 3) * ROW_BYTES + 32 * k;
-                multiply(d[i], a + rows / 16, b + (tap * TAP_BYTES + k * WEIGHTS_K16_BYTES) / 16, step | tap | k);
+            for (int i = 0; i < OWN_BLOCKS; i++) {
+                // At stride 2 an even place has the middle tap, and an odd one has the outer two.
+                const int x = tap % 3, y = tap / 3, phase = 2 * (y != 1) + (x != 1);
+                const int shift = PHASED ? y / 2 * HALO_SIDE + x / 2 : y * HALO_SIDE + x;
+                multiply(d[PHASED ? phase : i], a + (i * BLOCK_BYTES + shift * ROW_BYTES + 32 * k) / 16,
+                         b + (tap * TAP_BYTES + k * WEIGHTS_K16_BYTES) / 16, BIAS | step | shift | k);
             }
             multiplies_commit();
             multiplies_wait(1);
@@ -187,10 +191,10 @@ __kernel GROUP(32 * (WARPS + LOADERS), 1) void conv_wgmma(
             previous = ring_empty(ring);
             ring_advance(&ring);
         }
-        const bool last = first + parts * TILE_BLOCKS >= blocks.count && min(phase_y, phase_x) == phases - 1;
-        if (TURNS && !last) turn_give(1 - warpgroup);
+        if (TURNS && !is_last) turn_give(1 - warpgroup);
         multiplies_wait(0);
         ring_release(previous);
+        if (takes_share) signal_take(signal - columns * 16);
 
         // Each warp sends its 16 pixels out through buffers of its own, a chunk at a time.
 #pragma unroll
@@ -198,15 +202,13 @@ __kernel GROUP(32 * (WARPS + LOADERS), 1) void conv_wgmma(
             accumulators_ready(d[i]);
             const uint inside = SUMS ? lanes_where(pixels[i] >= 0) : ~0u;
             const bool upper = !SUMS || inside >> lane / 4 & 1, lower = !SUMS || inside >> (lane / 4 + 8) & 1;
-            count += popcount(inside) / 2;
+            if (!gives_share) count += popcount(inside) / 2;
 #pragma unroll
             for (int c = 0; c < CHUNKS; c++) {
                 const uint buffer = outgoing + (warp * STORES + stores++ % STORES) * STORE_BYTES;
-#if BACKWARD && SUMS
-                const int channel = min(n + c * CHUNK + (int)lane % ROW_WORDS * 2, width - 2);
-                uint z[WORDS];
-                load_words(z, START(z) + channel, z_stride, pixels[i]);
-                __global const float2 *own = (__global const float2 *)(START(statistics) + channel);
+                const int chunk = i * CHUNKS + c;
+#if NORM_SUMS
+                __global const float2 *own = (__global const float2 *)(START(statistics) + OWN_CHANNEL(c));
                 const float2 mean = own[0], gain = own[width / 2], bias = own[width];
 #endif
                 if (elected()) box_stores_wait(STORES - 1);
@@ -217,9 +219,6 @@ __kernel GROUP(32 * (WARPS + LOADERS), 1) void conv_wgmma(
                     float8 v = (float8)(from[0], from[1], from[2], from[3], from[4], from[5], from[6], from[7]);
 #if BIAS
                     int4 filters = n + c * CHUNK + j + (int)lane % 4 * 2 + (int4)(0, 1, 8, 9);
-                    __global const float2 *bias = (__global const float2 *)START(extra);
-                    float4 add = (float4)(bias[min(filters.x, g.padded_filters - 2) / 2], bias[min(filters.z, g.padded_filters - 2) / 2]);
-                    v += (float8)(add.xyxy, add.zwzw);
                     v = ACTIVATE(v);
                     if (ACTIVATE(0.0f) != 0.0f) v = (int8)(filters.xyxy, filters.zwzw) < g.filters ? v : 0.0f;
 #endif
@@ -227,24 +226,41 @@ __kernel GROUP(32 * (WARPS + LOADERS), 1) void conv_wgmma(
                                            upper ? pack_bf16(v.s4, v.s5) : 0, lower ? pack_bf16(v.s6, v.s7) : 0);
                     store_matrices(buffer + swizzled(lane % 16 * 2 * CHUNK + 2 * j + lane / 16 * 16, 2 * CHUNK), packed);
                 }
+#if NORM_SUMS
+                if (chunk + 1 < BLOCKS * CHUNKS) LOAD_WORDS(chunk + 1);
+#elif READS_SHARE
+                if (takes_share) LOAD_WORDS(chunk), sync_warp(), add_words(buffer, words[chunk], inside);
+#endif
                 fence_for_copies();
                 sync_warp();
-                Map result = results + (phase_y * phases + phase_x) * MAP_BYTES;
-                int4 at = (int4)(n + c * CHUNK, origins[i] + block_pixel(blocks, own_row));
-                if (elected()) box_store(buffer, result, at, BACKWARD && accumulate);
+                const int4 at = (int4)(n + c * CHUNK, origins[i] + block_pixel(blocks, own_row));
+                const Map result = results + (PHASED ? i : piece.phase.y * phases + piece.phase.x) * MAP_BYTES;
+                if (elected())
+#pragma unroll 1
+                    for (int copy = 0; copy < (BIAS ? destinations : 1); copy++)
+                        box_store(buffer, result + copy * MAP_BYTES, at, BACKWARD && accumulate || !READS_SHARE && takes_share);
+#if POOL
+                const int3 halves = (int3)(2, 2, 1), corner = origins[i] + block_pixel(blocks, own_row + window_row(blocks));
+                const int pooled = pixel_index(corner / halves, whole / halves), channel = at.x + lane % 8 * 8;
+                if (pooled >= 0 && channel < min(width, at.x + CHUNK))
+                    *(__global uint4 *)AT(other, pooled, channel) = window_maximum(buffer, blocks);
+#endif
+                // The backward sums are linear, so each share adds its own.
+                if (!SUMS || READS_SHARE && gives_share) continue;
 #pragma unroll
-                for (int word = 0; SUMS && word < WORDS; word++) {
-                    float2 v = unpack_bf16(shared_load(buffer + swizzled(128 * word + 4 * lane, 2 * CHUNK))), factor = v;
-#if BACKWARD && SUMS
-                    factor = unpack_bf16(z[word]) - mean;
+                for (int word = 0; word < WORDS; word++) {
+                    float2 v = unpack_bf16(shared_load(word_at(buffer, word))), factor = v;
+#if NORM_SUMS
+                    factor = unpack_bf16(words[chunk][word]) - mean;
                     const float2 normalised = fma(factor, gain, bias);
                     v *= SLOPE(normalised);
 #endif
                     sums[c] += (float4)(v, v * factor);
                 }
-                if (SUMS) compute_now(&sums[c]);
+                compute_now(&sums[c]);
             }
         }
+        if (gives_share) signal_give(signal);
     }
     if (elected()) box_stores_wait(0);
 

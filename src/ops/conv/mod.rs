@@ -20,8 +20,9 @@ use anyhow::Result;
 pub use shape::{ConvShape, Direction, Problem};
 
 use super::batchnorm::{Moments, Upstream};
-use super::{Plan, Slice, Tensor, Tiling, Variant, sum_parts};
-use crate::config::{Activation, Kernels};
+use super::resample::Resample;
+use super::{Plan, Slice, Tensor, Tiling, Variant, pool, sum_parts};
+use crate::config::{Activation, Kernels, MaxPool};
 
 /// One pass of one convolution.
 #[derive(Clone, Copy, Debug)]
@@ -46,6 +47,29 @@ pub enum Pass {
     InputGradient { accumulate: bool, upstream: Option<Upstream> },
     /// Overwrites all of `gradient` (`f32`, laid out as the weights), or adds if the clock says so.
     WeightGradient { gradient: Slice },
+}
+
+/// A layer that only picks or copies a convolution's output, which can be written that way at once.
+#[derive(Clone, Copy, Debug)]
+pub enum Then {
+    /// A 2x2 max pool of even sides. Unless `keep`, the convolution's own output may go unwritten.
+    Pool { to: Tensor, keep: bool },
+    /// The convolution's own output may go unwritten.
+    Upsample { to: Tensor, stride: usize },
+}
+
+impl Then {
+    /// As a launch of its own.
+    pub fn plan(self, plan: &mut Plan, from: Tensor) {
+        match self {
+            Self::Pool { to, .. } => {
+                pool::forward(plan, MaxPool { size: 2, stride: 2, padding: 0 }, from, to, false);
+            }
+            Self::Upsample { to, stride } => {
+                Resample::Upsample { stride, scale: 1.0 }.forward(plan, from, to);
+            }
+        }
+    }
 }
 
 pub type Planner = fn(&mut Plan, &Conv, &Tiling) -> Option<Moments>;
@@ -82,10 +106,25 @@ impl Conv {
 
     /// Adds the launches of the variant that the settings call for.
     pub fn plan(&self, plan: &mut Plan) -> Result<Option<Moments>> {
+        let (variant, tiling) = self.choose(plan)?;
+        Ok((variant.plan)(plan, self, &tiling))
+    }
+
+    /// [`Self::plan`] for a forward pass with a bias, and the layer after it.
+    pub fn plan_then(&self, plan: &mut Plan, then: Then) -> Result<()> {
+        let (variant, tiling) = self.choose(plan)?;
+        if variant.name == wgmma::VARIANT.name {
+            wgmma::plan_then(plan, self, &tiling, Some(then));
+        } else {
+            (variant.plan)(plan, self, &tiling);
+            then.plan(plan, self.y);
+        }
+        Ok(())
+    }
+
+    fn choose(&self, plan: &mut Plan) -> Result<(&'static Variant<Problem, Planner>, Tiling)> {
         let (layer, section) =
             (plan.layer_kernels.conv.clone(), plan.target.kernels.layers.conv.clone());
-        let names = (layer.as_deref(), section.as_deref());
-        let (variant, tiling) = plan.choose("conv", VARIANTS, names, &self.problem())?;
-        Ok((variant.plan)(plan, self, &tiling))
+        plan.choose("conv", VARIANTS, (layer.as_deref(), section.as_deref()), &self.problem())
     }
 }

@@ -13,10 +13,21 @@ pub struct Blocks {
     pub size: [usize; 3],
 }
 
+/// What the shape of a block is chosen for.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Cut {
+    /// 8x8, to be loaded with a border.
+    Halo,
+    /// The fewest blocks, and of those the widest.
+    Wide,
+    /// The fewest, and of those the ones across most images, whose taps can be all padding.
+    Deep,
+    /// The fewest that give each warp whole 2x2 windows.
+    Windows,
+}
+
 impl Blocks {
-    /// 8x8 blocks for a `halo`. Otherwise the fewest blocks, and of those the widest.
-    pub fn new(whole: [usize; 3], halo: bool) -> Self {
-        let square = Self { whole, size: [8, 8, 1] };
+    pub fn new(whole: [usize; 3], cut: Cut) -> Self {
         let bits = (0..=6)
             .rev()
             .flat_map(|width| (0..=6 - width).rev().map(move |height| (width, height)));
@@ -24,10 +35,19 @@ impl Blocks {
             whole,
             size: [1 << width, 1 << height, 64 >> (width + height)],
         });
-        all.filter(|_| !halo).min_by_key(Self::count).unwrap_or(square)
+        let rank = |blocks: &Self| {
+            let [width, height, images] = blocks.size;
+            match cut {
+                Cut::Halo => (blocks.size != [8, 8, 1], 0, 0),
+                Cut::Wide => (false, blocks.count(), 0),
+                Cut::Deep => (false, blocks.count(), 64 / images),
+                Cut::Windows => (!(2..=8).contains(&width) || height < 2, blocks.count(), 0),
+            }
+        };
+        all.min_by_key(rank).expect("there are 28 shapes")
     }
 
-    fn counts(&self) -> [usize; 3] {
+    pub fn counts(&self) -> [usize; 3] {
         std::array::from_fn(|axis| self.whole[axis].div_ceil(self.size[axis]))
     }
 

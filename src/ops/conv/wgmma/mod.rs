@@ -3,12 +3,18 @@
 mod blocks;
 mod gather;
 mod map;
+mod product;
+mod schedule;
 mod weight_gradient;
+
+use product::Product;
 
 use super::{Conv, ConvShape, Direction, Pass, Planner, Problem};
 use crate::opencl::Source;
 use crate::ops::batchnorm::Moments;
 use crate::ops::{Plan, Target, Tiling, Variant};
+
+pub use gather::plan as plan_then;
 
 pub const VARIANT: Variant<Problem, Planner> = Variant {
     name: "tensor/wgmma",
@@ -47,7 +53,7 @@ fn tilings(target: &Target, problem: &Problem) -> Vec<Tiling> {
     let units = target.info().compute_units;
     let mut costed = match problem.direction {
         Direction::WeightGradient => weight_gradient::tilings(units, &shape),
-        direction => gather::tilings(units, &shape, direction == Direction::InputGradient),
+        direction => Product::new(&shape, direction == Direction::InputGradient).tilings(units),
     };
     costed.sort_by_key(|(cycles, _)| *cycles);
     costed.into_iter().map(|(_, tiling)| tiling).take(8).collect()
@@ -64,7 +70,7 @@ fn plan(plan: &mut Plan, conv: &Conv, tiling: &Tiling) -> Option<Moments> {
             weight_gradient::plan(plan, &conv, gradient, tiling);
             None
         }
-        _ => gather::plan(plan, &conv, tiling),
+        _ => gather::plan(plan, &conv, tiling, None),
     }
 }
 

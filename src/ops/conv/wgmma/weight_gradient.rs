@@ -1,6 +1,6 @@
 //! The weight gradient.
 
-use super::blocks::{Blocks, HALO_SIDE};
+use super::blocks::{Blocks, Cut, HALO_SIDE};
 use super::map::{Map, indirect};
 use super::{SHARED_BYTES, chunk, copy_cycles, has_halo, multiply_cycles, with_multiply};
 use crate::opencl::Grid;
@@ -9,7 +9,8 @@ use crate::ops::{Arg, Plan, Slice, Tiling};
 use crate::{args, kernel};
 
 fn blocks(shape: &ConvShape, halo: bool) -> Blocks {
-    Blocks::new([shape.output().width, shape.output().height, shape.batch], halo)
+    let whole = [shape.output().width, shape.output().height, shape.batch];
+    Blocks::new(whole, if halo { Cut::Halo } else { Cut::Wide })
 }
 
 /// The tiles across (tap, channel), and across filters.
