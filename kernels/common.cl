@@ -116,13 +116,11 @@ APPROXIMATE(rcp)
 #define logistic_slope(x) (logistic_value(x) * (1.0f - logistic_value(x)))
 #define swish_value(x) ((x) * logistic_value(x))
 #define swish_slope(x) (logistic_value(x) * (1.0f + (x) - swish_value(x)))
-// With e = exp(x) and n = e (e + 2), tanh(ln(1 + e)) is n / (n + 2), which is 1 from x = 20 on.
-#define mish_e(x) EXP(fmin((x), 20.0f))
-#define mish_n(x) (mish_e(x) * (mish_e(x) + 2.0f))
-#define mish_r(x) DIVIDE(1.0f, mish_n(x) + 2.0f)
-#define mish_value(x) ((x) * mish_n(x) * mish_r(x))
-#define mish_slope(x) \
-    (mish_r(x) * (mish_n(x) + (x) * mish_r(x) * (mish_e(x) * (4.0f * mish_e(x) + 4.0f))))
+// With e = exp(x) and r = 1 / ((e + 1)^2 + 1), tanh(ln(1 + e)) is 1 - 2 r, which is 1 from x = 20 on.
+#define mish_r(e) DIVIDE(1.0f, ((e) + 1.0f) * ((e) + 1.0f) + 1.0f)
+#define mish_value(x) ((x) * (1.0f - 2.0f * mish_r(EXP(x))))
+#define mish_slope_with(x, e) (1.0f + mish_r(e) * (4.0f * ((x) * (e) * ((e) + 1.0f) * mish_r(e)) - 2.0f))
+#define mish_slope(x) mish_slope_with(x, EXP(fmin((x), 20.0f)))
 
 #define PASTE_(a, b) a##b
 #define PASTE(a, b) PASTE_(a, b)

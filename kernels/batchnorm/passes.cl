@@ -3,21 +3,29 @@
 //
 // Defines  ACTIVATION
 //          POOL    1 if a 2x2 max pool follows
+//          ADDS    1 if a shortcut follows instead
 //          RISING  1 if the activation never falls, so that its input decides the pool's winner
 //          LIFTS_ZERO  1 if the activation of zero is not zero
 // Matches  serial.cl
 
 #define CELLS (POOL ? 4 : 1)
 // The pixels of y in a round of a pass that reads z, that reads z and δy, and of the sums.
-#define FORWARD (UNROLL / CELLS)
-#define BACKWARD (POOL ? UNROLL / 4 : UNROLL / 2)
-#define SUMMED (UNROLL / 2)
+#define FORWARD (LOADS / CELLS)
+#define BACKWARD (POOL ? LOADS / 4 : LOADS / 2)
+#define SUMMED (LOADS / 2)
 
 #if RISING
 #define RANK(x) (x)
 #else
 #define RANK(x) ACTIVATE(x)
 #endif
+
+// Taking the mean from each value keeps a small deviation from a large mean, which bf16 has lost
+// already. There the mean goes into the constants instead.
+INLINE Statistics folded(Statistics s) {
+    if (BF16) s.bias = fma(-s.mean, s.gain, s.bias), s.mean = 0.0f;
+    return s;
+}
 
 INLINE uint cell_pixel(uint pixel, uint cell, Divisor width) {
     return POOL ? window_pixel(pixel, cell, width) : pixel;
@@ -26,7 +34,7 @@ INLINE uint cell_pixel(uint pixel, uint cell, Divisor width) {
 // Like `fetch`, for the cells of z behind each pixel.
 INLINE Round fetch_windows(CONST_TENSOR(z), Divisor width, Share share, uint n, uint count) {
     Round round;
-    EACH(u, count) EACH(cell, CELLS) {
+    EACH(u, LOADS / CELLS) if (u < count) EACH(cell, CELLS) {
         __global const stored *p = AT(z, cell_pixel(nth(share, n + u), cell, width), share.channel);
         round.at[u * CELLS + cell] = n + u < share.count ? load_packed(p) : (packed)0;
     }
@@ -46,32 +54,37 @@ INLINE Pair winner(Round z, uint u, Statistics s) {
     return best;
 }
 
-// batchnorm_forward: y = pool(activation(normalised z))
+// batchnorm_forward: y = pool(activation(normalised z)) + addend
 //
 // Reads    moments[parts][3][padded], or if `parts` is 0 the finished statistics
-// Writes   y; with a pool, the z of each winner
-KERNEL batchnorm_forward(CONST_TENSOR(z), Divisor width, TENSOR(y), TENSOR(winners),
+//          with a shortcut, the addend in `other`
+// Writes   y; with a pool, the z of each winner in `other`
+KERNEL batchnorm_forward(CONST_TENSOR(z), Divisor width, TENSOR(y), TENSOR(other),
                          SLICE(const float, moments), uint parts, FORWARD_ARRAYS, Walk w) {
     SCRATCH;
     EACH_SHARE(share, w) {
-        Round next = fetch_windows(PASS(z), width, share, 0, FORWARD);
+        Round next = fetch_windows(PASS(z), width, share, 0, FORWARD), next_addend;
+        if (ADDS) next_addend = fetch(PASS(other), share, 0, FORWARD);
         Pair parameters = PARAMETERS(share.channel);
         Statistics s;
         if (ITEMS == 1 || parts == 0) s = get_statistics(START(statistics) + share.channel, w.padded);
         Pair merged = merge_moments(START(moments), parts, count, w, share, scratch);
         if (ITEMS > 1 && parts > 0)
             s = FINISH_STATISTICS_WITH(parameters, merged.a, merged.b, share.channel, w.padded, LEADS(share));
+        s = folded(s);
         const float order[16] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
         floats channel = PASTE(vload, WIDTH)(0, order) + (float)share.channel;
         for (uint n = 0; n < share.count; n += FORWARD) {
-            Round now = next;
+            Round now = next, addend = next_addend;
             next = fetch_windows(PASS(z), width, share, n + FORWARD, FORWARD);
+            if (ADDS) next_addend = fetch(PASS(other), share, n + FORWARD, FORWARD);
             EACH(u, FORWARD) {
                 floats best = winner(now, u, s).a, x = normalise(best, s), out = ACTIVATE(x);
                 if (LIFTS_ZERO) out = select((floats)0.0f, out, channel < (float)w.channels);
+                if (ADDS) out += unpack(addend.at[u]);
                 if (n + u < share.count) {
                     STORE(AT(y, nth(share, n + u), share.channel), out);
-                    if (POOL) STORE(AT(winners, nth(share, n + u), share.channel), best);
+                    if (POOL) STORE(AT(other, nth(share, n + u), share.channel), best);
                 }
             }
         }
@@ -79,9 +92,10 @@ KERNEL batchnorm_forward(CONST_TENSOR(z), Divisor width, TENSOR(y), TENSOR(winne
 }
 
 // One item's part of the backward sums. `winners` is z where there is no pool.
-INLINE Pair share_sums(CONST_TENSOR(winners), CONST_TENSOR(dy), Statistics s, Share share) {
+INLINE Pair share_sums(CONST_TENSOR(winners), CONST_TENSOR(dy), Statistics whole, Share share) {
     Pair sums = {(floats)0.0f, (floats)0.0f};
     Round next_z = fetch(PASS(winners), share, 0, SUMMED), next_dy = fetch(PASS(dy), share, 0, SUMMED);
+    Statistics s = folded(whole);
     for (uint n = 0; n < share.count; n += SUMMED) {
         Round z = next_z, delta = next_dy;
         next_z = fetch(PASS(winners), share, n + SUMMED, SUMMED);
@@ -91,6 +105,7 @@ INLINE Pair share_sums(CONST_TENSOR(winners), CONST_TENSOR(dy), Statistics s, Sh
             sums.a += g, sums.b = fma(g, value - s.mean, sums.b);
         }
     }
+    if (BF16) sums.b = fma(-whole.mean, sums.a, sums.b);
     return sums;
 }
 
@@ -102,6 +117,8 @@ INLINE Inputs fetch_inputs(CONST_TENSOR(z), Divisor width, CONST_TENSOR(dy), Sha
 // Overwrites one item's part of z with its δ. `next` is the first round.
 INLINE void share_deltas(TENSOR(z), Divisor width, CONST_TENSOR(dy), Inputs next, Statistics s,
                          Pair coefficients, Share share) {
+    if (BF16) coefficients.a = fma(-s.mean, coefficients.b, coefficients.a);
+    s = folded(s);
     for (uint n = 0; n < share.count; n += BACKWARD) {
         Inputs now = next;
         next = fetch_inputs(PASS(z), width, PASS(dy), share, n + BACKWARD);
@@ -128,7 +145,7 @@ KERNEL fast_mean_variance_delta(CONST_TENSOR(winners), CONST_TENSOR(dy),
     EACH_SHARE(share, w) {
         Statistics s = get_statistics(START(statistics) + share.channel, w.padded);
         Pair sums = share_sums(PASS(winners), PASS(dy), s, share);
-        put_part(START(partials), group_total(sums, w, scratch), w, share);
+        put_part(START(partials), group_total(sums, w.rows, w, scratch), w, share);
     }
 }
 
@@ -160,7 +177,7 @@ KERNEL batchnorm_backward_whole(TENSOR(z), Divisor width, CONST_TENSOR(winners),
         Statistics s = get_statistics(START(statistics) + share.channel, w.padded);
         Pair sums = share_sums(PASS(winners), PASS(dy), s, share);
         Inputs first = fetch_inputs(PASS(z), width, PASS(dy), share, 0);
-        sums = group_total(sums, w, scratch);
+        sums = group_total(sums, w.rows, w, scratch);
         Pair factors = FINISH_SUMS(sums, s, share.channel, w.padded, LEADS(share));
         share_deltas(PASS(z), width, PASS(dy), first, s, factors, share);
     }

@@ -4,16 +4,16 @@
 // are few, and otherwise a small launch goes between.
 
 // Walks a share of z, with the round that starts at its `n`th pixel as `now`.
-#define FIRST_ROUND Round now, next = fetch(PASS(z), share, 0, UNROLL)
+#define FIRST_ROUND Round now, next = fetch(PASS(z), share, 0, LOADS)
 #define EACH_ROUND(n) \
-    for (uint n = 0; n < share.count && (now = next, next = fetch(PASS(z), share, n + UNROLL, UNROLL), true); \
-         n += UNROLL)
+    for (uint n = 0; n < share.count && (now = next, next = fetch(PASS(z), share, n + LOADS, LOADS), true); \
+         n += LOADS)
 
 // Sums of the deviations from `origin + centre` in a round, and of their squares. The two are kept
 // apart, as a small centre would be lost beside a large origin.
 INLINE Pair deviations(Round round, uint left, floats origin, floats centre) {
     Pair sums = {(floats)0.0f, (floats)0.0f};
-    EACH(u, UNROLL) {
+    EACH(u, LOADS) {
         floats apart = unpack(round.at[u]) - origin - centre;
         if (u < left) sums.a += apart, sums.b = fma(apart, apart, sums.b);
     }
@@ -32,7 +32,7 @@ KERNEL fast_mean(CONST_TENSOR(z), SLICE(float, partials), Walk w) {
         floats origin = LOAD(AT(z, 0, share.channel));
         Pair sums = {(floats)0.0f, (floats)0.0f};
         EACH_ROUND(n) sums.a += DEVIATIONS(origin, 0.0f).a;
-        put_part(START(partials), group_total(sums, w, scratch), w, share);
+        put_part(START(partials), group_total(sums, w.rows, w, scratch), w, share);
     }
 }
 
@@ -49,7 +49,7 @@ KERNEL fast_variance(CONST_TENSOR(z), SLICE(const float, partials), uint parts,
         floats mean = LOAD(AT(z, 0, share.channel)) + total * (1.0f / w.pixels);
         Pair sums = {(floats)share.count, (floats)0.0f};
         EACH_ROUND(n) sums.b += DEVIATIONS(mean, 0.0f).b;
-        sums = group_total(sums, w, scratch);
+        sums = group_total(sums, w.rows, w, scratch);
         __global float *to = START(moments) + PART * 3 * w.padded + share.channel;
         if (share.writes) {
             deposit(to, sums.a, share.resumes), put(to + w.padded, mean);
@@ -76,15 +76,15 @@ KERNEL welford_moments(CONST_TENSOR(z), SLICE(float, moments), Walk w) {
         else if (share.count > 0) mean = unpack(next.at[0]) - origin;
         EACH_ROUND(n) {
             Pair sums = DEVIATIONS(origin, mean);
-            count += min(share.count - n, (uint)UNROLL);
+            count += min(share.count - n, (uint)LOADS);
             floats shift = sums.a * (1.0f / count);
             mean += shift, squares += sums.b - shift * sums.a;
         }
 #if ITEMS > 1
-        Pair rough = group_total((Pair){(floats)count, count * mean}, w, scratch);
+        Pair rough = group_total((Pair){(floats)count, count * mean}, w.rows, w, scratch);
         float weight = 1.0f / fmax(rough.a.s0, 1.0f);
         floats centre = rough.b * weight, apart = mean - centre;
-        Pair sums = group_total((Pair){count * apart, squares + count * apart * apart}, w, scratch);
+        Pair sums = group_total((Pair){count * apart, squares + count * apart * apart}, w.rows, w, scratch);
         count = rough.a.s0, mean = centre + sums.a * weight, squares = sums.b - sums.a * sums.a * weight;
 #endif
         if (share.closes) mean += origin;
@@ -101,7 +101,7 @@ KERNEL bias_sums(CONST_TENSOR(z), SLICE(float, sums), Clock clock, Walk w) {
         FIRST_ROUND;
         Pair total = {(floats)0.0f, (floats)0.0f};
         EACH_ROUND(n) total.a += DEVIATIONS(0.0f, 0.0f).a;
-        total = group_total(total, w, scratch);
+        total = group_total(total, w.rows, w, scratch);
         bool add = share.resumes || (get_num_groups(1) == 1 && clock.accumulate);
         if (share.writes) deposit(START(sums) + PART * w.padded + share.channel, total.a, add);
     }

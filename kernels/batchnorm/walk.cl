@@ -1,7 +1,7 @@
 // How work-items divide a tensor between them, and how they add up what they found.
 //
 // Defines  ITEMS   the size of a work-group. 1 selects the layout for CPUs.
-//          UNROLL  the loads that an item keeps in flight, a multiple of 4
+//          LOADS  the loads that an item keeps in flight, a multiple of 4
 // Launch   [blocks of `lanes` vectors, parts] work-groups
 // Order    fixed for one launch size, with no atomics
 //
@@ -10,7 +10,7 @@
 // a contiguous block of pixels with all their channels, `rows` pixels at a time.
 
 // Mirrors `Walk` in src/ops/batchnorm/walk.rs.
-typedef struct { uint pixels, channels, padded, lanes, rows, reversed; } Walk;
+typedef struct { uint pixels, channels, padded, rows, reversed; Divisor lanes, step; } Walk;
 
 // The `count` pixels first, first + step, … of one vector of channels.
 typedef struct {
@@ -36,17 +36,21 @@ INLINE uint block_start(Walk w, uint part) { return (ulong)w.pixels * part / get
         for (Share share = {0, at, 1, min(w.rows, stop - at), true, at > start, at + w.rows >= stop}; \
              share.channel < w.padded; share.channel += WIDTH)
 #define EACH_PART(part, parts, w) for (uint part = 0; part < parts; part++)
-INLINE Pair group_total(Pair mine, Walk w, __local float4 *scratch) { return mine; }
+INLINE Pair group_total(Pair mine, uint rows, Walk w, __local float4 *scratch) { return mine; }
 
 #else
 
-#define SCRATCH __local float4 scratch[WIDTH / 2 * ITEMS]
-#define ROW(w) ((uint)get_local_id(0) / w.lanes)
+// A pair is planes of float4, a little apart so that neighbouring items use different banks.
+#define QUADS (WIDTH / 2)
+#define PLANE (ITEMS + 4)
+#define SCRATCH __local float4 scratch[QUADS * PLANE]
+#define ROW(w) quotient(get_local_id(0), w.lanes)
+#define LANE(w) ((uint)get_local_id(0) - ROW(w) * w.lanes.value)
 INLINE Share item_share(Walk w) {
-    uint channel = (get_group_id(0) * w.lanes + (uint)get_local_id(0) % w.lanes) * WIDTH;
+    uint channel = (get_group_id(0) * w.lanes.value + LANE(w)) * WIDTH;
     bool busy = ROW(w) < w.rows && channel < w.padded;
-    uint first = PART * w.rows + ROW(w), step = get_num_groups(1) * w.rows;
-    uint count = busy ? (w.pixels + step - 1 - first) / step : 0;
+    uint first = PART * w.rows + ROW(w), step = w.step.value;
+    uint count = busy ? quotient(w.pixels + step - 1 - first, w.step) : 0;
     // A pass that starts where the last one ended finds its first pixels in the cache.
     if (w.reversed) first = w.pixels - 1 - first, step = -step;
     return (Share){busy ? channel : 0, first, step, count, busy && ROW(w) == 0, false, true};
@@ -57,23 +61,24 @@ INLINE Share item_share(Walk w) {
     for (uint start = ROW(w); start < parts; start += 2 * w.rows) \
         EACH(u, 2) for (uint part = start + u * w.rows, once = 1; once; once = 0)
 
-// Sums over the rows of the group by a tree of fours, and gives every item its lane's total.
-INLINE Pair group_total(Pair mine, Walk w, __local float4 *scratch) {
-    // As float4 planes, neighbouring items use different banks.
-    union { Pair pair; float4 quads[WIDTH / 2]; } sum = {mine};
-    uint item = get_local_id(0), row = ROW(w);
-    EACH(q, WIDTH / 2) scratch[q * ITEMS + item] = sum.quads[q];
+// Sums over the group's first `rows` by a wide tree, and gives every item its lane's total.
+#define BRANCHES 12
+INLINE Pair group_total(Pair mine, uint rows, Walk w, __local float4 *scratch) {
+    union { Pair pair; float4 quads[QUADS]; } sum = {mine};
+    EACH(q, QUADS) if (ROW(w) < rows) scratch[q * PLANE + get_local_id(0)] = sum.quads[q];
     barrier(CLK_LOCAL_MEM_FENCE);
-    for (uint left = w.rows, kept; left > 1; left = kept) {
-        kept = (left + 3) / 4;
-        if (row < kept) {
-            EACH(branch, 3) if (row + (branch + 1) * kept < left)
-                EACH(q, WIDTH / 2) sum.quads[q] += scratch[q * ITEMS + item + (branch + 1) * kept * w.lanes];
-            EACH(q, WIDTH / 2) scratch[q * ITEMS + item] = sum.quads[q];
+    for (uint left = min(rows, w.rows), kept; left > 1; left = kept) {
+        kept = (left + BRANCHES - 1) / BRANCHES;
+        for (uint task = ROW(w); ROW(w) < w.rows && task < kept * QUADS; task += w.rows) {
+            __local float4 *at = scratch + task % QUADS * PLANE + task / QUADS * w.lanes.value + LANE(w);
+            float4 total = 0.0f;
+            EACH(branch, BRANCHES)
+                total += task / QUADS + branch * kept < left ? at[branch * kept * w.lanes.value] : (float4)0.0f;
+            *at = total;
         }
         barrier(CLK_LOCAL_MEM_FENCE);
     }
-    EACH(q, WIDTH / 2) sum.quads[q] = scratch[q * ITEMS + item % w.lanes];
+    if (rows > 0) EACH(q, QUADS) sum.quads[q] = scratch[q * PLANE + LANE(w)];
     barrier(CLK_LOCAL_MEM_FENCE);
     return sum.pair;
 }
@@ -95,14 +100,15 @@ typedef floats packed;
 
 // A share is walked in rounds. Each is fetched while the one before is used, and the first while
 // the constants are found: left to itself, a compiler waits for memory several times a round.
-typedef struct { packed at[UNROLL]; } Round;
+typedef struct { packed at[LOADS]; } Round;
 #define PASS(x) x##_base, x##_offset, x##_stride
 INLINE uint nth(Share share, uint n) { return share.first + n * share.step; }
 
-// `count` pixels of the share from its `n`th on; zeros past its end.
+// `count` pixels of the share from its `n`th on; zeros past its end. The loop's bound is a
+// constant, as one that is only known after inlining may not be unrolled.
 INLINE Round fetch(CONST_TENSOR(x), Share share, uint n, uint count) {
     Round round;
-    EACH(u, count)
+    EACH(u, LOADS) if (u < count)
         round.at[u] = n + u < share.count ? load_packed(AT(x, nth(share, n + u), share.channel)) : (packed)0;
     return round;
 }
@@ -113,18 +119,17 @@ INLINE void put_part(__global float *partials, Pair sums, Walk w, Share share) {
     if (share.writes) deposit(to, sums.a, share.resumes), deposit(to + w.padded, sums.b, share.resumes);
 }
 
+// One plane of a part, or zeros past the last.
+#define OF_PART(values, planes, plane) \
+    (part < parts ? get(values + (part * planes + plane) * w.padded + share.channel) : (floats)0.0f)
+
 // The total of partials[parts][2][padded]. The whole group calls this, even with no parts to add:
 // some compilers mistranslate a barrier that is under a condition.
 INLINE Pair merge_parts(__global const float *partials, uint parts, Walk w, Share share,
                         __local float4 *scratch) {
     Pair sums = {(floats)0.0f, (floats)0.0f};
-    EACH_PART(part, parts, w) {
-        Pair next = get_pair(partials + min(part, parts - 1) * 2 * w.padded + share.channel, w.padded);
-        floats counts = (float)(part < parts);
-        sums.a = fma(next.a, counts, sums.a), sums.b = fma(next.b, counts, sums.b);
-    }
-    w.rows = min(w.rows, parts);
-    return group_total(sums, w, scratch);
+    EACH_PART(part, parts, w) sums.a += OF_PART(partials, 2, 0), sums.b += OF_PART(partials, 2, 1);
+    return group_total(sums, parts, w, scratch);
 }
 
 // The mean and variance of moments[parts][3][padded], which hold `count` values in all. Deviations
@@ -134,13 +139,10 @@ INLINE Pair merge_moments(__global const float *moments, uint parts, float count
     floats origin = get(moments + w.padded + share.channel);
     Pair sums = {(floats)0.0f, (floats)0.0f};
     EACH_PART(part, parts, w) {
-        __global const float *from = moments + min(part, parts - 1) * 3 * w.padded + share.channel;
-        floats apart = get(from + w.padded) - origin, weighted = get(from) * apart;
-        floats squares = fma(weighted, apart, get(from + 2 * w.padded)), counts = (float)(part < parts);
-        sums.a = fma(weighted, counts, sums.a), sums.b = fma(squares, counts, sums.b);
+        floats apart = OF_PART(moments, 3, 1) - origin, weighted = OF_PART(moments, 3, 0) * apart;
+        sums.a += weighted, sums.b += fma(weighted, apart, OF_PART(moments, 3, 2));
     }
-    w.rows = min(w.rows, parts);
-    sums = group_total(sums, w, scratch);
+    sums = group_total(sums, parts, w, scratch);
     floats shift = sums.a * (1.0f / count), variance = sums.b * (1.0f / count) - shift * shift;
     return (Pair){origin + shift, variance < 0.0f ? (floats)0.0f : variance};
 }

@@ -61,11 +61,12 @@ typedef struct {
     float best;      // the largest IoU with the slot's box
     int nearest;     // the first truth that has it
     int first, last; // every truth whose centre is within reach lies between these
+    uint near;       // and sets the bit of its number modulo 32
 } Survey;
 
 // `reach` counts cells from the middle of the slot's. The loop has no branch, so its loads overlap.
 INLINE Survey survey(__global const Truth *truths, int count, float4 box, Slot slot, Cells cells, float reach) {
-    Survey found = {0.0f, 0, count, -1};
+    Survey found = {0.0f, 0, count, -1, 0};
     float2 grid = (float2)(cells.width, cells.height), middle = convert_float2(slot.cell) + 0.5f;
 #pragma unroll 4
     for (int t = 0; t < count; t++) {
@@ -77,8 +78,16 @@ INLINE Survey survey(__global const Truth *truths, int count, float4 box, Slot s
         found.best = max(found.best, fit);
         found.first = min(found.first, is_near ? t : count);
         found.last = is_near ? t : found.last;
+        found.near |= (uint)is_near << t;
     }
     return found;
+}
+
+// The truth before or after `t` that may be within reach. Items that skip to theirs work together.
+INLINE int near_before(Survey found, int t) { return t - 1 - clz(rotate(found.near, (uint)-t)); }
+INLINE int near_after(Survey found, int t) {
+    uint later = rotate(found.near, (uint)~t);
+    return t + 1 + popcount(~later & (later - 1));
 }
 
 INLINE float shape_iou(float2 a, float2 b) { return iou((float4)(0.0f, 0.0f, a), (float4)(0.0f, 0.0f, b)); }

@@ -56,7 +56,7 @@ __kernel GROUP(GROUP_SIZE, 1) void region_loss(LOSS_ARGUMENTS, SLICE(const float
 
         // A later truth overwrites an earlier one, so the slot belongs to the last that picks it.
         int owner = found.last;
-        for (; owner >= found.first; owner--) {
+        for (; owner >= found.first; owner = near_before(found, owner)) {
             Truth truth = truths[owner];
             if (is_usable(truth, cells) && lies_in(truth, slot, cells) &&
                 chosen_anchor(head, cells, START(anchors), AT(x, slot.pixel, 0), box_of(truth).zw * grid) == slot.anchor)

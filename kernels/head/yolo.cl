@@ -113,7 +113,7 @@ __kernel GROUP(GROUP_SIZE, 1) void yolo_loss(LOSS_ARGUMENTS, SLICE(const float2,
 
         // A prediction past `truth_thresh` takes its nearest truth first, in a turn of its own.
         bool is_close = head.truth_thresh < 1.0f && best > head.truth_thresh, has_truth = false;
-        for (int t = found.first - is_close; t < found.first || t <= found.last; t++) {
+        for (int t = found.first - is_close; t < found.first || t <= found.last; t = near_after(found, t)) {
             bool by_overlap = t < found.first;
             Truth truth = truths[by_overlap ? found.nearest : t];
             if (!is_usable(truth, cells)) continue;

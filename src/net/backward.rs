@@ -5,7 +5,7 @@ use std::collections::HashSet;
 use anyhow::{Context, Result};
 
 use super::forward::{After, Forward, Trace, enter, resample};
-use super::wiring::{Tensors, Wiring};
+use super::wiring::{Home, Tensors, Wiring};
 use crate::config::{Activation, LayerKind};
 use crate::ops::batchnorm::{Saved, Upstream};
 use crate::ops::conv::fused::{self, Fused, Norm, Sums};
@@ -16,8 +16,8 @@ use crate::ops::{
     BufferId, Phase, Plan, Slice, Tensor, Truths, activation, batchnorm, channels, pool, shortcut,
 };
 
-/// The least work that repays the events of a second queue.
-const ASIDE_FLOPS: u64 = 1 << 30;
+/// The size from which a first layer's output is computed twice, rather than kept between passes.
+const RECOMPUTED_BYTES: u64 = 64 << 20;
 
 /// Adds the heads' losses and the gradients of all but the first `frozen` layers.
 pub(super) fn plan(
@@ -40,17 +40,17 @@ pub(super) fn plan(
     };
     let mut pass = Backward { forward, gradients, wanted, deltas, sums: None };
 
-    plan.phase = Phase::Loss;
-    let heads = pass.losses(plan, truths)?;
-    plan.phase = Phase::Backward;
-    plan.sharing_sums(gradients, |plan| {
-        (0..network.nodes.len()).rev().try_for_each(|layer| {
+    let heads = plan.postponing(gradients, |plan| {
+        plan.phase = Phase::Loss;
+        let heads = pass.losses(plan, truths)?;
+        plan.phase = Phase::Backward;
+        for layer in (0..network.nodes.len()).rev() {
             enter(plan, network, layer);
-            if !pass.wanted[layer] {
-                return Ok(());
+            if pass.wanted[layer] {
+                pass.layer(plan, layer).with_context(|| format!("layer {layer}"))?;
             }
-            pass.layer(plan, layer).with_context(|| format!("layer {layer}"))
-        })
+        }
+        anyhow::Ok(heads)
     })?;
     (plan.layer, plan.layer_kernels) = Default::default();
     Ok(heads)
@@ -255,18 +255,35 @@ impl Backward<'_> {
         let Forward { wiring, traces, .. } = self.forward;
         let pooled = source.checked_sub(1).filter(|&layer| traces[layer].pools());
         let layer = pooled.unwrap_or(source);
-        let mut trial = Plan::new(&plan.target);
-        enter(&mut trial, wiring.network, layer);
         match &traces[layer] {
             Trace::Conv { after: After::BatchNorm(norm, saved), .. }
             | Trace::FusedConv { after: After::BatchNorm(norm, saved), .. }
                 if wiring.readers[source] == 1
                     && wiring.only_pool(layer) == pooled.map(|_| (source, 0))
-                    && batchnorm::may_fuse(&trial) =>
+                    && batchnorm::may_fuse(
+                        &plan.target,
+                        &wiring.network.nodes[layer].layer.kernels,
+                    ) =>
             {
                 norm.upstream(saved)
             }
             _ => None,
+        }
+    }
+
+    /// The values that `layer` read from `x`. A first layer of stride 2 gives its output again
+    /// about as fast as a copy would, and that is the largest tensor of its network.
+    fn input(&self, plan: &mut Plan, layer: usize, x: Tensor) -> Tensor {
+        let Forward { wiring, traces, .. } = self.forward;
+        match &traces[0] {
+            Trace::Stem(first)
+                if (layer, wiring.readers[0], wiring.homes[0]) == (1, 1, Home::Own)
+                    && (first.stem.shape.stride, first.stem.shape.output()) == (2, x.shape())
+                    && plan.bytes_of(x) >= RECOMPUTED_BYTES =>
+            {
+                first.recompute(plan)
+            }
+            _ => x,
         }
     }
 
@@ -338,14 +355,15 @@ impl Backward<'_> {
                 conv.y
             }
         };
-        if let After::Bias(_) = after {
-            batchnorm::bias_gradient(plan, dz, bias_gradient);
-        }
-        // Nothing waits for a weight gradient, so a long one can fill the gaps that others leave.
-        plan.aside =
-            source.is_some() && plan.target.has_tensor_cores() && conv.shape.flops() >= ASIDE_FLOPS;
-        Conv { y: dz, pass: Pass::WeightGradient { gradient }, ..conv }.plan(plan)?;
-        plan.aside = false;
+        // Nothing waits for these, so they can fill the gaps that others leave.
+        let gradients = |plan: &mut Plan| {
+            if let After::Bias(_) = after {
+                batchnorm::bias_gradient(plan, dz, bias_gradient);
+            }
+            let x = self.input(plan, layer, conv.x);
+            Conv { x, y: dz, pass: Pass::WeightGradient { gradient }, ..conv }.plan(plan)
+        };
+        if source.is_some() { plan.aside(gradients) } else { gradients(plan) }?;
         let Some(source) = source else { return Ok(()) };
         let (dx, accumulate) = self.deltas.claim(plan, source);
         let connected =

@@ -5,7 +5,7 @@ use anyhow::{Context, Result};
 use super::layout::{Layout, conv_shape, padded_channels};
 use super::parameters::{Parameters, Views};
 use super::wiring::{Home, Part, Tensors, Wiring};
-use crate::config::{Activation, LayerKind, Network, Node};
+use crate::config::{Activation, LayerKernels, LayerKind, Network, Node};
 use crate::ops::batchnorm::{self, BatchNorm, Moments, Saved};
 use crate::ops::conv::fused::{Fused, Norm};
 use crate::ops::conv::{Conv, Pass, Then};
@@ -109,17 +109,21 @@ pub(super) struct Forward<'a> {
     views: Views,
     training: Option<Training<'a>>,
     outputs: Tensors,
+    /// The next shortcut's sum, if the batch norm before it has made that.
+    added: Option<Tensor>,
 }
 
 /// Makes `plan` attribute launches to a layer, and use that layer's kernel settings.
 pub(super) fn enter(plan: &mut Plan, network: &Network, layer: usize) {
-    let settings = &network.nodes[layer].layer;
-    (plan.layer, plan.layer_kernels) = (Some(layer), settings.kernels.clone());
-    if matches!(settings.kind, LayerKind::Connected(_)) {
-        let named =
-            settings.kernels.connected.as_ref().or(plan.target.kernels.layers.connected.as_ref());
-        plan.layer_kernels.conv = named.or(settings.kernels.conv.as_ref()).cloned();
-    }
+    (plan.layer, plan.layer_kernels) = (Some(layer), kernels(&plan.target, &network.nodes[layer]));
+}
+
+/// A layer's kernel settings. A connected layer is a convolution with a key of its own.
+fn kernels(target: &Target, node: &Node) -> LayerKernels {
+    let own = &node.layer.kernels;
+    let named = own.connected.as_ref().or(target.kernels.layers.connected.as_ref());
+    let named = named.filter(|_| matches!(node.layer.kind, LayerKind::Connected(_)));
+    LayerKernels { conv: named.or(own.conv.as_ref()).cloned(), ..own.clone() }
 }
 
 pub(super) fn resample(node: &Node) -> Option<Resample> {
@@ -156,6 +160,7 @@ impl<'a> Forward<'a> {
             views,
             training,
             outputs,
+            added: None,
         };
         for (layer, node) in network.nodes.iter().enumerate() {
             enter(plan, network, layer);
@@ -173,6 +178,15 @@ impl<'a> Forward<'a> {
 
     fn output(&mut self, plan: &mut Plan, layer: usize) -> Tensor {
         self.outputs.get(plan, &self.wiring, layer)
+    }
+
+    /// Where a shortcut's sum goes, before its activation.
+    fn sum(&mut self, plan: &mut Plan, layer: usize) -> Tensor {
+        let y = self.output(plan, layer);
+        match self.wiring.network.nodes[layer].layer.kind {
+            LayerKind::Shortcut { activation: Activation::Linear, .. } => y,
+            _ => plan.tensor(y.batch, y.shape()),
+        }
     }
 
     /// Where a layer writes if it pools whenever it can.
@@ -206,14 +220,12 @@ impl<'a> Forward<'a> {
             }
             LayerKind::Shortcut { activation, .. } => {
                 let from = self.output(plan, node.sources[1]);
-                let sum = if activation == Activation::Linear {
-                    y
-                } else {
-                    plan.tensor(y.batch, y.shape())
-                };
+                let added = self.added.take();
+                let sum = added.unwrap_or_else(|| self.sum(plan, layer));
                 match self.training.and(self.wiring.dropout_into_shortcut(layer - 1)) {
                     Some(dropout) => dropout.apply(plan, x, Some(from), sum),
-                    None => shortcut::forward(plan, x, from, sum),
+                    None if added.is_none() => shortcut::forward(plan, x, from, sum),
+                    None => {}
                 }
                 if sum != y {
                     activation::forward(plan, activation, sum, y);
@@ -277,6 +289,7 @@ impl<'a> Forward<'a> {
                 fresh: fresh[layer],
                 activation,
                 pool,
+                addend: None,
             }
         });
         let stem = Stem { shape, x, weights, activation, pool, biases, norm };
@@ -337,11 +350,10 @@ impl<'a> Forward<'a> {
     /// Whether, in training, `layer` is a [`Fused`] convolution.
     fn fuses(&self, plan: &Plan, layer: usize, batch: usize) -> bool {
         let Some(node) = self.wiring.network.nodes.get(layer) else { return false };
-        let mut trial = Plan::new(&plan.target);
-        enter(&mut trial, self.wiring.network, layer);
         matches!(&node.layer.kind, LayerKind::Conv(conv) if conv.batch_norm)
             && self.wiring.only_pool(layer).is_none()
-            && conv_shape(node, batch).is_some_and(|shape| Fused::suits(&trial, shape))
+            && conv_shape(node, batch)
+                .is_some_and(|shape| Fused::suits(&plan.target, &node.layer.kernels, shape))
     }
 
     /// Applies a layer's batch norm, or leaves that to its only reader.
@@ -354,13 +366,16 @@ impl<'a> Forward<'a> {
     ) -> Result<After> {
         if self.wiring.readers[layer] == 1
             && norm.activation.keeps_zero()
-            && batchnorm::may_fuse(plan)
+            && batchnorm::may_fuse(&plan.target, &plan.layer_kernels)
             && self.fuses(plan, layer + 1, norm.z.batch)
         {
             let moments = moments.unwrap_or_else(|| batchnorm::moments(plan, norm.z));
             return Ok(After::Deferred(norm, norm.statistics(plan, moments)));
         }
-        let y = self.pooled_output(plan, layer);
+        let addend = self.wiring.only_shortcut(layer).map(|from| self.output(plan, from));
+        self.added = addend.map(|_| self.sum(plan, layer + 1));
+        let y = self.added.unwrap_or_else(|| self.pooled_output(plan, layer));
+        let norm = BatchNorm { addend, ..norm };
         Ok(After::BatchNorm(norm, norm.forward(plan, moments, y)?))
     }
 }

@@ -8,6 +8,6 @@ mod parameters;
 mod wiring;
 
 pub use forward::{infer, sketch_inference};
-pub use layout::{Layout, conv_shape};
+pub use layout::Layout;
 pub use learner::{Learner, Memory, RING_LEN, Setup};
 pub use parameters::{Arena, Parameters};

@@ -127,6 +127,15 @@ impl<'a> Wiring<'a> {
         fuses.then_some(Dropout { layer, probability })
     }
 
+    /// If `layer` feeds only the shortcut after it: the other term, if that has the same shape.
+    pub fn only_shortcut(&self, layer: usize) -> Option<usize> {
+        let nodes = &self.network.nodes;
+        let next = nodes.get(layer + 1)?;
+        (matches!(next.layer.kind, LayerKind::Shortcut { .. }) && self.readers[layer] == 1)
+            .then(|| next.sources[1])
+            .filter(|&from| nodes[from].output == nodes[layer].output)
+    }
+
     /// If `layer` feeds a 2x2 max pool: that pool, and its first channel there.
     pub fn pool_of(&self, layer: usize) -> Option<(usize, usize)> {
         if self.precedes_pool(layer) {

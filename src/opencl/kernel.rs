@@ -57,15 +57,6 @@ impl Kernel {
         Ok(())
     }
 
-    /// Like [`Self::set_buffer`], for a pointer that the kernel does not use. It is null if an
-    /// earlier argument has the buffer, as each buffer adds to the cost of a launch.
-    pub fn set_needed(&mut self, index: usize, buffer: &Buffer) -> Result<()> {
-        if self.buffers[..index].iter().flatten().any(|earlier| earlier == buffer) {
-            return self.set(index, &0usize.to_ne_bytes());
-        }
-        self.set_buffer(index, buffer)
-    }
-
     /// Sets an argument that is passed by value.
     pub fn set(&mut self, index: usize, bytes: &[u8]) -> Result<()> {
         let (size, value) = (bytes.len(), bytes.as_ptr().cast());

@@ -4,6 +4,7 @@ use std::ops::{Range, RangeInclusive};
 
 use anyhow::Result;
 
+use super::Slice;
 use super::plan::{Plan, Storage};
 use crate::opencl::{Buffer, Device};
 
@@ -36,7 +37,8 @@ impl Pool {
     /// The device memory that binding `plans` to one pool takes, external buffers aside.
     pub fn bytes(plans: &[&Plan]) -> usize {
         let kept = plans.iter().flat_map(|plan| &plan.storage).map(|storage| match storage {
-            Storage::Kept(bytes, _) => *bytes,
+            Storage::Kept(bytes) => *bytes,
+            Storage::Constant(values) => values.len().next_multiple_of(ALIGNMENT),
             _ => 0,
         });
         kept.chain(Self::sizes(plans)).sum()
@@ -55,7 +57,7 @@ impl Plan {
     fn lifetimes(&self) -> Vec<Option<RangeInclusive<usize>>> {
         let mut lifetimes: Vec<Option<RangeInclusive<usize>>> = vec![None; self.storage.len()];
         for (time, (step, over)) in self.steps.iter().zip(self.endings()).enumerate() {
-            for id in step.buffers() {
+            for Slice { buffer: id, .. } in step.slices(&self.target) {
                 let owner =
                     if let Storage::Within(owner, _) = self.storage[id.0] { owner } else { id };
                 let life = lifetimes[owner.0].get_or_insert(time..=over);

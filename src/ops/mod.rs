@@ -5,7 +5,9 @@
 //! summed over images, as Darknet does.
 
 pub mod activation;
+mod aside;
 pub mod batchnorm;
+mod binding;
 pub mod channels;
 mod clock;
 pub mod conv;

@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use bytemuck::Pod;
 
+use super::aside::{Lane, Postponed};
 use super::memory::ALIGNMENT;
-use super::sum_parts::Waiting;
 use super::{BufferId, Chosen, Clock, Slice, Target, Tensor, padded};
 use crate::config::{LayerKernels, Shape};
 use crate::opencl::{Buffer, Grid, Source};
@@ -34,11 +34,11 @@ impl Arg {
         Self::Value(bytemuck::bytes_of(&value).to_vec())
     }
 
-    fn buffer(&self) -> Option<BufferId> {
+    /// The memory that the argument covers.
+    pub(super) fn slice(&self, target: &Target) -> Option<Slice> {
         match self {
-            Self::Tensor(Tensor { buffer, .. })
-            | Self::Slice(Slice { buffer, .. })
-            | Self::Indirect(Slice { buffer, .. }) => Some(*buffer),
+            Self::Tensor(tensor) => Some(tensor.span(target.precision.bytes())),
+            Self::Slice(slice) | Self::Indirect(slice) => Some(*slice),
             Self::Value(_) | Self::Clock => None,
         }
     }
@@ -83,8 +83,7 @@ pub struct Launch {
     pub phase: Phase,
     /// Runs when the plan is bound, and not in replays.
     pub once: bool,
-    /// Runs beside the launches that follow it; see [`Plan::aside`].
-    pub aside: bool,
+    pub(super) lane: Lane,
     /// Useful arithmetic, for reports.
     pub flops: u64,
     /// The least memory traffic, for reports. Starts as one pass over each argument.
@@ -106,18 +105,10 @@ pub enum Step {
 }
 
 impl Step {
-    pub(super) fn is_aside(&self) -> bool {
-        matches!(self, Self::Launch(launch) if launch.aside)
-    }
-
-    pub(super) fn is_replayed(&self) -> bool {
-        !matches!(self, Self::Launch(launch) if launch.once)
-    }
-
-    pub(super) fn buffers(&self) -> Vec<BufferId> {
+    pub(super) fn slices(&self, target: &Target) -> Vec<Slice> {
         match self {
-            Self::Launch(launch) => launch.args.iter().filter_map(Arg::buffer).collect(),
-            Self::Host { input, output, .. } => vec![input.buffer, output.buffer],
+            Self::Launch(launch) => launch.args.iter().filter_map(|a| a.slice(target)).collect(),
+            Self::Host { input, output, .. } => vec![*input, *output],
         }
     }
 }
@@ -126,8 +117,10 @@ impl Step {
 pub(super) enum Storage {
     /// Holds its contents from its first use to its last within one replay.
     Temporary(usize),
-    /// Has memory of its own, which starts as these bytes, or as zeros if there are none.
-    Kept(usize, Vec<u8>),
+    /// Has a buffer of its own, which starts as zeros.
+    Kept(usize),
+    /// Starts as these bytes, and keeps its contents.
+    Constant(Vec<u8>),
     /// Lies in a temporary, from this byte on.
     Within(BufferId, usize),
     External(Buffer),
@@ -142,12 +135,8 @@ pub struct Plan {
     pub layer: Option<usize>,
     pub layer_kernels: LayerKernels,
     pub phase: Phase,
-    /// Sends the launches being added to a second queue, where they start after all before them.
-    /// Later launches must not write what they use or read what they write. A run of them is over
-    /// before the first launch after the next run, and at the end of a replay.
-    pub aside: bool,
     pub(super) storage: Vec<Storage>,
-    pub(super) waiting: Option<Waiting>,
+    pub(super) postponed: Option<Postponed>,
 }
 
 impl Plan {
@@ -159,9 +148,8 @@ impl Plan {
             layer: None,
             layer_kernels: LayerKernels::default(),
             phase: Phase::default(),
-            aside: false,
             storage: Vec::new(),
-            waiting: None,
+            postponed: None,
         }
     }
 
@@ -208,14 +196,17 @@ impl Plan {
 
     /// Memory that starts as `values` and keeps its contents between replays.
     pub fn constant<T: Pod>(&mut self, values: &[T]) -> Slice {
-        let bytes = bytemuck::cast_slice(values).to_vec();
-        self.add(Storage::Kept(bytes.len(), bytes), values.len(), size_of::<T>())
+        self.add(
+            Storage::Constant(bytemuck::cast_slice(values).to_vec()),
+            values.len(),
+            size_of::<T>(),
+        )
     }
 
     /// Gives scratch memory a buffer of its own, zeroed at first, for the host to write or read.
     pub fn keep(&mut self, buffer: BufferId) {
         if let Storage::Temporary(bytes) = self.storage[buffer.0] {
-            self.storage[buffer.0] = Storage::Kept(bytes, Vec::new());
+            self.storage[buffer.0] = Storage::Kept(bytes);
         }
     }
 
@@ -264,7 +255,7 @@ impl Plan {
             layer,
             phase,
             once: false,
-            aside: self.aside,
+            lane: Lane::Main,
             flops: 0,
             bytes,
         };
@@ -273,20 +264,6 @@ impl Plan {
             Some(Step::Launch(launch)) => launch,
             _ => unreachable!(),
         }
-    }
-
-    /// For each step, the last step that may run at the same time or before it is over.
-    pub(super) fn endings(&self) -> Vec<usize> {
-        let mut endings: Vec<usize> = (0..self.steps.len()).collect();
-        let replayed: Vec<_> =
-            endings.iter().copied().filter(|&at| self.steps[at].is_replayed()).collect();
-        let runs = replayed.chunk_by(|&a, &b| self.steps[a].is_aside() == self.steps[b].is_aside());
-        let mut over = self.steps.len();
-        for run in runs.rev().filter(|run| self.steps[run[0]].is_aside()) {
-            run.iter().for_each(|&at| endings[at] = over);
-            over = run[run.len() - 1];
-        }
-        endings
     }
 
     pub fn launches(&self) -> impl Iterator<Item = &Launch> {

@@ -160,7 +160,7 @@ impl Reduction {
     fn plan(self, plan: &mut Plan) -> Result<()> {
         let name = plan.target.kernels.reduce.clone();
         let (variant, tiling) =
-            plan.choose("reduce", VARIANTS, (None, name.as_deref()), &self.problem)?;
+            plan.choose("reduce", VARIANTS, (None, name.as_deref()), &self.problem, self.problem)?;
         (variant.plan)(plan, self, &tiling);
         Ok(())
     }

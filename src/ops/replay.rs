@@ -3,29 +3,39 @@
 use std::ops::Range;
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::Result;
 use bytemuck::Pod;
 use half::bf16;
 
-use super::plan::{Arg, Launch, Plan, Step, Storage};
-use super::{Clock, Pool, Slice, Tensor};
-use crate::opencl::{Buffer, Device, Event, Kernel, Queue};
+use super::aside::{Lane, Turn};
+use super::binding::{Binding, Bound, address_program};
+use super::{Clock, Plan, Pool, Slice, Step, Tensor};
+use crate::opencl::{Buffer, Device, Event, Queue};
 
 pub struct Replay {
     pub plan: Plan,
-    /// For each of the plan's buffers in use: its memory, and the byte at which it starts there.
-    buffers: Vec<Option<(Buffer, usize)>>,
+    memory: Binding,
     /// For launches that run aside.
     second_queue: Option<Queue>,
-    /// For each step that is a repeated launch: its kernel, and the index of its clock argument.
-    kernels: Vec<Option<(Kernel, Option<usize>)>>,
+    turns: Vec<Turn>,
+    /// For each step that is a repeated launch.
+    kernels: Vec<Option<Bound>>,
+}
+
+/// The driver does not know of memory that launches reach by its address, and would free it early.
+impl Drop for Replay {
+    fn drop(&mut self) {
+        // A failed device has stopped too.
+        _ = self.device().queue().finish();
+    }
 }
 
 impl Plan {
     /// Builds the programs of all `plans`, which are for one device, in parallel.
     pub fn compile(plans: &[&Plan]) -> Result<()> {
         let sources = plans.iter().flat_map(|plan| plan.launches()).map(|launch| &launch.source);
-        plans[0].target.device.build_all(sources)
+        let address = address_program(&plans[0].target);
+        plans[0].target.device.build_all(sources.chain(&address))
     }
 }
 
@@ -39,86 +49,22 @@ impl Replay {
     /// Binds `plan` to a pool that was sized for it.
     pub fn in_pool(plan: Plan, pool: &Pool) -> Result<Self> {
         Plan::compile(&[&plan])?;
-        let device = &plan.target.device;
-        let places = plan.pack();
-        let pooled = |id: usize, offset: usize| {
-            places[id]
-                .as_ref()
-                .map(|place| (pool.0[place.buffer].clone(), place.bytes.start + offset))
-        };
-        let buffers = (plan.storage.iter().enumerate())
-            .map(|(id, storage)| {
-                let whole = match storage {
-                    Storage::Temporary(_) => return Ok(pooled(id, 0)),
-                    Storage::Within(owner, offset) => return Ok(pooled(owner.0, *offset)),
-                    Storage::Kept(bytes, values) if values.is_empty() => {
-                        Buffer::zeroed(device, *bytes)?
-                    }
-                    Storage::Kept(_, values) => Buffer::with(device, values)?,
-                    Storage::External(buffer) => buffer.clone(),
-                };
-                Ok(Some((whole, 0)))
-            })
-            .collect::<Result<_>>()?;
-        let second_queue =
-            plan.steps.iter().any(Step::is_aside).then(|| device.new_queue(false)).transpose()?;
-        let mut replay = Self { plan, buffers, second_queue, kernels: Vec::new() };
-        for step in &replay.plan.steps {
-            let kernel = match step {
-                Step::Launch(launch) if launch.once => {
-                    replay.device().queue().launch(&replay.bind(launch)?.0)?;
-                    None
-                }
-                Step::Launch(launch) => Some(replay.bind(launch)?),
-                Step::Host { .. } => None,
-            };
-            replay.kernels.push(kernel);
-        }
-        replay.device().queue().finish()?;
-        Ok(replay)
-    }
-
-    fn bind(&self, launch: &Launch) -> Result<(Kernel, Option<usize>)> {
-        let program = self.device().program(&launch.source)?;
-        let mut kernel = Kernel::new(self.device(), &program, launch.kernel, launch.grid)?;
-        let (mut index, mut clock) = (0, None);
-        for arg in &launch.args {
-            let (slice, stride) = match arg {
-                Arg::Tensor(tensor) => (self.span(*tensor), Some(tensor.stride)),
-                Arg::Slice(slice) => (*slice, None),
-                Arg::Indirect(slice) => {
-                    kernel.set_needed(index, self.buffer(*slice)?)?;
-                    index += 1;
-                    continue;
-                }
-                Arg::Value(bytes) => {
-                    kernel.set(index, bytes)?;
-                    index += 1;
-                    continue;
-                }
-                Arg::Clock => {
-                    clock = Some(index);
-                    index += 1;
-                    continue;
-                }
-            };
-            let (buffer, start) = self.locate(slice)?;
-            ensure!(
-                slice.len <= i32::MAX as usize,
-                "{} would index over 2^31 values; use a smaller batch or more subdivisions",
-                launch.kernel
-            );
-            kernel.set_buffer(index, buffer)?;
-            kernel.set(index + 1, &(start as u64).to_ne_bytes())?;
-            index += 2;
-            if let Some(stride) = stride {
-                kernel.set(index, &(stride as u32).to_ne_bytes())?;
-                index += 1;
+        let (target, memory, turns) = (&plan.target, Binding::new(&plan, pool)?, plan.turns());
+        // Each replay names each buffer once, so that the driver knows it to be in use and changed.
+        let mut named = Vec::new();
+        let bind = |step: &Step| match step {
+            Step::Launch(launch) if launch.once => {
+                target.device.queue().launch(&memory.bind(target, launch, &mut vec![])?.0)?;
+                Ok(None)
             }
-        }
-        let expected = kernel.argument_count();
-        ensure!(index == expected, "{} takes {expected} arguments, not {index}", launch.kernel);
-        Ok((kernel, clock))
+            Step::Launch(launch) => memory.bind(target, launch, &mut named).map(Some),
+            Step::Host { .. } => Ok(None),
+        };
+        let kernels = plan.steps.iter().map(bind).collect::<Result<_>>()?;
+        let has_aside = turns.iter().any(|turn| turn.lane == Lane::Aside);
+        let second_queue = has_aside.then(|| target.device.new_queue(false)).transpose()?;
+        target.device.queue().finish()?;
+        Ok(Self { plan, memory, second_queue, turns, kernels })
     }
 
     fn device(&self) -> &Device {
@@ -146,23 +92,31 @@ impl Replay {
         steps: Range<usize>,
         clock: &Clock,
     ) -> Result<()> {
-        // What the next launch waits for, and the end of the latest run aside.
-        let (mut after, mut latest) = (None, None);
-        let replayed = steps.filter(|&step| self.plan.steps[step].is_replayed());
-        let order: Vec<_> = replayed.map(|step| (step, self.plan.steps[step].is_aside())).collect();
-        if let Some((_, true)) = order.first() {
+        let [first, end] =
+            [steps.start, steps.end].map(|at| self.turns.partition_point(|turn| turn.step < at));
+        // What the next launch waits for, the latest signal from aside, and whether more follows it.
+        let (mut after, mut latest, mut more) = (None, None, false);
+        if first < end && self.turns[first].lane == Lane::Aside {
             after = Some(main.marker()?);
         }
-        for (index, &(step, aside)) in order.iter().enumerate() {
-            let last_of_run = aside != order.get(index + 1).is_some_and(|&(_, aside)| aside);
-            let queue = if aside { second } else { main };
-            let event = self.enqueue(queue, step, clock, after.as_ref(), last_of_run)?;
-            after =
-                if aside && last_of_run { std::mem::replace(&mut latest, event) } else { event };
-            if last_of_run {
+        for index in first..end {
+            let Turn { step, lane, signals } = self.turns[index];
+            if lane == Lane::Joined {
+                after = latest.take();
+            }
+            let queue = if lane == Lane::Aside { second } else { main };
+            after = self.enqueue(queue, step, clock, after.as_ref(), signals)?;
+            if signals {
                 queue.flush()?;
             }
+            if lane == Lane::Aside {
+                more = !signals;
+                if signals {
+                    std::mem::swap(&mut after, &mut latest);
+                }
+            }
         }
+        let latest = if more { Some(second.marker()?) } else { latest };
         latest.map_or(Ok(()), |event| main.wait_for(&event))
     }
 
@@ -207,27 +161,20 @@ impl Replay {
         Ok(None)
     }
 
-    /// The memory behind `slice`, and the byte at which the slice starts.
-    fn locate(&self, slice: Slice) -> Result<(&Buffer, usize)> {
-        let (buffer, start) =
-            self.buffers[slice.buffer.0].as_ref().context("no launch uses this buffer")?;
-        Ok((buffer, start + slice.offset * slice.element_bytes))
-    }
-
     /// The memory that holds `slice`. For kept and external memory, the slice's offset applies to it.
     pub fn buffer(&self, slice: Slice) -> Result<&Buffer> {
-        Ok(self.locate(slice)?.0)
+        Ok(self.memory.locate(slice)?.0)
     }
 
     /// Waits for the device, and reads a slice.
     pub fn read<T: Pod>(&self, slice: Slice) -> Result<Vec<T>> {
-        let (buffer, start) = self.locate(slice)?;
+        let (buffer, start) = self.memory.locate(slice)?;
         self.device().queue().read(buffer, start, slice.len * slice.element_bytes / size_of::<T>())
     }
 
     pub fn write<T: Pod>(&self, slice: Slice, values: &[T]) -> Result<()> {
         assert!(size_of_val(values) <= slice.len * slice.element_bytes);
-        let (buffer, start) = self.locate(slice)?;
+        let (buffer, start) = self.memory.locate(slice)?;
         self.device().queue().write(buffer, start, values)
     }
 

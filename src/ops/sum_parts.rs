@@ -1,6 +1,6 @@
 //! The second stage of a gradient whose sum was split between work-groups.
 
-use super::{Arg, BufferId, Plan, Slice};
+use super::{Arg, Plan, Slice};
 use crate::opencl::{Grid, Source};
 use crate::{args, kernel};
 
@@ -11,17 +11,10 @@ const WAITING_BYTES: usize = 16 << 20;
 const WAITING_SPAN: usize = 1 << 20;
 
 #[derive(Clone, Copy)]
-struct Sum {
+pub(super) struct Sum {
     partials: Slice,
     parts: usize,
     gradient: Slice,
-}
-
-/// Sums that wait to share a launch, as small ones cost little more than the launch itself.
-#[derive(Clone)]
-pub(super) struct Waiting {
-    arena: BufferId,
-    sums: Vec<Sum>,
 }
 
 impl Sum {
@@ -52,25 +45,16 @@ fn span(sums: &[Sum]) -> Slice {
 /// `gradient` a multiple of four.
 pub fn sum_parts(plan: &mut Plan, partials: Slice, parts: usize, gradient: Slice) {
     let sum = Sum { partials, parts, gradient };
-    let can_wait = |waiting: &mut Waiting| waiting.arena == gradient.buffer && !plan.aside;
-    let Some(mut waiting) = plan.waiting.take_if(can_wait) else { return launch(plan, &[sum]) };
-    waiting.sums.push(sum);
-    let bytes: usize = waiting.sums.iter().map(|sum| sum.partials.len * size_of::<f32>()).sum();
-    if span(&waiting.sums).len > WAITING_SPAN || bytes > WAITING_BYTES {
-        launch(plan, &std::mem::take(&mut waiting.sums));
-    }
-    plan.waiting = Some(waiting);
-}
-
-impl Plan {
-    /// Lets the [`sum_parts`] into `arena` that `body` calls for share launches. Nothing in `body`
-    /// may read those gradients.
-    pub fn sharing_sums<T>(&mut self, arena: Slice, body: impl FnOnce(&mut Self) -> T) -> T {
-        self.waiting = Some(Waiting { arena: arena.buffer, sums: Vec::new() });
-        let result = body(self);
-        let sums = self.waiting.take().map_or(Vec::new(), |waiting| waiting.sums);
-        launch(self, &sums);
-        result
+    // Small sums cost little more than their launch, so they wait to share one.
+    let Some(postponed) = plan.postponed.as_mut().filter(|it| it.arena == gradient.buffer) else {
+        return launch(plan, &[sum]);
+    };
+    let sums = &mut postponed.sums;
+    sums.push(sum);
+    let bytes: usize = sums.iter().map(|sum| sum.partials.len * size_of::<f32>()).sum();
+    if span(sums).len > WAITING_SPAN || bytes > WAITING_BYTES {
+        let sums = std::mem::take(sums);
+        plan.aside(|plan| launch(plan, &sums));
     }
 }
 
@@ -78,7 +62,7 @@ fn source(plan: &Plan) -> Source {
     kernel!("sum_parts.cl").define("GROUP_SIZE", plan.target.group_size())
 }
 
-fn launch(plan: &mut Plan, sums: &[Sum]) {
+pub(super) fn launch(plan: &mut Plan, sums: &[Sum]) {
     let (source, size) = (source(plan), plan.target.group_size());
     match sums {
         [] => {}

@@ -63,6 +63,11 @@ impl Target {
         self.is_bf16() && self.nvidia_sm >= 80
     }
 
+    /// Whether a buffer keeps one address, by which any kernel can reach it.
+    pub fn has_addresses(&self) -> bool {
+        self.nvidia_sm > 0
+    }
+
     /// A work-group size that any plain kernel can have here: a power of two up to 256.
     pub fn group_size(&self) -> usize {
         1 << self.info().max_work_group.clamp(1, 256).ilog2()

@@ -79,26 +79,47 @@ pub struct Chosen {
     pub key: &'static str,
     /// Names the operation, its shape and its precision.
     pub problem: String,
-    /// The operation's `Problem`.
-    pub shape: Arc<dyn Any + Send + Sync>,
+    /// The operation, with whatever the planner fused into it.
+    pub operation: Arc<dyn Any + Send + Sync>,
     pub choice: Choice,
 }
 
 impl Plan {
-    /// Picks the variant for `problem`, and records it.
+    /// [`Target::pick`], with a record of the choice and of the `operation` that it is for.
+    pub fn choose<'a, Problem: Display, Planner>(
+        &mut self,
+        key: &'static str,
+        table: &'a [Variant<Problem, Planner>],
+        names: (Option<&str>, Option<&str>),
+        problem: &Problem,
+        operation: impl Any + Send + Sync,
+    ) -> Result<(&'a Variant<Problem, Planner>, Tiling)> {
+        let (variant, tiling) = self.target.pick(key, table, names, problem)?;
+        let choice = Choice { variant: variant.name.into(), tiling: tiling.clone() };
+        let (problem, operation) = (self.target.label(key, problem), Arc::new(operation));
+        self.chosen.push(Chosen { layer: self.layer, key, problem, operation, choice });
+        Ok((variant, tiling))
+    }
+}
+
+impl Target {
+    fn label(&self, key: &str, problem: &impl Display) -> String {
+        format!("{key} {problem} {:?}", self.precision).to_lowercase()
+    }
+
+    /// The variant for `problem`.
     ///
     /// `in_layer` and `in_section` are the names given for `key` in the layer and in `[kernels]`.
     /// Either is an error if it cannot run on the device. A layer's name is also an error if it
     /// cannot do this problem; the section's leaves such a problem to `auto`.
-    pub fn choose<'a, Problem: Display + Clone + Any + Send + Sync, Planner>(
-        &mut self,
-        key: &'static str,
+    pub fn pick<'a, Problem: Display, Planner>(
+        &self,
+        key: &str,
         table: &'a [Variant<Problem, Planner>],
         (in_layer, in_section): (Option<&str>, Option<&str>),
         problem: &Problem,
     ) -> Result<(&'a Variant<Problem, Planner>, Tiling)> {
-        let target = &self.target;
-        let label = format!("{key} {problem} {:?}", target.precision).to_lowercase();
+        let (target, label) = (self, self.label(key, problem));
         let pick = |variants: &[&'a Variant<Problem, Planner>]| {
             let able: Vec<_> = (variants.iter())
                 .filter(|v| (v.runs_on)(target).is_ok())
@@ -128,13 +149,9 @@ impl Plan {
                 bail!("{key} = \"{name}\" cannot do {problem}; these can: {}", usable.join(", "));
             }
         }
-        let (variant, tiling) = picked
+        picked
             .or_else(|| pick(&table.iter().filter(trusted).collect::<Vec<_>>()))
-            .ok_or_else(|| anyhow!("no {key} kernel can do {problem} on this device"))?;
-        let choice = Choice { variant: variant.name.into(), tiling: tiling.clone() };
-        let shape = Arc::new(problem.clone());
-        self.chosen.push(Chosen { layer: self.layer, key, problem: label, shape, choice });
-        Ok((variant, tiling))
+            .ok_or_else(|| anyhow!("no {key} kernel can do {problem} on this device"))
     }
 }
 

@@ -69,7 +69,7 @@ impl Plan {
     }
 
     /// The size of one pass over `tensor`.
-    pub(super) fn bytes_of(&self, tensor: Tensor) -> u64 {
+    pub fn bytes_of(&self, tensor: Tensor) -> u64 {
         (tensor.pixels() * tensor.padded * self.target.precision.bytes()) as u64
     }
 }

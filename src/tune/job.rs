@@ -63,7 +63,7 @@ impl<'a> Job<'a> {
         for chosen in plan.chosen {
             if let Some(same) = all.iter_mut().find(|work| work.chosen.problem == chosen.problem) {
                 same.layers.extend(chosen.layer);
-            } else if let Some(case) = suite::of_choice(&network, &chosen, self.training)? {
+            } else if let Some(case) = suite::of_choice(&chosen) {
                 all.push(Work { case, layers: Vec::from_iter(chosen.layer), chosen });
             }
         }

@@ -18,6 +18,8 @@ pub struct BatchNormCase {
     pub shape: Shape,
     pub activation: Activation,
     pub pool: bool,
+    /// Whether a shortcut adds to y. Its other term has the values of δy.
+    pub adds: bool,
     /// Whether the layer is given moments, as if by its convolution.
     pub moments: bool,
     /// Whether sums are added to what is there, and y and its δ are views of wider tensors.
@@ -42,6 +44,7 @@ impl BatchNormCase {
             shape: Shape { width, height, channels },
             activation: Activation::Leaky,
             pool,
+            adds: false,
             moments: true,
             awkward: false,
             large_mean: false,
@@ -103,6 +106,7 @@ impl BatchNormCase {
                 |best, next| if activated(next).0 > activated(best).0 { next } else { best };
             cells(window).reduce(better).unwrap_or(window)
         };
+        let y = |window| activated(winner(window)).0 + if self.adds { dy(window) } else { 0.0 };
         let delta = |window| dy(window) * activated(winner(window)).1;
         let bias_gradient = total(outputs, &delta);
         let scale_gradient = total(outputs, &|window| delta(window) * normal(winner(window)));
@@ -114,7 +118,7 @@ impl BatchNormCase {
         let weight = f64::from(ROLLING_WEIGHT);
         let sum = |value: f64| vec![(0, value + if self.awkward { old } else { 0.0 })];
         [
-            windows.iter().map(|&window| (window, activated(winner(window)).0)).collect(),
+            windows.iter().map(|&window| (window, y(window))).collect(),
             windows
                 .iter()
                 .filter(|_| pixels >= 8) // with fewer, δz is what is left when its terms cancel
@@ -135,8 +139,12 @@ type Value = (usize, f64);
 impl Display for BatchNormCase {
     fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
         write!(f, "batchnorm {}x{}, {}", self.batch, self.shape, self.activation.name())?;
-        let notes =
-            [(self.pool, "pool"), (self.awkward, "adding, views"), (self.large_mean, "large mean")];
+        let notes = [
+            (self.pool, "pool"),
+            (self.adds, "shortcut"),
+            (self.awkward, "adding, views"),
+            (self.large_mean, "large mean"),
+        ];
         notes.iter().filter(|(holds, _)| *holds).try_for_each(|(_, note)| write!(f, ", {note}"))?;
         match self.tuning {
             Some(Tuning::Items(items)) => write!(f, ", tuning {items}")?,
@@ -191,6 +199,7 @@ impl Case for BatchNormCase {
             fresh,
             activation,
             pool,
+            addend: self.adds.then_some(dy),
         };
         (rig.plan.layer_kernels.tuning, rig.plan.layer_kernels.groups) = (self.tuning, self.groups);
         batchnorm::bias_gradient(&mut rig.plan, dy, plain);

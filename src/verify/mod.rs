@@ -73,8 +73,8 @@ impl<T: Plain> Case for T {
     fn stage(&self, rig: &mut Rig) -> Result<()> {
         Plain::stage(self, rig)?;
         let choice = Choice { variant: PLAIN.into(), tiling: Tiling::default() };
-        let (problem, shape) = (self.to_string(), Arc::new(()));
-        rig.plan.chosen.push(Chosen { layer: None, key: "", problem, shape, choice });
+        let (problem, operation) = (self.to_string(), Arc::new(()));
+        rig.plan.chosen.push(Chosen { layer: None, key: "", problem, operation, choice });
         Ok(())
     }
 

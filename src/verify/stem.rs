@@ -180,6 +180,7 @@ impl Case for StemCase {
             fresh: awkward,
             activation,
             pool,
+            addend: None,
         };
         rig.operation(|plan| {
             Stem { norm: Some(norm), ..stem }.forward(plan, y)?.backward(plan, dy, gradient);

@@ -1,12 +1,12 @@
 //! The cases of the self-test, and those of a network.
 
-use anyhow::{Context, Result};
-
 use super::{BatchNormCase, Case, ConvCase, FusedCase, ReduceCase, StemCase};
-use crate::config::{Activation, LayerKind, MaxPool, Network, Node, Tuning};
-use crate::ops::conv::{self, ConvShape, Direction};
+use crate::config::{Activation, Tuning};
+use crate::ops::batchnorm::BatchNorm;
+use crate::ops::conv::{self, Conv, ConvShape, Direction, Pass};
 use crate::ops::reduce::{self, Operation};
-use crate::ops::{Chosen, Target, batchnorm, padded, stem};
+use crate::ops::stem::Stem;
+use crate::ops::{Chosen, Target, padded};
 
 /// Small and awkward cases of every operation.
 pub fn awkward(target: &Target) -> Vec<Box<dyn Case>> {
@@ -158,7 +158,7 @@ pub fn batch_norms(target: &Target) -> Vec<BatchNormCase> {
         case([1, 51, 49, 8], false),
         case([2, 61, 47, 16], false),
         case([1, 6, 4, 1024], true),
-        BatchNormCase { awkward: true, ..case([5, 19, 31, 136], false) },
+        BatchNormCase { awkward: true, adds: true, ..case([5, 19, 31, 136], false) },
         BatchNormCase { awkward: true, activation: Mish, ..case([2, 10, 6, 40], true) },
         BatchNormCase { awkward: true, activation: Logistic, ..case([1, 7, 5, 3], false) },
         published([2, 9, 7, 3]),
@@ -183,50 +183,33 @@ pub fn reductions() -> Vec<ReduceCase> {
     cases
 }
 
-/// The case that stands for a choice that a plan of `network` made, if its operation has one.
-pub fn of_choice(
-    network: &Network,
-    chosen: &Chosen,
-    training: bool,
-) -> Result<Option<Box<dyn Case>>> {
-    if let Some(&problem) = chosen.shape.downcast_ref::<reduce::Problem>() {
-        return Ok(Some(Box::new(ReduceCase { problem, accumulate: false })));
-    }
-    if let Some(&problem) = chosen.shape.downcast_ref::<conv::fused::Problem>() {
-        return Ok(Some(Box::new(FusedCase { problem, awkward: false })));
-    }
-    let layer = chosen.layer.context("a choice was made outside the layers")?;
-    let node = &network.nodes[layer];
-    let (normed, activation) = match &node.layer.kind {
-        LayerKind::Conv(conv) => (conv.batch_norm, conv.activation),
-        LayerKind::Connected(connected) => (connected.batch_norm, connected.activation),
-        _ => return Ok(None),
+/// The case that runs the programs of a choice that a plan made, if its operation has one.
+pub fn of_choice(Chosen { operation, .. }: &Chosen) -> Option<Box<dyn Case>> {
+    // Among millions of windows, rounding would decide some contests of a falling activation.
+    let steady = |activation: Activation, pool: bool| {
+        if pool && !activation.is_monotonic() { Activation::Leaky } else { activation }
     };
-    if let Some(&problem) = chosen.shape.downcast_ref::<stem::Problem>() {
-        // Among millions of windows, rounding would decide some contests of a falling activation.
-        let activation = if problem.pool { Activation::Leaky } else { activation };
-        return Ok(Some(Box::new(StemCase { problem, activation, awkward: false, faint: false })));
+    if let Some(&problem) = operation.downcast_ref::<reduce::Problem>() {
+        return Some(Box::new(ReduceCase { problem, accumulate: false }));
     }
-    if let Some(&conv::Problem { direction, shape, .. }) = chosen.shape.downcast_ref() {
-        let is_pool = |node: &&Node| matches!(node.layer.kind, LayerKind::MaxPool(_));
-        let before = network.nodes[..layer].iter().rfind(|node| !is_pool(node));
-        let activation = match (direction, before.map(|node| &node.layer.kind)) {
-            (Direction::Forward, _) if !(normed && training) => Some(activation),
-            (Direction::InputGradient, Some(LayerKind::Conv(conv))) if conv.batch_norm => {
-                Some(conv.activation)
-            }
-            _ => None,
+    if let Some(&problem) = operation.downcast_ref::<conv::fused::Problem>() {
+        return Some(Box::new(FusedCase { problem, awkward: false }));
+    }
+    if let Some(stem) = operation.downcast_ref::<Stem>() {
+        let (problem, activation) = (stem.problem(), steady(stem.activation, stem.pool));
+        return Some(Box::new(StemCase { problem, activation, awkward: false, faint: false }));
+    }
+    if let Some(conv) = operation.downcast_ref::<Conv>() {
+        let activation = match conv.pass {
+            Pass::Forward { bias, activation, .. } => bias.map(|_| activation),
+            Pass::InputGradient { upstream, .. } => upstream.map(|norm| norm.activation),
+            Pass::WeightGradient { .. } => None,
         };
-        return Ok(Some(Box::new(ConvCase { activation, ..ConvCase::new(direction, shape) })));
+        let case = ConvCase::new(conv.problem().direction, conv.shape);
+        return Some(Box::new(ConvCase { activation, ..case }));
     }
-    Ok(chosen.shape.downcast_ref().map(|&batchnorm::Problem { pixels, channels, moments }| {
-        let (width, height) = (node.output.width, node.output.height);
-        let next = network.nodes.get(layer + 1).map(|next| &next.layer.kind);
-        let pool = matches!(next, Some(LayerKind::MaxPool(MaxPool { size: 2, stride: 2, .. })))
-            && (width | height).is_multiple_of(2);
-        let case = BatchNormCase::new([pixels / width / height, width, height, channels], pool);
-        // Among millions of windows, rounding would decide some contests of a falling activation.
-        let activation = if pool { case.activation } else { activation };
-        Box::new(BatchNormCase { activation, moments, ..case }) as _
-    }))
+    let &(BatchNorm { z, activation, pool, addend, .. }, moments) = operation.downcast_ref()?;
+    let case = BatchNormCase::new([z.batch, z.width, z.height, z.channels], pool);
+    let (activation, adds) = (steady(activation, pool), addend.is_some());
+    Some(Box::new(BatchNormCase { activation, adds, moments, ..case }))
 }

@@ -1,6 +1,7 @@
 // stem_forward: y = pool(activation(normalised convolution)), without storing anything between.
 //
-// Reads    x, w; with TRAINING moments[parts][filters] of (Σ z, Σ z²), else bias
+// Reads    x, w; with TRAINING moments[parts][filters] of (Σ z, Σ z²), or if `parts` is 0 the
+//          finished statistics; else bias
 // Writes   y; with TRAINING, the statistics and rolling sums of formulas.cl
 // Defines  TRAINING; FILTER_TILES, the 8-filter tiles in a slab: 1, 2 or 4
 // Launch   see cells.cl; groups of 4 warps
@@ -55,7 +56,8 @@ __kernel GROUP(128, 1) void stem_forward(CONST_TENSOR(x), SLICE(const stored, w)
         sums /= count;
         float variance = fma(-sums.x, sums.x, sums.y);
         Statistics s = FINISH_STATISTICS(sums.x, variance < 0.0f ? 0.0f : variance, filter, l.padded_filters,
-                                         get_group_id(1) == 0 && filter == first + item);
+                                         get_group_id(1) == 0 && filter == first + item && parts > 0);
+        if (parts == 0) s = get_statistics(START(statistics) + filter, l.padded_filters);
 #else
         Statistics s = {0.0f, 1.0f, START(bias)[filter], 1.0f};
 #endif

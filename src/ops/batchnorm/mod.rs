@@ -11,9 +11,9 @@ use std::fmt::Display;
 use anyhow::Result;
 pub use parallel::{bias_gradient, moments};
 
-use super::{Arg, Plan, Slice, Tensor, Tiling, Variant};
+use super::{Arg, Plan, Slice, Target, Tensor, Tiling, Variant};
 use crate::args;
-use crate::config::Activation;
+use crate::config::{Activation, LayerKernels};
 
 /// Statistics of disjoint parts of a tensor's pixels, from a convolution's epilogue.
 #[derive(Clone, Copy, Debug)]
@@ -42,6 +42,8 @@ pub struct BatchNorm {
     pub activation: Activation,
     /// Whether `y` is also max-pooled, 2x2 with stride 2. Then `z` has an even height and width.
     pub pool: bool,
+    /// Added to `y`, for a shortcut that follows. Never with `pool`.
+    pub addend: Option<Tensor>,
 }
 
 /// What the forward pass leaves for the backward pass.
@@ -88,35 +90,32 @@ pub type Planner = fn(&mut Plan, &BatchNorm, Option<Moments>, Tensor, &Tiling) -
 pub static VARIANTS: &[Variant<Problem, Planner>] =
     &[parallel::FUSED, parallel::WELFORD, parallel::FAST, serial::VARIANT];
 
-fn choose(
-    plan: &mut Plan,
-    z: Tensor,
-    moments: bool,
-) -> Result<(&'static Variant<Problem, Planner>, Tiling)> {
-    let (layer, section) =
-        (plan.layer_kernels.batchnorm.clone(), plan.target.kernels.layers.batchnorm.clone());
-    let problem = Problem { pixels: z.pixels(), channels: z.channels, moments };
-    plan.choose("batchnorm", VARIANTS, (layer.as_deref(), section.as_deref()), &problem)
+fn problem(z: Tensor, moments: bool) -> Problem {
+    Problem { pixels: z.pixels(), channels: z.channels, moments }
 }
 
 /// Whether the variant for `z` would use [`Moments`] from the convolution.
-pub fn wants_moments(plan: &Plan, z: Tensor) -> bool {
-    let mut trial = Plan::new(&plan.target);
-    trial.layer_kernels = plan.layer_kernels.clone();
-    choose(&mut trial, z, true).is_ok_and(|(variant, _)| variant.name == parallel::FUSED.name)
+pub fn wants_moments(Plan { target, layer_kernels, .. }: &Plan, z: Tensor) -> bool {
+    let names = (layer_kernels.batchnorm.as_deref(), target.kernels.layers.batchnorm.as_deref());
+    let picked = target.pick("batchnorm", VARIANTS, names, &problem(z, true));
+    picked.is_ok_and(|(variant, _)| variant.name == parallel::FUSED.name)
 }
 
-/// Whether the settings allow a convolution to do batch norm's work.
-pub fn may_fuse(plan: &Plan) -> bool {
-    let (layer, section) = (&plan.layer_kernels, &plan.target.kernels.layers);
-    let name = layer.batchnorm.as_ref().or(section.batchnorm.as_ref());
+/// Whether a layer's settings allow a convolution to do batch norm's work.
+pub fn may_fuse(target: &Target, layer: &LayerKernels) -> bool {
+    let name = layer.batchnorm.as_ref().or(target.kernels.layers.batchnorm.as_ref());
     name.is_none_or(|name| name == parallel::FUSED.name)
 }
 
 impl BatchNorm {
-    /// `y = pool(activation(normalised z))`. Later layers may overwrite `y`.
+    /// `y = pool(activation(normalised z)) + addend`. Later layers may overwrite `y`.
     pub fn forward(&self, plan: &mut Plan, moments: Option<Moments>, y: Tensor) -> Result<Saved> {
-        let (variant, tiling) = choose(plan, self.z, moments.is_some())?;
+        let (layer, section) =
+            (plan.layer_kernels.batchnorm.clone(), plan.target.kernels.layers.batchnorm.clone());
+        let (names, problem) =
+            ((layer.as_deref(), section.as_deref()), problem(self.z, moments.is_some()));
+        let (variant, tiling) =
+            plan.choose("batchnorm", VARIANTS, names, &problem, (*self, problem.moments))?;
         Ok((variant.plan)(plan, self, moments, y, &tiling))
     }
 

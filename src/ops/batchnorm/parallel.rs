@@ -109,6 +109,7 @@ fn passes(activation: Activation, pool: bool) -> Source {
     kernel!("batchnorm/formulas.cl", "batchnorm/walk.cl", "batchnorm/passes.cl")
         .activation(activation)
         .flag("POOL", pool)
+        .flag("ADDS", false)
         .flag("LIFTS_ZERO", !activation.keeps_zero())
         .flag("RISING", activation.is_monotonic())
 }
@@ -158,11 +159,18 @@ impl BatchNorm {
         };
         let winners = if self.pool { plan.tensor(y.batch, y.shape()) } else { z };
         let args = [
-            args![z, Divisor::new(y.width), y, winners, partials, parts],
+            args![z, Divisor::new(y.width), y, self.addend.unwrap_or(winners), partials, parts],
             self.forward_arrays(statistics),
         ];
-        let traffic = plan.bytes_of(z) + plan.bytes_of(y) * (1 + u64::from(self.pool));
-        walk.launch(plan, self.passes(), "batchnorm_forward", args.concat()).bytes = traffic;
+        let traffic = plan.bytes_of(z)
+            + plan.bytes_of(y) * (1 + u64::from(self.pool || self.addend.is_some()));
+        walk.launch(
+            plan,
+            self.passes().flag("ADDS", self.addend.is_some()),
+            "batchnorm_forward",
+            args.concat(),
+        )
+        .bytes = traffic;
         Saved { statistics, winners: Some(winners), tilings: tilings.map(Tiling::clone) }
     }
 

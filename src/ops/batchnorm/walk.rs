@@ -1,7 +1,10 @@
 //! How work-items divide a tensor between them. `kernels/batchnorm/walk.cl` has the picture.
 
+use bytemuck::bytes_of;
+
 use crate::config::Tuning;
 use crate::opencl::{Grid, Source};
+use crate::ops::walk::Divisor;
 use crate::ops::{Arg, Launch, Plan, Target, Tensor, Tiling, padded};
 
 /// Channels in one vector: 16 bytes on a GPU, and the widest that fits on a CPU.
@@ -22,7 +25,7 @@ pub fn tilings(target: &Target, pixels: usize, channels: usize) -> Vec<Tiling> {
     let on_cpu = |waves: usize| {
         // A block is worth a thread's while from about 64 KiB.
         let groups = (pixels * padded(channels) / 16384).clamp(1, units * waves);
-        Tiling::from([("ITEMS", 1), ("UNROLL", 4), ("tuning", 1), ("groups", groups)])
+        Tiling::from([("ITEMS", 1), ("LOADS", 4), ("tuning", 1), ("groups", groups)])
     };
     let on_gpu = |(items, unroll, waves, span): (usize, usize, usize, usize)| {
         let vectors = padded(channels) / width(target, items, padded(channels));
@@ -31,7 +34,7 @@ pub fn tilings(target: &Target, pixels: usize, channels: usize) -> Vec<Tiling> {
         let lanes = if vectors.is_multiple_of(span) { span.min(items) } else { whole };
         let (tuning, blocks) = (items / lanes, vectors.div_ceil(lanes));
         let groups = (units * waves / blocks).min(pixels.div_ceil(tuning * unroll)).max(1);
-        Tiling::from([("ITEMS", items), ("UNROLL", unroll), ("tuning", tuning), ("groups", groups)])
+        Tiling::from([("ITEMS", items), ("LOADS", unroll), ("tuning", tuning), ("groups", groups)])
     };
     let mut all = Vec::new();
     if target.is_cpu() || size == 1 {
@@ -90,7 +93,7 @@ pub struct Walk {
 
 impl Walk {
     pub fn new(target: &Target, over: Tensor, tiling: &Tiling) -> Self {
-        let (items, unroll) = (tiling["ITEMS"], tiling["UNROLL"]);
+        let (items, unroll) = (tiling["ITEMS"], tiling["LOADS"]);
         let width = width(target, items, over.padded);
         let (lanes, rows) = match items {
             1 => (over.padded / width, (2048 / over.padded).max(8).next_multiple_of(unroll)),
@@ -138,9 +141,11 @@ impl Walk {
         mut args: Vec<Arg>,
     ) -> &'a mut Launch {
         let Self { over, items, unroll, width, lanes, rows, parts, reversed } = self;
-        let source = source.define("ITEMS", items).define("UNROLL", unroll).define("WIDTH", width);
-        let walk = [over.pixels(), over.channels, over.padded, lanes, rows, reversed.into()];
-        args.push(Arg::value(walk.map(|size| size as u32)));
+        let source = source.define("ITEMS", items).define("LOADS", unroll).define("WIDTH", width);
+        let sizes = [over.pixels(), over.channels, over.padded, rows, reversed.into()];
+        let (sizes, divisors) =
+            (sizes.map(|size| size as u32), [lanes, parts * rows].map(Divisor::new));
+        args.push(Arg::Value([bytes_of(&sizes), bytes_of(&divisors)].concat()));
         let groups = [(over.padded / width).div_ceil(lanes), parts, 1];
         plan.launch(&source, kernel, Grid { groups, items: [items, 1, 1] }, args)
     }

@@ -11,10 +11,10 @@ use anyhow::Result;
 
 use super::{ConvShape, Direction, depthwise, thin};
 use crate::args;
-use crate::config::Activation;
+use crate::config::{Activation, LayerKernels};
 use crate::opencl::Source;
 use crate::ops::batchnorm::{self, Moments};
-use crate::ops::{Arg, Plan, Slice, Tensor, Tiling, Variant};
+use crate::ops::{Arg, Plan, Slice, Target, Tensor, Tiling, Variant};
 
 /// A batch norm whose statistics are known, and the activation after it.
 #[derive(Clone, Copy, Debug)]
@@ -78,28 +78,27 @@ pub struct Planner {
 pub static VARIANTS: &[Variant<Problem, Planner>] = &[depthwise::FUSED, thin::VARIANT];
 
 impl Fused {
-    /// Whether the current layer's settings call for a variant that can do this shape.
-    pub fn suits(plan: &Plan, shape: ConvShape) -> bool {
-        let (target, mut trial) = (&plan.target, Plan::new(&plan.target));
-        let names = (plan.layer_kernels.conv.as_deref(), target.kernels.layers.conv.as_deref());
+    /// Whether a layer's settings call for a variant that can do this shape.
+    pub fn suits(target: &Target, layer: &LayerKernels, shape: ConvShape) -> bool {
+        let names = (layer.conv.as_deref(), target.kernels.layers.conv.as_deref());
         let plain = super::Problem { direction: Direction::Forward, shape };
         let most = Some(Activation::Leaky);
         let problem = Problem { shape, before: most, after: most };
-        let mut suits = |variant: &Variant<_, _>| {
+        let suits = |variant: &Variant<_, _>| {
             !target.excluded.contains(&variant.name)
                 && (variant.runs_on)(target).is_ok()
                 && (variant.preferred)(target, &problem)
                 && !(variant.tilings)(target, &problem).is_empty()
-                && (trial.choose("conv", super::VARIANTS, names, &plain))
+                && (target.pick("conv", super::VARIANTS, names, &plain))
                     .is_ok_and(|(plain, _)| plain.family() == variant.family())
         };
-        batchnorm::may_fuse(plan) && VARIANTS.iter().any(&mut suits)
+        batchnorm::may_fuse(target, layer) && VARIANTS.iter().any(suits)
     }
 
     fn choose(&self, plan: &mut Plan, after: Option<Activation>) -> Result<(&Planner, Tiling)> {
         let before = self.x_norm.map(|norm| norm.activation);
         let problem = Problem { shape: self.shape, before, after };
-        let (variant, tiling) = plan.choose("conv", VARIANTS, (None, None), &problem)?;
+        let (variant, tiling) = plan.choose("conv", VARIANTS, (None, None), &problem, problem)?;
         Ok((&variant.plan, tiling))
     }
 

@@ -109,10 +109,8 @@ fn plan(plan: &mut Plan, conv: &Conv, tiling: &Tiling) -> Option<Moments> {
 /// Plans a bundle with the variant that `[kernels]` names, or else `auto`'s. The plan's record
 /// keeps to the layer's own choice.
 fn plan_dense(plan: &mut Plan, bundle: &Conv) {
-    let (recorded, section) = (plan.chosen.len(), plan.target.kernels.layers.conv.clone());
-    let mut choose = |name| plan.choose("conv", VARIANTS, (None, name), &bundle.problem());
-    let chosen = choose(section.as_deref()).or_else(|_| choose(None));
+    let pick = |name| plan.target.pick("conv", VARIANTS, (None, name), &bundle.problem());
+    let chosen = pick(plan.target.kernels.layers.conv.as_deref()).or_else(|_| pick(None));
     let (variant, tiling) = chosen.unwrap_or((&super::naive::VARIANT, Tiling::default()));
     (variant.plan)(plan, bundle, &tiling);
-    plan.chosen.truncate(recorded);
 }

@@ -125,6 +125,12 @@ impl Conv {
     fn choose(&self, plan: &mut Plan) -> Result<(&'static Variant<Problem, Planner>, Tiling)> {
         let (layer, section) =
             (plan.layer_kernels.conv.clone(), plan.target.kernels.layers.conv.clone());
-        plan.choose("conv", VARIANTS, (layer.as_deref(), section.as_deref()), &self.problem())
+        plan.choose(
+            "conv",
+            VARIANTS,
+            (layer.as_deref(), section.as_deref()),
+            &self.problem(),
+            *self,
+        )
     }
 }

@@ -35,7 +35,8 @@ pub fn decode(
     };
     let (slots, record_len) = (heads.iter().map(slots_of).sum(), HEADER + network.classes);
     let batch = heads.first().map_or(0, |(_, x)| x.batch);
-    let (records, count) = (plan.floats(batch * slots * record_len), plan.constant(&[0u32]));
+    let (records, count) = (plan.floats(batch * slots * record_len), plan.floats(1));
+    plan.keep(count.buffer);
     plan.keep(records.buffer);
     let mut first = 0usize;
     for head @ &(layer, x) in heads {

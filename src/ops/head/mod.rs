@@ -52,7 +52,7 @@ pub fn losses(
         first += costs.len;
     }
     plan.layer = outer_layer;
-    reduce::sum(plan, table, loss)
+    plan.aside(|plan| reduce::sum(plan, table, loss))
 }
 
 /// A head's activated values, for a layer that reads the head.

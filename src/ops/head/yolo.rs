@@ -66,7 +66,7 @@ pub fn loss(plan: &mut Plan, head: &Yolo, input: Shape, loss: &Loss) {
     loss.launch(plan, source(), "yolo_loss", args);
     if head.iou_loss != IouLoss::Mse {
         let args = args![loss.costs, loss.cost_stride, positives, positives.len];
-        launch(plan, source(), "yolo_mean_box_cost", 1, args);
+        plan.aside(|plan| _ = launch(plan, source(), "yolo_mean_box_cost", 1, args));
     }
 }
 

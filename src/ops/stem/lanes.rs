@@ -3,7 +3,7 @@
 use super::{Planner, Problem, Records, Saved, Stem, grid, is_stem};
 use crate::opencl::{Grid, Source};
 use crate::ops::conv::gather::needs_f32;
-use crate::ops::{Plan, Slice, Tensor, Tiling, Variant};
+use crate::ops::{Plan, Tensor, Tiling, Variant};
 use crate::{args, kernel};
 
 pub const SIMD: Variant<Problem, Planner> = Variant {
@@ -89,11 +89,18 @@ fn program(plan: &Plan, stem: &Stem, tiling: &Tiling, forward: bool) -> (Source,
     (source, grid(plan, tasks, slabs, items, groups))
 }
 
-fn forward(plan: &mut Plan, stem: &Stem, y: Tensor, tiling: &Tiling) -> Option<Saved> {
+fn forward(
+    plan: &mut Plan,
+    stem: &Stem,
+    y: Tensor,
+    known: Option<Saved>,
+    tiling: &Tiling,
+) -> Option<Saved> {
     let (Stem { x, weights, .. }, (layer, tasks)) = (*stem, stem.layer(tiling));
-    let (shift, saved) = match stem.norm {
-        None => (stem.biases, None),
-        Some(norm) => {
+    let (shift, saved) = match (stem.norm, known) {
+        (None, _) => (stem.biases, None),
+        (_, Some(saved)) => (saved.statistics, known),
+        (Some(norm), None) => {
             let (source, _) = program(plan, stem, tiling, false);
             // With stride 2 an item holds more sums, so fewer groups run at once.
             let groups = tiling["groups"] / (2 + stem.shape.stride);
@@ -117,16 +124,6 @@ fn forward(plan: &mut Plan, stem: &Stem, y: Tensor, tiling: &Tiling) -> Option<S
     saved
 }
 
-fn backward(
-    plan: &mut Plan,
-    stem: &Stem,
-    statistics: Slice,
-    dy: Tensor,
-    tiling: &Tiling,
-) -> (Records, Source) {
-    let (source, grid) = program(plan, stem, tiling, false);
-    let sums = Records::new(plan, dy.padded, grid.groups[1]);
-    let args = args![stem.x, stem.weights, dy, stem.layer(tiling).0, statistics, sums.values];
-    plan.launch(&source, "stem_backward", grid, args).flops = stem.shape.flops();
-    (sums, source)
+fn backward(plan: &Plan, stem: &Stem, tiling: &Tiling) -> (Source, Grid) {
+    program(plan, stem, tiling, false)
 }

@@ -45,7 +45,8 @@ impl Problem {
                 && (variant.runs_on)(target).is_ok()
                 && !(variant.tilings)(target, problem).is_empty()
         };
-        (!problem.training || batchnorm::may_fuse(plan)) && VARIANTS.iter().any(wanted)
+        (!problem.training || batchnorm::may_fuse(target, &plan.layer_kernels))
+            && VARIANTS.iter().any(wanted)
     }
 }
 
@@ -95,11 +96,10 @@ pub struct Saved {
 
 #[derive(Debug)]
 pub struct Planner {
-    /// Writes the tensor given.
-    forward: fn(&mut Plan, &Stem, Tensor, &Tiling) -> Option<Saved>,
-    /// From the statistics and δy, gives Σ g p and Σ g for each padded filter, and a program that
-    /// has `finish.cl`.
-    backward: fn(&mut Plan, &Stem, Slice, Tensor, &Tiling) -> (Records, Source),
+    /// Writes the tensor given, with the statistics of an earlier pass if there are any.
+    forward: fn(&mut Plan, &Stem, Tensor, Option<Saved>, &Tiling) -> Option<Saved>,
+    /// The program that has `stem_backward` and `finish.cl`, and the launch size of the first.
+    backward: fn(&Plan, &Stem, &Tiling) -> (Source, Grid),
 }
 
 /// In the order that `auto` tries them. They answer to `conv`, by the name of their family.
@@ -131,8 +131,8 @@ impl Stem {
     pub fn forward(self, plan: &mut Plan, y: Tensor) -> Result<Planned> {
         let conv = plan.layer_kernels.conv.clone().or(plan.target.kernels.layers.conv.clone());
         let (variant, tiling) =
-            plan.choose("conv", VARIANTS, (conv.as_deref(), None), &self.problem())?;
-        let saved = (variant.plan.forward)(plan, &self, y, &tiling);
+            plan.choose("conv", VARIANTS, (conv.as_deref(), None), &self.problem(), self)?;
+        let saved = (variant.plan.forward)(plan, &self, y, None, &tiling);
         Ok(Planned { stem: self, planner: &variant.plan, tiling, saved })
     }
 
@@ -157,16 +157,25 @@ impl Stem {
 }
 
 impl Planned {
+    /// The output of a layer with no pool once more, in a new tensor.
+    pub fn recompute(&self, plan: &mut Plan) -> Tensor {
+        let y = plan.tensor(self.stem.x.batch, self.stem.shape.output());
+        (self.planner.forward)(plan, &self.stem, y, self.saved, &self.tiling);
+        y
+    }
+
     /// Writes the gradients of batch norm, and `gradient` as a convolution's weight gradient does.
     pub fn backward(&self, plan: &mut Plan, dy: Tensor, gradient: Slice) {
         let (Some(norm), Some(Saved { statistics, projections })) = (self.stem.norm, self.saved)
         else {
             unreachable!("inference has no backward pass")
         };
-        let (sums, source) =
-            (self.planner.backward)(plan, &self.stem, statistics, dy, &self.tiling);
-        let Records { values, parts } = projections;
-        let args = args![self.stem.weights, values, parts, sums.values, sums.parts, gradient];
+        let (Stem { x, weights, shape, .. }, Records { values, parts }) = (self.stem, projections);
+        let (source, grid) = (self.planner.backward)(plan, &self.stem, &self.tiling);
+        let sums = Records::new(plan, dy.padded, grid.groups[1]);
+        let args = args![x, weights, dy, self.stem.layer(&self.tiling).0, statistics, sums.values];
+        plan.launch(&source, "stem_backward", grid, args).flops = shape.flops();
+        let args = args![weights, values, parts, sums.values, sums.parts, gradient];
         let coefficients = plan.floats(2 * dy.padded);
         let args = [args, norm.backward_arrays(statistics, coefficients)].concat();
         plan.launch(&source, "stem_finish", Grid::linear(dy.padded, plan.target.team_size()), args);

@@ -3,7 +3,7 @@
 use super::{Planner, Problem, Records, Saved, Stem, is_stem};
 use crate::opencl::{Grid, Source};
 use crate::ops::conv::mma;
-use crate::ops::{Plan, Slice, Target, Tensor, Tiling, Variant};
+use crate::ops::{Plan, Target, Tensor, Tiling, Variant};
 use crate::{args, kernel};
 
 pub const VARIANT: Variant<Problem, Planner> = Variant {
@@ -70,12 +70,21 @@ fn program(plan: &Plan, stem: &Stem, tiling: &Tiling) -> Source {
         .define("GRAM_WARPS", gram_warps(&plan.target))
 }
 
-fn forward(plan: &mut Plan, stem: &Stem, y: Tensor, tiling: &Tiling) -> Option<Saved> {
+fn forward(
+    plan: &mut Plan,
+    stem: &Stem,
+    y: Tensor,
+    known: Option<Saved>,
+    tiling: &Tiling,
+) -> Option<Saved> {
     let (Stem { x, weights, .. }, (layer, tasks)) = (*stem, stem.layer(tiling));
     let source = program(plan, stem, tiling);
-    let (rest, saved) = match stem.norm {
-        None => (args![stem.biases], None),
-        Some(norm) => {
+    let (rest, saved) = match (stem.norm, known) {
+        (None, _) => (args![stem.biases], None),
+        (Some(norm), Some(Saved { statistics, .. })) => {
+            ([args![statistics, 0], norm.forward_arrays(statistics)].concat(), known)
+        }
+        (Some(norm), None) => {
             let warps = gram_warps(&plan.target);
             let grid = grid(plan, tasks, 1, warps, 12 / warps);
             let parts = grid.groups[1];
@@ -94,17 +103,7 @@ fn forward(plan: &mut Plan, stem: &Stem, y: Tensor, tiling: &Tiling) -> Option<S
     saved
 }
 
-fn backward(
-    plan: &mut Plan,
-    stem: &Stem,
-    statistics: Slice,
-    dy: Tensor,
-    tiling: &Tiling,
-) -> (Records, Source) {
-    let (source, (layer, tasks)) = (program(plan, stem, tiling), stem.layer(tiling));
-    let grid = grid(plan, tasks, dy.padded.div_ceil(16), 4, tiling["backward"]);
-    let sums = Records::new(plan, dy.padded, grid.groups[1]);
-    let args = args![stem.x, stem.weights, dy, layer, statistics, sums.values];
-    plan.launch(&source, "stem_backward", grid, args).flops = stem.shape.flops();
-    (sums, source)
+fn backward(plan: &Plan, stem: &Stem, tiling: &Tiling) -> (Source, Grid) {
+    let (tasks, slabs) = (stem.layer(tiling).1, stem.shape.padded_filters().div_ceil(16));
+    (program(plan, stem, tiling), grid(plan, tasks, slabs, 4, tiling["backward"]))
 }

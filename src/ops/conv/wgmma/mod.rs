@@ -38,10 +38,14 @@ fn runs_on(target: &Target) -> Result<(), &'static str> {
 }
 
 /// Narrow pixels that end inside a 32-byte sector load slowly, unless one load serves nine taps.
+/// A tiny input gradient still gains, as its sums for batch norm save a launch.
 fn preferred(_: &Target, Problem { direction, shape }: &Problem) -> bool {
     let backward = *direction == Direction::InputGradient;
     let channels = if backward { shape.padded_filters() } else { shape.padded_channels };
-    has_halo(shape) || channels > 64 || channels.is_multiple_of(16)
+    has_halo(shape)
+        || channels > 64
+        || channels.is_multiple_of(16)
+        || backward && shape.flops() < 1 << 26
 }
 
 /// Cheapest first, by estimated cycles.
