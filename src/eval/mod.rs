@@ -15,8 +15,8 @@ mod validator;
 
 pub use coco::CocoExport;
 pub use curve::Curve;
-pub use evaluation::{ClassScores, Evaluation};
-pub use matching::{Review, Rules};
+pub use evaluation::Evaluation;
+pub use matching::Rules;
 pub use predictor::{Filter, Prediction, Predictor};
 pub use validator::Validator;
 

@@ -26,7 +26,8 @@ const GPU_PIXELS: u64 = 1 << 23;
 const CPU_PIXELS: u64 = 1 << 19;
 /// A device has at least this much memory for each of those pixels.
 const BYTES_PER_PIXEL: u64 = 4096;
-const MAX_BATCH: usize = 256;
+/// Images travel at up to a megapixel however small the input, and pinning their memory is slow.
+const MAX_BATCH: usize = 64;
 /// The mini-batches that may wait to be finished, which they do in line with the feed's decoding.
 const BACKLOG: usize = 4;
 

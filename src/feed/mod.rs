@@ -23,7 +23,7 @@ use crate::data::{Bounds, Fit, Sample, Task, View};
 use crate::ops::sample::{Picture, Tile};
 use crate::ops::{Batch, Target, Truth};
 use packer::{PACKET_BYTES, packet_images};
-use pipe::{Pipe, SLOTS, Supply};
+use pipe::{Pipe, Supply, slots};
 use store::{Shrink, Store};
 
 pub use draw::{max_boxes, sizes};
@@ -60,8 +60,9 @@ fn slot_bytes(
     mut rooms: Vec<usize>,
 ) -> usize {
     rooms.sort_unstable();
+    let earlier = if mini_batch < packet_images() { packet_images() } else { 0 };
     let images: usize =
-        rooms.iter().rev().take(packet_images() + mini_batch * draw::max_pieces(config)).sum();
+        rooms.iter().rev().take(earlier + mini_batch * draw::max_pieces(config)).sum();
     let scene = size_of::<Picture>() + max_boxes(config, samples) * size_of::<Truth>();
     // The eighth is for padding between mini-batches.
     PACKET_BYTES * 9 / 8 + images + (mini_batch + 1) * scene
@@ -69,7 +70,8 @@ fn slot_bytes(
 
 /// The device memory that a [`Feeder`] needs at least.
 pub fn staging_bytes(config: &Config, samples: &[Sample], mini_batch: usize) -> usize {
-    SLOTS * slot_bytes(config, samples, mini_batch, rooms(config, samples))
+    let bytes = slot_bytes(config, samples, mini_batch, rooms(config, samples));
+    slots(bytes) * bytes
 }
 
 /// One device's part of the training.

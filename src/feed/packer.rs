@@ -76,14 +76,11 @@ impl Packer {
         line: Line<impl Iterator<Item = Order> + Send>,
         buffers: Vec<Buffer>,
     ) -> Result<()> {
-        let stage = |buffer: &Buffer| Stage::new(&self.device, buffer.bytes());
         let cache = self.resident.map(|bytes| self.preload(bytes)).transpose()?;
-        let stages = buffers.iter().map(stage).collect::<Result<Vec<_>>>()?;
         let line = Mutex::new(line);
-        threads::each(stages.into_iter().zip(buffers), |(stage, buffer)| {
-            self.lane(&line, cache.as_ref(), stage, buffer);
-        });
-        Ok(())
+        threads::each(buffers, |buffer| self.lane(&line, cache.as_ref(), buffer))
+            .into_iter()
+            .collect()
     }
 
     /// Decodes every image into one buffer on the device, which they fill.
@@ -143,9 +140,9 @@ impl Packer {
         &self,
         line: &Mutex<Line<impl Iterator<Item = Order>>>,
         cache: Option<&(Buffer, Places)>,
-        mut stage: Stage,
         mut buffer: Buffer,
-    ) {
+    ) -> Result<()> {
+        let mut stage = Stage::new(&self.device, buffer.bytes())?;
         let take = || self.take(&mut *line.lock().ok()?);
         let mut last: Option<Receiver<Event>> = None;
         let mut pack = |orders: Vec<Order>| {
@@ -168,6 +165,7 @@ impl Packer {
                 break;
             }
         }
+        Ok(())
     }
 
     fn stage(

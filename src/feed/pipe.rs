@@ -13,8 +13,12 @@ use crate::opencl::{Buffer, Device};
 use crate::ops::sample::Sampler;
 use crate::ops::{Batch, Target};
 
-/// One packet is read while the next goes up. That bounds how far the packer runs ahead.
-pub const SLOTS: usize = 2;
+/// The packets under way, which bounds how far the packer runs ahead. While one goes up, the next
+/// is decoded. A third keeps the cores busy when a thread wakes late, which matters only beside
+/// packets that are decoded in milliseconds.
+pub fn slots(slot_bytes: usize) -> usize {
+    if slot_bytes <= 128 << 20 { 3 } else { 2 }
+}
 
 /// Where a pipe's images come from.
 pub struct Supply {
@@ -44,8 +48,9 @@ impl Pipe {
         let (device, input) = (target.device.clone(), store.shrink.input);
         let (sampler, source) =
             (Sampler::new(target, batch, input)?, Sampler::source(target, input.channels).0);
-        let buffers =
-            (0..SLOTS).map(|_| Buffer::new(&device, slot_bytes)).collect::<Result<_>>()?;
+        let buffers = (0..slots(slot_bytes))
+            .map(|_| Buffer::new(&device, slot_bytes))
+            .collect::<Result<_>>()?;
         let ((sender, promises), stop) = (channel(), Arc::new(AtomicBool::new(false)));
         let packer = Packer {
             device: device.clone(),
