@@ -42,20 +42,22 @@ INLINE uint first_fault(uint value, __local uint *least) {
 }
 
 // Reads   gradients[len], which start with the loss
-// Writes  faults[groups]: the first index that is not finite in each group's share
-// Launch  one group per `share` values, a multiple of 64
+// Writes  faults[groups]: the first index that is not finite in each group's shares
+// Launch  groups take `share` values in turn, a multiple of 64
 __kernel GROUP(GROUP_SIZE, 1) void find_faults(SLICE(const float, gradients), uint len, uint share,
                                                SLICE(uint, faults)) {
     __local uint least;
-    uint start = get_group_id(0) * share, fault = NO_FAULT;
-    Job job = {start, min(share, len - start)};
-    PASTE(int, WIDTH) sound = -1;
+    uint fault = NO_FAULT;
+    for (uint start = get_group_id(0) * share; start < len; start += get_num_groups(0) * share) {
+        Job job = {start, min(share, len - start)};
+        PASTE(int, WIDTH) sound = -1;
 #pragma unroll 8
-    EACH_VECTOR(index, job) sound &= IS_SOUND(VALUES(gradients, index));
-    if (!all(sound))
-        EACH_VECTOR(index, job)
-            for (uint lane = index; lane < index + WIDTH; lane++)
-                if (!IS_SOUND(START(gradients)[lane])) fault = min(fault, lane);
+        EACH_VECTOR(index, job) sound &= IS_SOUND(VALUES(gradients, index));
+        if (!all(sound))
+            EACH_VECTOR(index, job)
+                for (uint lane = index; lane < index + WIDTH; lane++)
+                    if (!IS_SOUND(START(gradients)[lane])) fault = min(fault, lane);
+    }
     fault = first_fault(fault, &least);
     if (get_local_id(0) == 0) START(faults)[get_group_id(0)] = fault;
 }

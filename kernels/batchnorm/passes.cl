@@ -63,12 +63,14 @@ KERNEL batchnorm_forward(CONST_TENSOR(z), Divisor width, TENSOR(y), TENSOR(other
                          SLICE(const float, moments), uint parts, FORWARD_ARRAYS, Walk w) {
     SCRATCH;
     EACH_SHARE(share, w) {
-        Round next = fetch_windows(PASS(z), width, share, 0, FORWARD), next_addend;
-        if (ADDS) next_addend = fetch(PASS(other), share, 0, FORWARD);
         Pair parameters = PARAMETERS(share.channel);
         Statistics s;
         if (ITEMS == 1 || parts == 0) s = get_statistics(START(statistics) + share.channel, w.padded);
-        Pair merged = merge_moments(START(moments), parts, count, w, share, scratch);
+        // The moments are asked for first, or they would wait behind the tensor.
+        Deviations own = own_moments(START(moments), parts, w, share);
+        Round next = fetch_windows(PASS(z), width, share, 0, FORWARD), next_addend;
+        if (ADDS) next_addend = fetch(PASS(other), share, 0, FORWARD);
+        Pair merged = merge_moments(own, parts, count, w, scratch);
         if (ITEMS > 1 && parts > 0)
             s = FINISH_STATISTICS_WITH(parameters, merged.a, merged.b, share.channel, w.padded, LEADS(share));
         s = folded(s);
@@ -157,10 +159,11 @@ KERNEL batchnorm_backward(TENSOR(z), Divisor width, CONST_TENSOR(dy), SLICE(cons
     SCRATCH;
     EACH_SHARE(share, w) {
         Statistics s = get_statistics(START(statistics) + share.channel, w.padded);
-        Inputs first = fetch_inputs(PASS(z), width, PASS(dy), share, 0);
         Pair factors;
         if (ITEMS == 1 || parts == 0) factors = get_pair(START(coefficients) + share.channel, w.padded);
-        Pair sums = merge_parts(START(partials), parts, w, share, scratch);
+        Pair own = own_parts(START(partials), parts, w, share);
+        Inputs first = fetch_inputs(PASS(z), width, PASS(dy), share, 0);
+        Pair sums = group_total(own, parts, w, scratch);
         if (ITEMS > 1 && parts > 0) factors = FINISH_SUMS(sums, s, share.channel, w.padded, LEADS(share));
         share_deltas(PASS(z), width, PASS(dy), first, s, factors, share);
     }

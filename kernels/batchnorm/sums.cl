@@ -45,7 +45,7 @@ KERNEL fast_variance(CONST_TENSOR(z), SLICE(const float, partials), uint parts,
     SCRATCH;
     EACH_SHARE(share, w) {
         FIRST_ROUND;
-        floats total = merge_parts(START(partials), parts, w, share, scratch).a;
+        floats total = MERGE_PARTS(partials).a;
         floats mean = LOAD(AT(z, 0, share.channel)) + total * (1.0f / w.pixels);
         Pair sums = {(floats)share.count, (floats)0.0f};
         EACH_ROUND(n) sums.b += DEVIATIONS(mean, 0.0f).b;
@@ -112,14 +112,14 @@ KERNEL bias_sums(CONST_TENSOR(z), SLICE(float, sums), Clock clock, Walk w) {
 KERNEL fast_mean_merge(SLICE(const float, partials), uint parts, SLICE(float, total), Walk w) {
     SCRATCH;
     EACH_SHARE(share, w) {
-        put_part(START(total), merge_parts(START(partials), parts, w, share, scratch), w, share);
+        put_part(START(total), MERGE_PARTS(partials), w, share);
     }
 }
 
 KERNEL batchnorm_statistics(SLICE(const float, moments), uint parts, FORWARD_ARRAYS, Walk w) {
     SCRATCH;
     EACH_SHARE(share, w) {
-        Pair merged = merge_moments(START(moments), parts, count, w, share, scratch);
+        Pair merged = merge_moments(own_moments(START(moments), parts, w, share), parts, count, w, scratch);
         FINISH_STATISTICS(merged.a, merged.b, share.channel, w.padded, LEADS(share));
     }
 }
@@ -128,7 +128,7 @@ KERNEL batchnorm_coefficients(SLICE(const float, partials), uint parts, BACKWARD
     SCRATCH;
     EACH_SHARE(share, w) {
         Statistics s = get_statistics(START(statistics) + share.channel, w.padded);
-        Pair sums = merge_parts(START(partials), parts, w, share, scratch);
+        Pair sums = MERGE_PARTS(partials);
         FINISH_SUMS(sums, s, share.channel, w.padded, LEADS(share));
     }
 }

@@ -123,26 +123,30 @@ INLINE void put_part(__global float *partials, Pair sums, Walk w, Share share) {
 #define OF_PART(values, planes, plane) \
     (part < parts ? get(values + (part * planes + plane) * w.padded + share.channel) : (floats)0.0f)
 
-// The total of partials[parts][2][padded]. The whole group calls this, even with no parts to add:
-// some compilers mistranslate a barrier that is under a condition.
-INLINE Pair merge_parts(__global const float *partials, uint parts, Walk w, Share share,
-                        __local float4 *scratch) {
+// An item's share of partials[parts][2][padded], for `group_total`. The whole group must go on to
+// that even with no parts to add: some compilers mistranslate a barrier that is under a condition.
+INLINE Pair own_parts(__global const float *partials, uint parts, Walk w, Share share) {
     Pair sums = {(floats)0.0f, (floats)0.0f};
     EACH_PART(part, parts, w) sums.a += OF_PART(partials, 2, 0), sums.b += OF_PART(partials, 2, 1);
-    return group_total(sums, parts, w, scratch);
+    return sums;
+}
+#define MERGE_PARTS(partials) group_total(own_parts(START(partials), parts, w, share), parts, w, scratch)
+
+// Likewise of moments[parts][3][padded]: the sums of deviations and of their squares. These are
+// taken from the first part's mean, so that a large mean does not swamp a small variance.
+typedef struct { floats origin; Pair sums; } Deviations;
+INLINE Deviations own_moments(__global const float *moments, uint parts, Walk w, Share share) {
+    Deviations own = {get(moments + w.padded + share.channel), {(floats)0.0f, (floats)0.0f}};
+    EACH_PART(part, parts, w) {
+        floats apart = OF_PART(moments, 3, 1) - own.origin, weighted = OF_PART(moments, 3, 0) * apart;
+        own.sums.a += weighted, own.sums.b += fma(weighted, apart, OF_PART(moments, 3, 2));
+    }
+    return own;
 }
 
-// The mean and variance of moments[parts][3][padded], which hold `count` values in all. Deviations
-// are taken from the first part's mean, so that a large mean does not swamp a small variance.
-INLINE Pair merge_moments(__global const float *moments, uint parts, float count, Walk w,
-                          Share share, __local float4 *scratch) {
-    floats origin = get(moments + w.padded + share.channel);
-    Pair sums = {(floats)0.0f, (floats)0.0f};
-    EACH_PART(part, parts, w) {
-        floats apart = OF_PART(moments, 3, 1) - origin, weighted = OF_PART(moments, 3, 0) * apart;
-        sums.a += weighted, sums.b += fma(weighted, apart, OF_PART(moments, 3, 2));
-    }
-    sums = group_total(sums, parts, w, scratch);
+// The mean and variance of all `count` values.
+INLINE Pair merge_moments(Deviations own, uint parts, float count, Walk w, __local float4 *scratch) {
+    Pair sums = group_total(own.sums, parts, w, scratch);
     floats shift = sums.a * (1.0f / count), variance = sums.b * (1.0f / count) - shift * shift;
-    return (Pair){origin + shift, variance < 0.0f ? (floats)0.0f : variance};
+    return (Pair){own.origin + shift, variance < 0.0f ? (floats)0.0f : variance};
 }

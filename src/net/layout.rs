@@ -30,19 +30,7 @@ pub fn conv_shape(node: &Node, batch: usize) -> Option<ConvShape> {
         LayerKind::Connected(_) => {
             let channels = input.height * input.width * padded_channels(node);
             let input = Shape { width: 1, height: 1, channels };
-            let (size, stride, padding, dilation, groups) = (1, 1, 0, 1, 1);
-            let padded_channels = channels;
-            Some(ConvShape {
-                batch,
-                input,
-                padded_channels,
-                filters,
-                size,
-                stride,
-                padding,
-                dilation,
-                groups,
-            })
+            Some(ConvShape::pointwise(batch, input, channels, filters))
         }
         _ => None,
     }

@@ -9,7 +9,7 @@ use anyhow::{Context, Result, anyhow};
 use opencl3::program;
 use xxhash_rust::xxh3::xxh3_128;
 
-use super::Device;
+use super::{Device, PACKED, packing};
 use crate::cache;
 
 /// A [`Source`] made of `kernels/common.cl` and then the given files under `kernels/`.
@@ -98,10 +98,17 @@ impl Program {
         let made = program::Program::create_from_source(device.context(), text)?;
         let mut program = Self::finish(device, made)?;
         let mut binary = None;
-        if text.contains(HOPPER_MARK) {
-            let patched = retarget(&program.binary()?);
-            program = Self::from_binary(device, &patched)?;
-            binary = Some(patched);
+        let (hopper, packed) = (text.contains(HOPPER_MARK), text.contains(PACKED));
+        if hopper || packed {
+            let mut ptx = String::from_utf8(program.binary()?)?;
+            if hopper {
+                ptx = retarget(&ptx);
+            }
+            if packed {
+                ptx = packing::rewrite(&ptx).context("cannot find the kernels' parameters")?;
+            }
+            program = Self::from_binary(device, ptx.as_bytes())?;
+            binary = Some(ptx.into_bytes());
         }
         if let Some(path) = path {
             let stored =
@@ -136,12 +143,11 @@ impl Program {
 
 /// Enables Hopper's own instructions in PTX text. No build option selects their target, so kernels
 /// emit them as marked comments.
-fn retarget(ptx: &[u8]) -> Vec<u8> {
-    let ptx = String::from_utf8_lossy(ptx);
+fn retarget(ptx: &str) -> String {
     let ptx = ptx
         .replace("exit; //until sm_90a", "")
         .replace(HOPPER_MARK, "")
         .replace(".target sm_90", ".target sm_90a");
     // `setmaxnreg` is ignored unless the number of registers at entry is fixed.
-    ptx.replace(".reqntid", ".minnctapersm 1\n.reqntid").into_bytes()
+    ptx.replace(".reqntid", ".minnctapersm 1\n.reqntid")
 }

@@ -6,16 +6,21 @@ use super::{BufferId, Launch, Plan, Slice, Step};
 /// The work, as [`duration`] counts it, that repays the events of a second queue.
 const RUN_MICROSECONDS: u64 = 15;
 
-/// The runs from one wait of the main queue to the next. Waits cost time, and free memory.
-const RUNS_PER_WAIT: usize = 4;
-
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Lane {
     Main,
     /// On the second queue, after all launches before it.
     Aside,
+    /// The same, and the main queue waits for it once the next such launch has been enqueued.
+    Awaited,
     /// On the main queue, after all launches aside too.
     Joined,
+}
+
+impl Lane {
+    pub fn is_aside(self) -> bool {
+        matches!(self, Self::Aside | Self::Awaited)
+    }
 }
 
 /// A step as a replay runs it.
@@ -23,8 +28,7 @@ pub(super) enum Lane {
 pub(super) struct Turn {
     pub step: usize,
     pub lane: Lane,
-    /// Whether the other queue waits for it. The second queue does so at once, and the main queue
-    /// when the next such turn aside has been enqueued.
+    /// Whether the other queue waits for it.
     pub signals: bool,
 }
 
@@ -70,7 +74,23 @@ impl Plan {
         self.steps.extend(steps);
         sum_parts::launch(self, &sums);
         assign(&mut self.steps[start..], Lane::Joined);
+        self.drop_waits();
         result
+    }
+
+    /// A wait for the second queue costs time, and frees the memory that its launches used. So only
+    /// the last stays, and those without which memory would come near its peak, where it packs badly.
+    fn drop_waits(&mut self) {
+        let mut awaited = self.turns();
+        awaited.retain(|turn| turn.lane == Lane::Awaited);
+        awaited.pop();
+        let limit = self.peak(0) / 16 * 15;
+        for Turn { step, .. } in awaited {
+            assign(&mut self.steps[step..=step], Lane::Aside);
+            if self.peak(step) > limit {
+                assign(&mut self.steps[step..=step], Lane::Awaited);
+            }
+        }
     }
 
     /// Adds launches that may start at any time after all before them. Until [`Self::postponing`]
@@ -88,6 +108,8 @@ impl Plan {
         steps.extend(self.steps.drain(start..));
         if steps.iter().map(duration).sum::<u64>() >= RUN_MICROSECONDS {
             assign(steps, Lane::Aside);
+            let last = steps.len() - 1;
+            assign(&mut steps[last..], Lane::Awaited);
             self.steps.append(steps);
         }
         result
@@ -103,15 +125,10 @@ impl Plan {
                 // The host waits for the launch before.
                 Step::Host { .. } => turns.last().map_or(Lane::Main, |turn| turn.lane),
             };
-            turns.push(Turn { step, lane, signals: false });
-        }
-        let (last, mut runs) = (turns.iter().rposition(|turn| turn.lane == Lane::Aside), 0);
-        for at in 0..last.map_or(0, |last| last + 1) {
-            let is_aside = |at| turns.get(at).is_some_and(|turn: &Turn| turn.lane == Lane::Aside);
-            let (now, next) = (is_aside(at), is_aside(at + 1));
-            runs += usize::from(now && !next);
-            turns[at].signals =
-                now != next && (next || runs % RUNS_PER_WAIT == 0 || Some(at) == last);
+            if let Some(last) = turns.last_mut().filter(|last| !last.lane.is_aside()) {
+                last.signals = lane.is_aside();
+            }
+            turns.push(Turn { step, lane, signals: lane == Lane::Awaited });
         }
         turns
     }
@@ -120,12 +137,89 @@ impl Plan {
     pub(super) fn endings(&self) -> Vec<usize> {
         let mut endings: Vec<usize> = (0..self.steps.len()).collect();
         let (mut over, mut next) = (endings.len(), endings.len());
-        for turn in self.turns().iter().rev().filter(|turn| turn.lane == Lane::Aside) {
+        for turn in self.turns().iter().rev().filter(|turn| turn.lane.is_aside()) {
             if turn.signals {
                 (over, next) = (next, turn.step);
             }
             endings[turn.step] = over;
         }
         endings
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::config::Precision;
+    use crate::opencl::Grid;
+    use crate::ops::{Target, sum_parts};
+    use crate::{args, kernel};
+
+    /// A backward pass of layers that each free `kept` floats, and put a gradient of `flops` aside.
+    fn backward(layers: usize, kept: usize, flops: u64) -> Plan {
+        let target = Target { nvidia_sm: 80, ..crate::verify::tests::target(Precision::Bf16) };
+        let mut plan = Plan::new(&target);
+        let launch = |plan: &mut Plan, args, flops| {
+            plan.launch(&kernel!("walk.cl"), "", Grid::linear(1, 1), args).flops = flops;
+        };
+        let arena = plan.constant(&vec![0f32; 4 * layers]);
+        let saved: Vec<_> = (0..layers).map(|_| plan.floats(kept)).collect();
+        saved.iter().for_each(|&x| launch(&mut plan, args![x], 0));
+        plan.postponing(arena, |plan| {
+            for (layer, &x) in saved.iter().enumerate().rev() {
+                let (delta, partials) = (plan.floats(1024), plan.floats(8));
+                launch(plan, args![delta], 0);
+                plan.aside(|plan| {
+                    launch(plan, args![x, delta, partials], flops);
+                    sum_parts(plan, partials, 2, arena.part(4 * layer, 4));
+                });
+                launch(plan, args![delta], 0);
+            }
+        });
+        plan
+    }
+
+    fn count(plan: &Plan, keep: fn(Lane) -> bool) -> usize {
+        plan.launches().filter(|launch| keep(launch.lane)).count()
+    }
+
+    #[test]
+    fn short_launches_gather_into_runs_and_the_rest_joins_them() {
+        let plan = backward(7, 1024, 0);
+        assert_eq!(count(&plan, Lane::is_aside), 5);
+        assert_eq!(count(&plan, |lane| lane == Lane::Joined), 2 + 1);
+        assert_eq!(plan.turns().iter().filter(|turn| turn.signals).count(), 2);
+    }
+
+    #[test]
+    fn waits_stay_only_while_memory_is_near_its_peak() {
+        let waits = count(&backward(40, 1 << 20, 1 << 40), |lane| lane == Lane::Awaited);
+        assert!((2..10).contains(&waits), "{waits}");
+    }
+
+    #[test]
+    fn a_launch_aside_shares_no_memory_with_those_that_may_run_beside_it() {
+        let plan = backward(40, 4096, 1 << 32);
+        let (places, mut running, mut awaited) = (plan.pack(), Vec::<Slice>::new(), 0);
+        for Turn { step, lane, .. } in plan.turns() {
+            let slices = plan.steps[step].slices(&plan.target);
+            match lane {
+                Lane::Aside => running.extend(slices),
+                Lane::Awaited => {
+                    running.extend(slices);
+                    running.drain(..awaited);
+                    awaited = running.len();
+                }
+                Lane::Joined => {}
+                Lane::Main => {
+                    let place = |slice: &Slice| places[slice.buffer.0].clone().map(|it| it.bytes);
+                    for other in running.iter().filter(|other| **other != slices[0]) {
+                        let Some((a, b)) = place(other).zip(place(&slices[0])) else { continue };
+                        assert!(a.end <= b.start || b.end <= a.start, "step {step}");
+                    }
+                }
+            }
+        }
+        assert!(awaited > 0);
     }
 }

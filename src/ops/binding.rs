@@ -1,16 +1,16 @@
 //! Gives a plan's buffers their memory, and its kernels their arguments.
 
 use anyhow::{Context, Result, ensure};
+use bytemuck::bytes_of;
 
 use super::memory::ALIGNMENT;
 use super::plan::Storage;
-use super::{Arg, Launch, Plan, Pool, Slice, Target};
+use super::{Arg, Clock, Launch, Plan, Pool, Slice, Target};
 use crate::kernel;
-use crate::opencl::{Buffer, Grid, Kernel, Source};
+use crate::opencl::{Buffer, Grid, Kernel, Source, pack};
 
 /// The memory behind a plan.
 pub(super) struct Binding {
-    /// No two are the same.
     buffers: Vec<Buffer>,
     /// Of each buffer, if the target [`Target::has_addresses`].
     addresses: Vec<u64>,
@@ -18,8 +18,29 @@ pub(super) struct Binding {
     places: Vec<Option<(usize, usize)>>,
 }
 
-/// A kernel with its arguments, and the index of the one that is its clock.
-pub(super) type Bound = (Kernel, Option<usize>);
+/// A kernel with its arguments.
+pub(super) struct Bound {
+    kernel: Kernel,
+    /// If it takes the clock: the index and the bytes of an argument, and where in them that lies.
+    clock: Option<(usize, Vec<u8>, usize)>,
+}
+
+impl Bound {
+    pub fn at(&mut self, clock: &Clock) -> Result<&Kernel> {
+        if let Some((index, bytes, at)) = &mut self.clock {
+            bytes[*at..][..size_of::<Clock>()].copy_from_slice(bytes_of(clock));
+            self.kernel.set(*index, bytes)?;
+        }
+        Ok(&self.kernel)
+    }
+}
+
+/// What one parameter of a kernel gets.
+enum Value {
+    Buffer(usize),
+    Bytes(Vec<u8>),
+    Clock,
+}
 
 pub(super) fn address_program(target: &Target) -> Option<Source> {
     target.has_addresses().then(|| target.specialise(kernel!("address.cl")))
@@ -64,9 +85,8 @@ impl Binding {
                 Storage::Kept(bytes) => Buffer::zeroed(device, *bytes)?,
                 Storage::External(buffer) => buffer.clone(),
             };
-            let index = buffers.iter().position(|known| *known == whole).unwrap_or(buffers.len());
-            buffers.extend((index == buffers.len()).then_some(whole));
-            Ok(Some((index, 0)))
+            buffers.push(whole);
+            Ok(Some((buffers.len() - 1, 0)))
         };
         let places = plan.storage.iter().enumerate().map(place).collect::<Result<_>>()?;
         Ok(Self { addresses: addresses(&plan.target, &buffers)?, buffers, places })
@@ -82,14 +102,9 @@ impl Binding {
         self.place(slice).map(|(index, start)| (&self.buffers[index], start))
     }
 
-    /// Where there are addresses, a buffer that is in `named` already goes as a null pointer and
-    /// an offset from that, which costs a launch a sixth as much.
-    pub fn bind(&self, target: &Target, launch: &Launch, named: &mut Vec<usize>) -> Result<Bound> {
-        let program = target.device.program(&launch.source)?;
-        let mut kernel = Kernel::new(&target.device, &program, launch.kernel, launch.grid)?;
-        let (mut index, mut clock) = (0, None);
+    fn values(&self, target: &Target, launch: &Launch) -> Result<Vec<Value>> {
+        let mut values = Vec::new();
         for arg in &launch.args {
-            let mut values = Vec::new();
             if let Some(slice) = arg.slice(target) {
                 ensure!(
                     slice.len <= i32::MAX as usize,
@@ -97,30 +112,47 @@ impl Binding {
                     launch.kernel
                 );
                 let (buffer, start) = self.place(slice)?;
-                let address = self.addresses.get(buffer).filter(|_| named.contains(&buffer));
-                if address.is_some() {
-                    kernel.set(index, &0usize.to_ne_bytes())?;
-                } else {
-                    kernel.set_buffer(index, &self.buffers[buffer])?;
-                    named.extend((!self.addresses.is_empty()).then_some(buffer));
+                values.push(Value::Buffer(buffer));
+                if !matches!(arg, Arg::Indirect(_)) {
+                    values.push(Value::Bytes(bytes_of(&(start as u64)).into()));
                 }
-                index += 1;
-                values.push((address.unwrap_or(&0) + start as u64).to_ne_bytes().into());
             }
-            match arg {
-                Arg::Tensor(tensor) => values.push((tensor.stride as u32).to_ne_bytes().into()),
-                Arg::Slice(_) => {}
-                Arg::Indirect(_) => values.clear(),
-                Arg::Value(bytes) => values.push(bytes.clone()),
-                Arg::Clock => (clock, index) = (Some(index), index + 1),
+            values.extend(match arg {
+                Arg::Tensor(tensor) => Some(Value::Bytes(bytes_of(&(tensor.stride as u32)).into())),
+                Arg::Value(bytes) => Some(Value::Bytes(bytes.clone())),
+                Arg::Clock => Some(Value::Clock),
+                Arg::Slice(_) | Arg::Indirect(_) => None,
+            });
+        }
+        Ok(values)
+    }
+
+    pub fn bind(&self, target: &Target, launch: &Launch) -> Result<Bound> {
+        let program = target.device.program(&launch.source)?;
+        let mut kernel = Kernel::new(&target.device, &program, launch.kernel, launch.grid)?;
+        let (values, blank) = (self.values(target, launch)?, [0; size_of::<Clock>()]);
+        let mut clock = None;
+        if target.has_addresses() {
+            let (mut packed, mut place) = (Vec::new(), None);
+            for value in &values {
+                match value {
+                    Value::Buffer(at) => _ = pack(&mut packed, bytes_of(&self.addresses[*at])),
+                    Value::Bytes(bytes) => _ = pack(&mut packed, bytes),
+                    Value::Clock => place = Some(pack(&mut packed, &blank)),
+                }
             }
-            for value in values {
-                kernel.set(index, &value)?;
-                index += 1;
+            kernel.set(0, &packed)?;
+            return Ok(Bound { kernel, clock: place.map(|at| (0, packed, at)) });
+        }
+        let (count, expected) = (values.len(), kernel.argument_count());
+        ensure!(count == expected, "{} takes {expected} arguments, not {count}", launch.kernel);
+        for (index, value) in values.into_iter().enumerate() {
+            match value {
+                Value::Buffer(at) => kernel.set_buffer(index, &self.buffers[at])?,
+                Value::Bytes(bytes) => kernel.set(index, &bytes)?,
+                Value::Clock => clock = Some((index, blank.into(), 0)),
             }
         }
-        let expected = kernel.argument_count();
-        ensure!(index == expected, "{} takes {expected} arguments, not {index}", launch.kernel);
-        Ok((kernel, clock))
+        Ok(Bound { kernel, clock })
     }
 }

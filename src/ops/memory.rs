@@ -67,6 +67,23 @@ impl Plan {
         lifetimes
     }
 
+    /// The most bytes of temporaries that live together, from the step `first` on.
+    pub(super) fn peak(&self, first: usize) -> usize {
+        let mut changes = vec![[0; 2]; self.steps.len() + 1];
+        for entry in self.storage.iter().zip(self.lifetimes()) {
+            if let (Storage::Temporary(bytes), Some(life)) = entry
+                && *life.end() >= first
+            {
+                changes[first.max(*life.start())][0] += bytes;
+                changes[*life.end()][1] += bytes;
+            }
+        }
+        let step = |(live, peak): (usize, usize), [born, dead]: [usize; 2]| {
+            (live + born - dead, peak.max(live + born))
+        };
+        changes.into_iter().fold((0, 0), step).1
+    }
+
     /// For each buffer, its place if it is a temporary in use. Largest first, each takes the lowest
     /// place that is free for its lifetime.
     pub(super) fn pack(&self) -> Vec<Option<Place>> {

@@ -8,7 +8,7 @@ use super::aside::{Lane, Postponed};
 use super::memory::ALIGNMENT;
 use super::{BufferId, Chosen, Clock, Slice, Target, Tensor, padded};
 use crate::config::{LayerKernels, Shape};
-use crate::opencl::{Buffer, Grid, Source};
+use crate::opencl::{Buffer, Grid, PACKED, Source};
 
 /// A kernel's arguments, from tensors, slices, sizes (`uint`), `i32`, `f32`, `bool` and [`Arg`]s.
 #[macro_export]
@@ -21,7 +21,7 @@ pub enum Arg {
     Tensor(Tensor),
     Slice(Slice),
     /// Memory that the kernel reaches by a stored address. Its one parameter is a pointer that it
-    /// must not use, and only tells the plan and the driver that the memory is needed.
+    /// must not use, and only tells the plan that the memory is needed.
     Indirect(Slice),
     Value(Vec<u8>),
     /// The [`Clock`] of the replay.
@@ -239,7 +239,10 @@ impl Plan {
         grid: Grid,
         args: Vec<Arg>,
     ) -> &mut Launch {
-        let source = self.target.specialise(source.clone());
+        let mut source = self.target.specialise(source.clone());
+        if self.target.has_addresses() {
+            source = source.flag(PACKED, true);
+        }
         let size = |arg: &Arg| match arg {
             Arg::Tensor(tensor) => tensor.pixels() * tensor.padded * self.target.precision.bytes(),
             Arg::Slice(slice) | Arg::Indirect(slice) => slice.len * slice.element_bytes,

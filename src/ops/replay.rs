@@ -50,18 +50,19 @@ impl Replay {
     pub fn in_pool(plan: Plan, pool: &Pool) -> Result<Self> {
         Plan::compile(&[&plan])?;
         let (target, memory, turns) = (&plan.target, Binding::new(&plan, pool)?, plan.turns());
-        // Each replay names each buffer once, so that the driver knows it to be in use and changed.
-        let mut named = Vec::new();
         let bind = |step: &Step| match step {
             Step::Launch(launch) if launch.once => {
-                target.device.queue().launch(&memory.bind(target, launch, &mut vec![])?.0)?;
+                target
+                    .device
+                    .queue()
+                    .launch(memory.bind(target, launch)?.at(&Clock::default())?)?;
                 Ok(None)
             }
-            Step::Launch(launch) => memory.bind(target, launch, &mut named).map(Some),
+            Step::Launch(launch) => memory.bind(target, launch).map(Some),
             Step::Host { .. } => Ok(None),
         };
         let kernels = plan.steps.iter().map(bind).collect::<Result<_>>()?;
-        let has_aside = turns.iter().any(|turn| turn.lane == Lane::Aside);
+        let has_aside = turns.iter().any(|turn| turn.lane.is_aside());
         let second_queue = has_aside.then(|| target.device.new_queue(false)).transpose()?;
         target.device.queue().finish()?;
         Ok(Self { plan, memory, second_queue, turns, kernels })
@@ -96,7 +97,7 @@ impl Replay {
             [steps.start, steps.end].map(|at| self.turns.partition_point(|turn| turn.step < at));
         // What the next launch waits for, the latest signal from aside, and whether more follows it.
         let (mut after, mut latest, mut more) = (None, None, false);
-        if first < end && self.turns[first].lane == Lane::Aside {
+        if first < end && self.turns[first].lane.is_aside() {
             after = Some(main.marker()?);
         }
         for index in first..end {
@@ -104,12 +105,12 @@ impl Replay {
             if lane == Lane::Joined {
                 after = latest.take();
             }
-            let queue = if lane == Lane::Aside { second } else { main };
+            let queue = if lane.is_aside() { second } else { main };
             after = self.enqueue(queue, step, clock, after.as_ref(), signals)?;
             if signals {
                 queue.flush()?;
             }
-            if lane == Lane::Aside {
+            if lane.is_aside() {
                 more = !signals;
                 if signals {
                     std::mem::swap(&mut after, &mut latest);
@@ -147,11 +148,8 @@ impl Replay {
         after: Option<&Event>,
         with_event: bool,
     ) -> Result<Option<Event>> {
-        if let Some((kernel, clock_index)) = &mut self.kernels[step] {
-            if let Some(index) = clock_index {
-                kernel.set(*index, bytemuck::bytes_of(clock))?;
-            }
-            return queue.launch_after(kernel, after, with_event);
+        if let Some(bound) = &mut self.kernels[step] {
+            return queue.launch_after(bound.at(clock)?, after, with_event);
         }
         if let Step::Host { input, output, function } = &self.plan.steps[step] {
             after.map_or(Ok(()), Event::wait)?;

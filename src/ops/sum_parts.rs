@@ -51,11 +51,17 @@ pub fn sum_parts(plan: &mut Plan, partials: Slice, parts: usize, gradient: Slice
     };
     let sums = &mut postponed.sums;
     sums.push(sum);
-    let bytes: usize = sums.iter().map(|sum| sum.partials.len * size_of::<f32>()).sum();
-    if span(sums).len > WAITING_SPAN || bytes > WAITING_BYTES {
-        let sums = std::mem::take(sums);
-        plan.aside(|plan| launch(plan, &sums));
+    if is_enough(sums) {
+        // Sums that share a launch keep all their memory for as long as any needs it.
+        let mut sums = std::mem::take(sums);
+        let alone = if is_enough(&[sum]) { sums.split_off(sums.len() - 1) } else { Vec::new() };
+        plan.aside(|plan| [sums, alone].iter().for_each(|sums| launch(plan, sums)));
     }
+}
+
+fn is_enough(sums: &[Sum]) -> bool {
+    let bytes: usize = sums.iter().map(|sum| sum.partials.len * size_of::<f32>()).sum();
+    span(sums).len > WAITING_SPAN || bytes > WAITING_BYTES
 }
 
 fn source(plan: &Plan) -> Source {

@@ -63,9 +63,9 @@ impl Target {
         self.is_bf16() && self.nvidia_sm >= 80
     }
 
-    /// Whether a buffer keeps one address, by which any kernel can reach it.
+    /// Whether launches take buffers by their addresses, as Hopper's tensor maps must in any case.
     pub fn has_addresses(&self) -> bool {
-        self.nvidia_sm > 0
+        self.nvidia_sm == 90
     }
 
     /// A work-group size that any plain kernel can have here: a power of two up to 256.

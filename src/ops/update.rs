@@ -119,9 +119,8 @@ pub fn update(
         .define("OPTIMIZER", format!("{:?}", train.optimizer).to_uppercase());
 
     let Arenas { values, shadow, gradients, ref moments, average } = *arenas;
-    let share = gradients.len.div_ceil(4 * units).next_multiple_of(1024);
-    let faults = plan.floats(gradients.len.div_ceil(share));
-    let args = args![gradients, gradients.len, share, faults];
+    let faults = plan.floats(gradients.len.div_ceil(longest).min(8 * units));
+    let args = args![gradients, gradients.len, longest, faults];
     plan.launch(&source, "find_faults", Grid::linear(faults.len, items), args);
 
     let &Train { momentum, decay, beta1, beta2, epsilon, .. } = train;

@@ -51,17 +51,11 @@ impl ConvCase {
     ) -> ConvShape {
         let padded_channels = if channels <= 3 { padded_input(channels) } else { padded(channels) };
         let (input, padding) = (Shape { width, height, channels }, size / 2);
-        let (dilation, groups) = (1, 1);
         ConvShape {
-            batch,
-            input,
-            padded_channels,
-            filters,
             size,
             stride,
             padding,
-            dilation,
-            groups,
+            ..ConvShape::pointwise(batch, input, padded_channels, filters)
         }
     }
 

@@ -11,6 +11,7 @@ use crate::config::{Activation, Shape};
 use crate::format::BATCH_NORM_EPSILON;
 use crate::ops::Target;
 use crate::ops::batchnorm::BatchNorm;
+use crate::ops::channels;
 use crate::ops::conv::ConvShape;
 use crate::ops::stem::{self, Problem, Stem};
 
@@ -26,6 +27,7 @@ pub struct StemCase {
 
 const OUTPUTS: [&str; 6] =
     ["y", "weight gradient", "scale gradient", "bias gradient", "rolling mean", "rolling variance"];
+const AGAIN: &str = "y recomputed";
 const ROLLING_WEIGHT: f32 = 0.75;
 
 impl StemCase {
@@ -154,7 +156,8 @@ impl Case for StemCase {
         let weights = rig.input("weights", kernel, weights).slice();
         let biases = rig.input("biases", row, biases).slice();
         let extent = Extent::pixels(batch, self.output(), padded, awkward);
-        let y = rig.output("y", extent, dy.or_poison(false)).tensor(batch, self.output());
+        let poison = dy.or_poison(false);
+        let y = rig.output("y", extent, poison).tensor(batch, self.output());
         let stem = Stem { shape, x, weights, activation, pool, biases, norm: None };
         if !training {
             return rig.operation(|plan| stem.forward(plan, y).map(drop));
@@ -182,10 +185,17 @@ impl Case for StemCase {
             pool,
             addend: None,
         };
-        rig.operation(|plan| {
-            Stem { norm: Some(norm), ..stem }.forward(plan, y)?.backward(plan, dy, gradient);
-            Ok(())
-        })
+        let planned = rig.operation(|plan| {
+            let planned = Stem { norm: Some(norm), ..stem }.forward(plan, y)?;
+            planned.backward(plan, dy, gradient);
+            Ok(planned)
+        })?;
+        if awkward && !pool {
+            let to = rig.output_view(AGAIN, batch, self.output(), poison);
+            let again = planned.recompute(&mut rig.plan);
+            channels::copy(&mut rig.plan, (again, 0), (to, 0), filters, false);
+        }
+        Ok(())
     }
 
     fn expected(&self, target: &Target, effort: usize) -> Vec<Expected> {
@@ -222,6 +232,7 @@ impl Case for StemCase {
                 }
             }
         }
+        all.push(Expected { name: AGAIN, ..all[0].clone() });
         all
     }
 

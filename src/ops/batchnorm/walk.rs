@@ -33,7 +33,7 @@ pub fn tilings(target: &Target, pixels: usize, channels: usize) -> Vec<Tiling> {
         let whole = vectors.div_ceil(vectors.div_ceil((items / 4).max(1)));
         let lanes = if vectors.is_multiple_of(span) { span.min(items) } else { whole };
         let (tuning, blocks) = (items / lanes, vectors.div_ceil(lanes));
-        let groups = (units * waves / blocks).min(pixels.div_ceil(tuning * unroll)).max(1);
+        let groups = (units * waves / blocks).min(pixels.div_ceil(tuning)).max(1);
         Tiling::from([("ITEMS", items), ("LOADS", unroll), ("tuning", tuning), ("groups", groups)])
     };
     let mut all = Vec::new();
@@ -42,10 +42,12 @@ pub fn tilings(target: &Target, pixels: usize, channels: usize) -> Vec<Tiling> {
         all.extend((size > 1).then(|| on_gpu((size.min(64), 4, 4, 8))));
     } else {
         // One large group on each unit leaves the fewest parts to merge. Only NVIDIA's units are
-        // known to have the registers for it.
-        let (items, waves) = if target.info().nvidia_sm.is_some() { (512, 1) } else { (size, 4) };
-        // A tensor that fits the cache can be cut narrower, which leaves fewer parts still.
-        let is_small = pixels * padded(channels) * target.precision.bytes() <= 24 << 20;
+        // known to have the registers for it. A small tensor is cut finer, to reach more units.
+        let is_small = pixels * padded(channels) <= units * 8192;
+        let (items, waves) = match target.info().nvidia_sm {
+            Some(_) => (if is_small { size } else { 512 }, 1),
+            None => (size, 4),
+        };
         let [first, second] = if is_small { [4, 8] } else { [8, 4] };
         let usual = [(4, first), (4, second), (4, 32), (8, 8)]
             .map(|(unroll, span)| (items, unroll, waves, span));

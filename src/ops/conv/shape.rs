@@ -21,6 +21,12 @@ pub struct ConvShape {
 }
 
 impl ConvShape {
+    /// A dense 1x1 convolution.
+    pub fn pointwise(batch: usize, input: Shape, padded_channels: usize, filters: usize) -> Self {
+        let (size, stride, padding, dilation, groups) = (1, 1, 0, 1, 1);
+        Self { batch, input, padded_channels, filters, size, stride, padding, dilation, groups }
+    }
+
     pub fn output(&self) -> Shape {
         let reach = (self.size - 1) * self.dilation + 1;
         let along = |input| (input + 2 * self.padding - reach) / self.stride + 1;
