@@ -150,9 +150,6 @@ INLINE void ring_release(uint empty) {
 #define MAP_BYTES 128
 typedef __global const uchar *Map;
 
-// The parameter for an `Arg::Indirect`: a tensor that the kernel reaches through a map.
-#define INDIRECT(name) __global uchar *name##_in_use
-
 // Starts to fetch the 128 bytes at an address into the L2 cache.
 INLINE void cache_line(__global const void *at) { asm volatile("prefetch.global.L2 [%0];" ::"l"(at)); }
 
@@ -174,20 +171,34 @@ INLINE void box_store(uint from, Map map, int4 at, bool add) {
 // Waits until at most `pending` of this item's stores still read shared memory.
 #define box_stores_wait(pending) asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(pending) : "memory")
 
-// A warp tells one in another group that its box stores so far are in memory.
-INLINE void signal_give(__global uint *signal) {
-    if (elected())
-        asm volatile("cp.async.bulk.wait_group 0; fence.proxy.async.global; st.release.gpu.global.u32 [%0], 1;" ::"l"(signal) : "memory");
+// Counts from 0 to `last` over all callers, and then starts again.
+INLINE uint draw_number(__global uint *counter, uint last) {
+    asm volatile("atom.relaxed.gpu.global.inc.u32 %0, [%1], %0;" : "+r"(last) : "l"(counter) : "memory");
+    return last;
 }
 
-// Waits for that, and clears the signal for the next launch. The giver is a group with a lower
-// index, which has therefore started, and it gives before it waits for anything itself.
-INLINE void signal_take(__global uint *signal) {
-    uint given;
-    do asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(given) : "l"(signal) : "memory");
-    while (!given);
-    sync_warp();
-    if (elected()) asm volatile("st.relaxed.gpu.global.u32 [%0], 0; fence.proxy.async.global;" ::"l"(signal) : "memory");
+// Whoever sees the sum also sees what was written before it was added to.
+INLINE void add_to_count(__global uint *counter, uint amount) {
+    asm volatile("red.release.gpu.global.add.u32 [%0], %1;" ::"l"(counter), "r"(amount) : "memory");
+}
+
+// Waits for a count of at least `least`, and gives it. The copy engine then sees those writes too.
+INLINE uint await_count(__global uint *counter, uint least) {
+    uint count;
+    do asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(count) : "l"(counter) : "memory");
+    while (count < least);
+    asm volatile("fence.proxy.async.global;" ::: "memory");
+    return count;
+}
+
+// Waits until this item's stores are in memory, where other items can see them.
+INLINE void box_stores_finish() { asm volatile("cp.async.bulk.wait_group 0; fence.proxy.async.global;" ::: "memory"); }
+
+// Loads what another group may have written in this launch.
+INLINE uint4 load_fresh4(__global const void *at) {
+    uint x, y, z, w;
+    asm volatile("ld.global.cg.v4.b32 {%0, %1, %2, %3}, [%4];" : "=r"(x), "=r"(y), "=r"(z), "=r"(w) : "l"(at) : "memory");
+    return (uint4)(x, y, z, w);
 }
 
 // Describes a swizzled operand with rows of `row_bytes`. Groups of eight rows are `group_bytes`

@@ -8,7 +8,7 @@ use super::wiring::{Home, Part, Tensors, Wiring};
 use crate::config::{Activation, LayerKernels, LayerKind, Network, Node};
 use crate::ops::batchnorm::{self, BatchNorm, Moments, Saved};
 use crate::ops::conv::fused::{Fused, Norm};
-use crate::ops::conv::{Conv, Pass, Then};
+use crate::ops::conv::{Conv, Pass, Then, is_light};
 use crate::ops::dropout::Dropout;
 use crate::ops::resample::Resample;
 use crate::ops::stem::{self, Stem};
@@ -218,6 +218,7 @@ impl<'a> Forward<'a> {
                 }
                 return Ok(Trace::Pool(done));
             }
+            _ if self.traces.last().is_some_and(|trace| trace.has_written(layer, 0)) => {}
             LayerKind::Shortcut { activation, .. } => {
                 let from = self.output(plan, node.sources[1]);
                 let added = self.added.take();
@@ -248,8 +249,6 @@ impl<'a> Forward<'a> {
                     channels::copy(plan, (x, 0), (y, 0), x.channels, false);
                 }
             }
-            LayerKind::Upsample { .. }
-                if self.traces.last().is_some_and(|trace| trace.has_written(layer, 0)) => {}
             LayerKind::AvgPool | LayerKind::Upsample { .. } | LayerKind::Reorg { .. } => {
                 resample(node).into_iter().for_each(|op| op.forward(plan, x, y));
             }
@@ -307,13 +306,14 @@ impl<'a> Forward<'a> {
         }
         let pass = Pass::Forward { bias: Some(biases), activation, moments: false };
         let mut conv = Conv { shape, x, y, weights, pass };
-        if self.training.is_none()
-            && let Some((then, trace)) = self.then(plan, layer)
-        {
-            conv.plan_then(plan, then)?;
-            return Ok(trace);
+        if self.training.is_none() {
+            let (then, trace) = self.then(plan, layer).unzip();
+            let shapes =
+                self.wiring.network.nodes.iter().filter_map(|node| conv_shape(node, x.batch));
+            conv.infer(plan, then, is_light(shapes))?;
+            return Ok(trace.unwrap_or(Trace::Nothing));
         }
-        if self.training.is_none() || norm.is_none() && activation == Activation::Linear {
+        if norm.is_none() && activation == Activation::Linear {
             conv.plan(plan)?;
             return Ok(Trace::Conv { conv, after: After::Bias(Activation::Linear) });
         }
@@ -338,13 +338,20 @@ impl<'a> Forward<'a> {
             let to = self.output(plan, host).view(first, nodes[layer].output.channels);
             return Some((Then::Pool { to, keep }, Trace::Ahead(host, first)));
         }
-        let LayerKind::Upsample { stride: stride @ ..=4, scale: 1.0 } =
-            nodes.get(layer + 1)?.layer.kind
-        else {
-            return None;
-        };
+        let next = nodes.get(layer + 1).filter(|_| !keep)?;
         let to = self.output(plan, layer + 1);
-        (!keep).then_some((Then::Upsample { to, stride }, Trace::Ahead(layer + 1, 0)))
+        let then = match next.layer.kind {
+            LayerKind::Upsample { stride: stride @ ..=4, scale: 1.0 } => {
+                Then::Upsample { to, stride }
+            }
+            LayerKind::Shortcut { activation: Activation::Linear, .. }
+                if nodes[next.sources[1]].output == next.output =>
+            {
+                Then::Add { from: self.output(plan, next.sources[1]), to }
+            }
+            _ => return None,
+        };
+        Some((then, Trace::Ahead(layer + 1, 0)))
     }
 
     /// Whether, in training, `layer` is a [`Fused`] convolution.

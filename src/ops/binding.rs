@@ -112,8 +112,8 @@ impl Binding {
                     launch.kernel
                 );
                 let (buffer, start) = self.place(slice)?;
-                values.push(Value::Buffer(buffer));
                 if !matches!(arg, Arg::Indirect(_)) {
+                    values.push(Value::Buffer(buffer));
                     values.push(Value::Bytes(bytes_of(&(start as u64)).into()));
                 }
             }

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use bytemuck::Pod;
 
 use super::aside::{Lane, Postponed};
+use super::conv::Chain;
 use super::memory::ALIGNMENT;
 use super::{BufferId, Chosen, Clock, Slice, Target, Tensor, padded};
 use crate::config::{LayerKernels, Shape};
@@ -20,8 +21,8 @@ macro_rules! args {
 pub enum Arg {
     Tensor(Tensor),
     Slice(Slice),
-    /// Memory that the kernel reaches by a stored address. Its one parameter is a pointer that it
-    /// must not use, and only tells the plan that the memory is needed.
+    /// Memory that the kernel reaches by a stored address, which needs [`Target::has_addresses`].
+    /// It takes no parameter, and only tells the plan that the memory is in use.
     Indirect(Slice),
     Value(Vec<u8>),
     /// The [`Clock`] of the replay.
@@ -136,6 +137,7 @@ pub struct Plan {
     pub layer_kernels: LayerKernels,
     pub phase: Phase,
     pub(super) storage: Vec<Storage>,
+    pub(super) chain: Option<Chain>,
     pub(super) postponed: Option<Postponed>,
 }
 
@@ -149,6 +151,7 @@ impl Plan {
             layer_kernels: LayerKernels::default(),
             phase: Phase::default(),
             storage: Vec::new(),
+            chain: None,
             postponed: None,
         }
     }

@@ -24,22 +24,28 @@ pub struct ConvCase {
     pub strided: bool,
     /// The mean of the input.
     pub centre: f32,
-    /// Whether a forward pass with a bias is repeated with a pool after it, and with an upsample.
-    pub resampled: bool,
+    /// Whether an inference is repeated with each layer that it can do as well.
+    pub followed: bool,
 }
 
 impl ConvCase {
     /// A pass as it runs before batch norm.
     pub fn new(direction: Direction, shape: ConvShape) -> Self {
-        let problem = Problem { direction, shape };
+        let problem = Problem { direction, shape, light: false };
         Self {
             problem,
             activation: None,
             accumulate: false,
             strided: false,
             centre: 0.0,
-            resampled: false,
+            followed: false,
         }
+    }
+
+    /// The forward pass of a light inference.
+    pub fn inference(shape: ConvShape, activation: Activation) -> Self {
+        let problem = Problem { direction: Direction::Forward, shape, light: true };
+        Self { problem, activation: Some(activation), ..Self::new(problem.direction, shape) }
     }
 
     /// A dense convolution that keeps the size at stride 1. Three channels or fewer are an image.
@@ -97,7 +103,7 @@ impl Display for ConvCase {
         let notes = [
             (self.accumulate, "adding"),
             (self.strided, "views"),
-            (self.resampled, "resampled"),
+            (self.followed, "followed"),
             (self.centre != 0.0, "large mean"),
         ];
         notes.iter().filter(|(holds, _)| *holds).try_for_each(|(_, note)| write!(f, ", {note}"))
@@ -110,7 +116,7 @@ impl Case for ConvCase {
     }
 
     fn stage(&self, rig: &mut Rig) -> Result<()> {
-        let Problem { direction, shape } = self.problem;
+        let Problem { direction, shape, .. } = self.problem;
         let (noises, extents) = (self.noises(&rig.plan.target), self.extents());
         let written = written(direction);
         let [x, weights, y] = std::array::from_fn(|at| match NAMES[at] {
@@ -140,11 +146,11 @@ impl Case for ConvCase {
         };
         rig.clock.accumulate = self.accumulate.into();
         let conv = Conv { shape, x, y, weights: weights.slice(), pass };
-        let moments = rig.operation(|plan| conv.plan(plan))?;
-        if self.resampled {
-            require_resampled(rig, conv)?;
+        if self.problem.light {
+            rig.operation(|plan| conv.infer(plan, None, true))?;
+            return if self.followed { require_followers(rig, conv) } else { Ok(()) };
         }
-        let Some(moments) = moments else { return Ok(()) };
+        let Some(moments) = rig.operation(|plan| conv.plan(plan))? else { return Ok(()) };
         if let Pass::InputGradient { upstream: Some(upstream), .. } = pass {
             require_sums(rig, moments.values, upstream, x);
             return Ok(());
@@ -155,7 +161,7 @@ impl Case for ConvCase {
     }
 
     fn expected(&self, target: &Target, effort: usize) -> Vec<Expected> {
-        let Problem { direction, shape } = self.problem;
+        let Problem { direction, shape, .. } = self.problem;
         let (noises, written) = (self.noises(target), written(direction));
         let Extent { rows: (rows, _), channels: (channels, _), .. } = self.extents()[written];
         let terms = (shape.flops() as usize / 2 / (rows * channels)).max(1);
@@ -213,25 +219,34 @@ fn written(direction: Direction) -> usize {
     }
 }
 
-/// The values of `conv.y` are checked apart, and so are the kernels that pool and upsample them here.
-fn require_resampled(rig: &mut Rig, conv: Conv) -> Result<()> {
+/// The values of `conv.y` are checked apart, and so are the kernels of the layers that follow here.
+fn require_followers(rig: &mut Rig, conv: Conv) -> Result<()> {
     let (y, Shape { width, height, channels }) = (conv.y, conv.y.shape());
-    for (width, height) in [(width / 2, height / 2), (2 * width, 2 * height)] {
-        let [given, again] = [(); 2].map(|()| {
-            let to = rig.plan.tensor(y.batch, Shape { width, height, channels });
-            rig.plan.keep(to.buffer);
-            to
-        });
-        let then = |to| match width < y.width {
-            true => Then::Pool { to, keep: false },
-            false => Then::Upsample { to, stride: 2 },
-        };
-        Conv { y: rig.plan.tensor(y.batch, y.shape()), ..conv }
-            .plan_then(&mut rig.plan, then(given))?;
-        then(again).plan(&mut rig.plan, y);
+    let mut followers = || {
+        let sizes = [(width, height), (width / 2, height / 2), (2 * width, 2 * height)];
+        let all = sizes
+            .map(|(width, height)| rig.plan.tensor(y.batch, Shape { width, height, channels }));
+        all.iter().for_each(|to| rig.plan.keep(to.buffer));
+        let [sum, pooled, spread] = all;
+        [
+            (sum, Then::Add { from: y, to: sum }),
+            (pooled, Then::Pool { to: pooled, keep: false }),
+            (spread, Then::Upsample { to: spread, stride: 2 }),
+        ]
+    };
+    let (given, again) = (followers(), followers());
+    for (_, then) in given {
+        Conv { y: rig.plan.tensor(y.batch, y.shape()), ..conv }.infer(
+            &mut rig.plan,
+            Some(then),
+            true,
+        )?;
+    }
+    for ((given, _), (again, then)) in given.into_iter().zip(again) {
+        then.plan(&mut rig.plan, y);
         rig.require(move |replay| {
             let same = replay.read_tensor(given)? == replay.read_tensor(again)?;
-            ensure!(same, "the output resampled to {width}x{height} differs");
+            ensure!(same, "the following layer's output of {} differs", given.shape());
             Ok(0.0)
         });
     }

@@ -3,7 +3,7 @@
 use super::{BatchNormCase, Case, ConvCase, FusedCase, ReduceCase, StemCase};
 use crate::config::{Activation, Tuning};
 use crate::ops::batchnorm::BatchNorm;
-use crate::ops::conv::{self, Conv, ConvShape, Direction, Pass};
+use crate::ops::conv::{self, ConvShape, Direction, Pass};
 use crate::ops::reduce::{self, Operation};
 use crate::ops::stem::Stem;
 use crate::ops::{Chosen, Target, padded};
@@ -71,11 +71,13 @@ pub fn convolutions(target: &Target) -> Vec<ConvCase> {
     for (shape, activation) in shapes {
         for plain in passes(shape) {
             let (direction, upstream) = (plain.problem.direction, Some(activation));
-            let activation = (direction == Direction::Forward).then_some(activation);
-            let accumulate = activation.is_none();
+            let awkward = match direction {
+                Direction::Forward => ConvCase::inference(shape, activation),
+                _ => ConvCase { accumulate: true, ..plain },
+            };
             let is_input = direction == Direction::InputGradient;
             let plain = ConvCase { activation: upstream.filter(|_| is_input), ..plain };
-            cases.extend([plain, ConvCase { activation, accumulate, strided: true, ..plain }]);
+            cases.extend([plain, ConvCase { strided: true, ..awkward }]);
         }
     }
     // On a GPU, only these give each work-group several tiles.
@@ -93,12 +95,15 @@ pub fn convolutions(target: &Target) -> Vec<ConvCase> {
         let is_weights = case.problem.direction == Direction::WeightGradient;
         [case, ConvCase { activation: (!is_weights).then_some(Leaky), strided: true, ..case }]
     }));
-    let even = [dense([2, 18, 10, 32], 27, 3, 1), dense([3, 6, 14, 24], 136, 1, 1)];
-    cases.extend(even.into_iter().filter(|_| target.has_tensor_cores()).map(|shape| ConvCase {
-        activation: Some(Logistic),
-        resampled: true,
-        ..ConvCase::new(Direction::Forward, shape)
-    }));
+    let even = [
+        dense([2, 18, 10, 32], 27, 3, 1),
+        dense([3, 6, 14, 24], 136, 1, 1),
+        dense([5, 44, 60, 320], 72, 3, 1),
+    ];
+    let even = even.into_iter().filter(|shape| target.has_tensor_cores() || shape.batch < 3);
+    cases.extend(
+        even.map(|shape| ConvCase { followed: true, ..ConvCase::inference(shape, Logistic) }),
+    );
     let far = ConvCase::new(Direction::Forward, dense([4, 40, 40, 16], 16, 1, 1));
     cases.extend((!target.is_bf16()).then_some(ConvCase { centre: 1000.0, ..far }));
     cases
@@ -199,14 +204,14 @@ pub fn of_choice(Chosen { operation, .. }: &Chosen) -> Option<Box<dyn Case>> {
         let (problem, activation) = (stem.problem(), steady(stem.activation, stem.pool));
         return Some(Box::new(StemCase { problem, activation, awkward: false, faint: false }));
     }
-    if let Some(conv) = operation.downcast_ref::<Conv>() {
-        let activation = match conv.pass {
+    if let Some(&(problem, pass)) = operation.downcast_ref::<(conv::Problem, Pass)>() {
+        let activation = match pass {
             Pass::Forward { bias, activation, .. } => bias.map(|_| activation),
             Pass::InputGradient { upstream, .. } => upstream.map(|norm| norm.activation),
             Pass::WeightGradient { .. } => None,
         };
-        let case = ConvCase::new(conv.problem().direction, conv.shape);
-        return Some(Box::new(ConvCase { activation, ..case }));
+        let case = ConvCase::new(problem.direction, problem.shape);
+        return Some(Box::new(ConvCase { problem, activation, ..case }));
     }
     let &(BatchNorm { z, activation, pool, addend, .. }, moments) = operation.downcast_ref()?;
     let case = BatchNormCase::new([z.batch, z.width, z.height, z.channels], pool);

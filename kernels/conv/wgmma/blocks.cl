@@ -19,3 +19,6 @@ INLINE int3 block_pixel(Blocks b, int pixel) {
     return (int3)(pixel & ((1 << b.width_bits) - 1), pixel >> b.width_bits & ((1 << b.height_bits) - 1),
                   pixel >> (b.width_bits + b.height_bits));
 }
+
+// The index of a pixel in a tensor of this width, height and batch, or -1 outside it.
+INLINE int pixel_index(int3 at, int3 whole) { return all(at < whole) ? (at.z * whole.y + at.y) * whole.x + at.x : -1; }

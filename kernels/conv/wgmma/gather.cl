@@ -20,7 +20,8 @@
 // Order    fixed: source channels, then taps
 //
 // A schedule can split a tile between two parts. The earlier part stores its share before anything
-// else, and signals. The later part adds the rest after everything else, so it hardly ever waits.
+// else, and signals. The later part adds the rest after everything else, so it hardly ever waits,
+// and only for a group with a lower index, which the GPU starts first.
 // Forward, it reads the share from `other`, as moments are those of the total.
 
 #define WARPS (4 * WARPGROUPS)
@@ -37,12 +38,12 @@
 #define NORM_SUMS (BACKWARD && SUMS)
 #define READS_SHARE (SCHEDULED && SUMS && !BACKWARD)
 
-// Weights lie as [filter][tap][channel], so their rows run along k forward and along n backward.
+// A row of the weights holds channels, so it runs along k forward and along n backward.
 INLINE void load_weights(uint to, Map weights, int tap, int k, int n, uint full) {
-    if (!BACKWARD) box_load(to, weights, (int4)(k, tap, n, 0), full);
+    if (!BACKWARD) box_load(to, weights, (int4)(k, n, tap, 0), full);
 #pragma unroll
     for (int c = 0; BACKWARD && c < CHUNKS; c++)
-        box_load(to + c * TAP_BYTES / CHUNKS, weights, (int4)(n + c * CHUNK, tap, k, 0), full);
+        box_load(to + c * TAP_BYTES / CHUNKS, weights, (int4)(n + c * CHUNK, k, tap, 0), full);
 }
 
 INLINE ulong weights_operand(uint address) {
@@ -51,11 +52,8 @@ INLINE ulong weights_operand(uint address) {
 }
 #define WEIGHTS_K16_BYTES (BACKWARD ? 16 * 2 * CHUNK : 32)
 
-// The index of a pixel in a tensor of this width, height and batch, or -1 outside it.
-INLINE int pixel_index(int3 at, int3 whole) { return all(at < whole) ? (at.z * whole.y + at.y) * whole.x + at.x : -1; }
-
 __kernel GROUP(32 * (WARPS + LOADERS), 1) void conv_wgmma(
-    SLICE(const uchar, maps), SLICE(float, extra), Geometry g, Blocks blocks, uint4 options,
+    SLICE(const uchar, maps), SLICE(float, extra),
 #if SCHEDULED
     SLICE(uint, schedule),
 #endif
@@ -65,8 +63,7 @@ __kernel GROUP(32 * (WARPS + LOADERS), 1) void conv_wgmma(
 #if NORM_SUMS
     SLICE(const float, statistics),
 #endif
-    INDIRECT(source), INDIRECT(weights), INDIRECT(destination)) {
-    const uint columns = options.x, parts = options.y, accumulate = options.z, destinations = options.w;
+    Geometry g, Blocks blocks, uint columns, uint parts, uint accumulate, uint destinations) {
     ONLY_ON_SM_90A;
     SHARED(stages, STAGES * STAGE_BYTES + RESIDENT_BYTES + WARPS * STORES * STORE_BYTES + RING_BYTES);
     const uint resident = stages + STAGES * STAGE_BYTES, outgoing = resident + RESIDENT_BYTES;
@@ -151,11 +148,7 @@ __kernel GROUP(32 * (WARPS + LOADERS), 1) void conv_wgmma(
             for (int c = 0; c < CHUNKS; c += 2)
                 cache_line(AT(other, max(pixels[i], 0), min(n + (c + (int)lane / 16 % CHUNKS) * CHUNK, width - 2)));
 #endif
-#pragma unroll
-            for (int j = 0; BIAS && j < TILE_N / 8; j++) {
-                float2 bias = *(__global const float2 *)(START(extra) + min(n + 8 * j + (int)lane % 4 * 2, width - 2));
-                d[i][4 * j] = d[i][4 * j + 2] = bias.x, d[i][4 * j + 1] = d[i][4 * j + 3] = bias.y;
-            }
+            if (BIAS) start_from_bias(d[i], START(extra), n, width);
             if (BIAS) accumulators_ready(d[i]);
         }
         // The words of z are loaded a chunk ahead.
@@ -194,14 +187,17 @@ __kernel GROUP(32 * (WARPS + LOADERS), 1) void conv_wgmma(
         if (TURNS && !is_last) turn_give(1 - warpgroup);
         multiplies_wait(0);
         ring_release(previous);
-        if (takes_share) signal_take(signal - columns * 16);
+        if (takes_share) {
+            await_count(signal - columns * 16, 1);
+            sync_warp();
+            if (elected()) *(signal - columns * 16) = 0;
+        }
 
         // Each warp sends its 16 pixels out through buffers of its own, a chunk at a time.
 #pragma unroll
         for (int i = 0; i < BLOCKS; i++) {
             accumulators_ready(d[i]);
             const uint inside = SUMS ? lanes_where(pixels[i] >= 0) : ~0u;
-            const bool upper = !SUMS || inside >> lane / 4 & 1, lower = !SUMS || inside >> (lane / 4 + 8) & 1;
             if (!gives_share) count += popcount(inside) / 2;
 #pragma unroll
             for (int c = 0; c < CHUNKS; c++) {
@@ -215,16 +211,8 @@ __kernel GROUP(32 * (WARPS + LOADERS), 1) void conv_wgmma(
                 sync_warp();
 #pragma unroll
                 for (int j = 0; j < CHUNK; j += 16) {
-                    const float *from = d[i] + (c * CHUNK + j) / 2;
-                    float8 v = (float8)(from[0], from[1], from[2], from[3], from[4], from[5], from[6], from[7]);
-#if BIAS
-                    int4 filters = n + c * CHUNK + j + (int)lane % 4 * 2 + (int4)(0, 1, 8, 9);
-                    v = ACTIVATE(v);
-                    if (ACTIVATE(0.0f) != 0.0f) v = (int8)(filters.xyxy, filters.zwzw) < g.filters ? v : 0.0f;
-#endif
-                    uint4 packed = (uint4)(upper ? pack_bf16(v.s0, v.s1) : 0, lower ? pack_bf16(v.s2, v.s3) : 0,
-                                           upper ? pack_bf16(v.s4, v.s5) : 0, lower ? pack_bf16(v.s6, v.s7) : 0);
-                    store_matrices(buffer + swizzled(lane % 16 * 2 * CHUNK + 2 * j + lane / 16 * 16, 2 * CHUNK), packed);
+                    const float8 v = sixteen_columns(d[i], c * CHUNK + j);
+                    put_columns(buffer, j, BIAS ? activated(v, n + c * CHUNK + j, g.filters) : v, inside);
                 }
 #if NORM_SUMS
                 if (chunk + 1 < BLOCKS * CHUNKS) LOAD_WORDS(chunk + 1);
@@ -240,10 +228,7 @@ __kernel GROUP(32 * (WARPS + LOADERS), 1) void conv_wgmma(
                     for (int copy = 0; copy < (BIAS ? destinations : 1); copy++)
                         box_store(buffer, result + copy * MAP_BYTES, at, BACKWARD && accumulate || !READS_SHARE && takes_share);
 #if POOL
-                const int3 halves = (int3)(2, 2, 1), corner = origins[i] + block_pixel(blocks, own_row + window_row(blocks));
-                const int pooled = pixel_index(corner / halves, whole / halves), channel = at.x + lane % 8 * 8;
-                if (pooled >= 0 && channel < min(width, at.x + CHUNK))
-                    *(__global uint4 *)AT(other, pooled, channel) = window_maximum(buffer, blocks);
+                pool_chunk(buffer, blocks, at.yzw, whole, at.x, width, START(other), other_stride);
 #endif
                 // The backward sums are linear, so each share adds its own.
                 if (!SUMS || READS_SHARE && gives_share) continue;
@@ -260,7 +245,7 @@ __kernel GROUP(32 * (WARPS + LOADERS), 1) void conv_wgmma(
                 compute_now(&sums[c]);
             }
         }
-        if (gives_share) signal_give(signal);
+        if (gives_share && elected()) box_stores_finish(), add_to_count(signal, 1);
     }
     if (elected()) box_stores_wait(0);
 

@@ -24,8 +24,7 @@ INLINE int2 chunk_place(Geometry g, uint warpgroup, uint chunk) {
 }
 
 __kernel GROUP(32 * WARPS + 32, 1) void conv_wgmma_weight_gradient(
-    SLICE(const uchar, maps), SLICE(float, sums), Geometry g, Blocks blocks, Clock clock,
-    INDIRECT(x), INDIRECT(dy)) {
+    SLICE(const uchar, maps), SLICE(float, sums), Geometry g, Blocks blocks, Clock clock) {
     ONLY_ON_SM_90A;
     SHARED(stages, STAGES * STAGE_BYTES + RING_BYTES);
     const Map input = START(maps), delta = input + MAP_BYTES;

@@ -81,7 +81,7 @@ impl Fused {
     /// Whether a layer's settings call for a variant that can do this shape.
     pub fn suits(target: &Target, layer: &LayerKernels, shape: ConvShape) -> bool {
         let names = (layer.conv.as_deref(), target.kernels.layers.conv.as_deref());
-        let plain = super::Problem { direction: Direction::Forward, shape };
+        let plain = super::Problem { direction: Direction::Forward, shape, light: false };
         let most = Some(Activation::Leaky);
         let problem = Problem { shape, before: most, after: most };
         let suits = |variant: &Variant<_, _>| {

@@ -117,7 +117,7 @@ pub struct Phase {
 impl Phase {
     /// The products of a pass. An input gradient has one for each remainder of the input's row and
     /// column by the stride, as those decide which taps reach a pixel.
-    pub fn all(Problem { direction, shape }: &Problem) -> Vec<Self> {
+    pub fn all(Problem { direction, shape, .. }: &Problem) -> Vec<Self> {
         let (forward, size) = (Gather::forward(shape), shape.size as i32);
         if *direction != Direction::InputGradient {
             return vec![Self { gather: forward, first_tap: 0, tap_steps: [size, 1] }];
@@ -352,7 +352,7 @@ pub fn needs_f32(target: &Target) -> Result<(), &'static str> {
 }
 
 /// Whether a [`Multiplier`] can do this problem. They write whole groups of 8 channels.
-pub fn is_dense(Problem { direction, shape }: &Problem) -> bool {
+pub fn is_dense(Problem { direction, shape, .. }: &Problem) -> bool {
     shape.groups == 1 && (*direction != Direction::InputGradient || shape.padded_channels >= 8)
 }
 

@@ -64,7 +64,7 @@ const WEIGHT_TILES: &[[usize; 6]] = &[
 ];
 
 /// The rows and columns of a pass's matrix product, and how many such products it has.
-fn product(Problem { direction, shape }: &Problem) -> (usize, usize, usize) {
+fn product(Problem { direction, shape, .. }: &Problem) -> (usize, usize, usize) {
     match direction {
         Direction::Forward => (shape.output_pixels(), shape.padded_filters(), 1),
         Direction::InputGradient => {
@@ -100,7 +100,7 @@ fn resident(target: &Target, tiling: &Tiling) -> usize {
 }
 
 fn tilings(target: &Target, problem: &Problem) -> Vec<Tiling> {
-    let Problem { direction, shape } = *problem;
+    let Problem { direction, shape, .. } = *problem;
     if shape.groups > 1 || direction == Direction::InputGradient && shape.padded_channels < 8 {
         return Vec::new();
     }

@@ -18,10 +18,11 @@ mod winograd;
 
 use anyhow::Result;
 pub use shape::{ConvShape, Direction, Problem};
+pub(super) use wgmma::chain::Chain;
 
 use super::batchnorm::{Moments, Upstream};
 use super::resample::Resample;
-use super::{Plan, Slice, Tensor, Tiling, Variant, pool, sum_parts};
+use super::{Plan, Slice, Tensor, Tiling, Variant, pool, shortcut, sum_parts};
 use crate::config::{Activation, Kernels, MaxPool};
 
 /// One pass of one convolution.
@@ -49,13 +50,15 @@ pub enum Pass {
     WeightGradient { gradient: Slice },
 }
 
-/// A layer that only picks or copies a convolution's output, which can be written that way at once.
+/// A layer that only picks, copies or adds to a convolution's output, which can be written that way at once.
 #[derive(Clone, Copy, Debug)]
 pub enum Then {
     /// A 2x2 max pool of even sides. Unless `keep`, the convolution's own output may go unwritten.
     Pool { to: Tensor, keep: bool },
     /// The convolution's own output may go unwritten.
     Upsample { to: Tensor, stride: usize },
+    /// A shortcut from a tensor of the same shape. The convolution's own output may go unwritten.
+    Add { from: Tensor, to: Tensor },
 }
 
 impl Then {
@@ -68,6 +71,7 @@ impl Then {
             Self::Upsample { to, stride } => {
                 Resample::Upsample { stride, scale: 1.0 }.forward(plan, from, to);
             }
+            Self::Add { from: other, to } => shortcut::forward(plan, from, other, to),
         }
     }
 }
@@ -79,6 +83,7 @@ pub static VARIANTS: &[Variant<Problem, Planner>] = &[
     depthwise::VARIANT,
     grouped::VARIANT,
     neuron::VARIANT,
+    wgmma::chain::VARIANT,
     wgmma::VARIANT,
     mma::VARIANT,
     simd::CACHED_WINOGRAD,
@@ -94,43 +99,55 @@ pub(super) fn suits_bf16(kernels: &Kernels) -> bool {
     kernels.layers.conv.as_deref().is_none_or(|name| name.starts_with("tensor"))
 }
 
+/// Whether an inference with these convolutions is [`Problem::light`].
+pub fn is_light(shapes: impl Iterator<Item = ConvShape>) -> bool {
+    /// An H200 does about this much in the time of a launch.
+    const MEAN_FLOPS: i64 = 600_000_000;
+    shapes.map(|shape| shape.flops() as i64 - MEAN_FLOPS).sum::<i64>() < 0
+}
+
 impl Conv {
-    pub fn problem(&self) -> Problem {
+    fn problem(&self) -> Problem {
         let direction = match self.pass {
             Pass::Forward { .. } => Direction::Forward,
             Pass::InputGradient { .. } => Direction::InputGradient,
             Pass::WeightGradient { .. } => Direction::WeightGradient,
         };
-        Problem { direction, shape: self.shape }
+        Problem { direction, shape: self.shape, light: false }
     }
 
     /// Adds the launches of the variant that the settings call for.
     pub fn plan(&self, plan: &mut Plan) -> Result<Option<Moments>> {
-        let (variant, tiling) = self.choose(plan)?;
+        let (variant, tiling) = self.choose(plan, self.problem())?;
         Ok((variant.plan)(plan, self, &tiling))
     }
 
-    /// [`Self::plan`] for a forward pass with a bias, and the layer after it.
-    pub fn plan_then(&self, plan: &mut Plan, then: Then) -> Result<()> {
-        let (variant, tiling) = self.choose(plan)?;
-        if variant.name == wgmma::VARIANT.name {
-            wgmma::plan_then(plan, self, &tiling, Some(then));
-        } else {
-            (variant.plan)(plan, self, &tiling);
-            then.plan(plan, self.y);
+    /// [`Self::plan`] for the forward pass of an inference, and perhaps the layer after it.
+    pub fn infer(&self, plan: &mut Plan, then: Option<Then>, light: bool) -> Result<()> {
+        let (variant, tiling) = self.choose(plan, Problem { light, ..self.problem() })?;
+        match then {
+            _ if variant.name == wgmma::chain::VARIANT.name => wgmma::chain::link(plan, self, then),
+            Some(Then::Pool { .. } | Then::Upsample { .. })
+                if variant.name == wgmma::VARIANT.name =>
+            {
+                wgmma::plan_then(plan, self, &tiling, then);
+            }
+            _ => {
+                (variant.plan)(plan, self, &tiling);
+                then.into_iter().for_each(|then| then.plan(plan, self.y));
+            }
         }
         Ok(())
     }
 
-    fn choose(&self, plan: &mut Plan) -> Result<(&'static Variant<Problem, Planner>, Tiling)> {
+    fn choose(
+        &self,
+        plan: &mut Plan,
+        problem: Problem,
+    ) -> Result<(&'static Variant<Problem, Planner>, Tiling)> {
         let (layer, section) =
             (plan.layer_kernels.conv.clone(), plan.target.kernels.layers.conv.clone());
-        plan.choose(
-            "conv",
-            VARIANTS,
-            (layer.as_deref(), section.as_deref()),
-            &self.problem(),
-            *self,
-        )
+        let names = (layer.as_deref(), section.as_deref());
+        plan.choose("conv", VARIANTS, names, &problem, (problem, self.pass))
     }
 }

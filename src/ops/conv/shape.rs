@@ -75,7 +75,7 @@ impl ConvShape {
 }
 
 /// The `Geometry` of `kernels/conv/geometry.cl`.
-impl From<ConvShape> for Arg {
+impl From<ConvShape> for [i32; 14] {
     fn from(shape: ConvShape) -> Self {
         let (input, output) = (shape.input, shape.output());
         let fields = [
@@ -94,7 +94,13 @@ impl From<ConvShape> for Arg {
             shape.dilation,
             shape.groups,
         ];
-        Self::value(fields.map(|field| field as i32))
+        fields.map(|field| field as i32)
+    }
+}
+
+impl From<ConvShape> for Arg {
+    fn from(shape: ConvShape) -> Self {
+        Self::value::<[i32; 14]>(shape.into())
     }
 }
 
@@ -110,11 +116,14 @@ pub enum Direction {
 pub struct Problem {
     pub direction: Direction,
     pub shape: ConvShape,
+    /// Whether this is part of an inference so light that launches bound it. It then has a bias.
+    pub light: bool,
 }
 
 impl Display for Problem {
     fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
         let direction = match self.direction {
+            Direction::Forward if self.light => "light inference",
             Direction::Forward => "forward",
             Direction::InputGradient => "input gradient",
             Direction::WeightGradient => "weight gradient",

@@ -38,7 +38,7 @@ pub const WINOGRAD: Variant<Problem, Planner> = Variant {
     },
     // With fewer channels the transforms cost what the products save; with less work, the launches.
     // A direct product of few deep rows leaves most units idle, which the 36 planes do not.
-    preferred: |_, Problem { direction, shape }| {
+    preferred: |_, Problem { direction, shape, .. }| {
         let channels = shape.padded_channels.min(shape.filters);
         let is_deep = channels >= 128 && *direction != Direction::WeightGradient;
         let least_flops = if is_deep { 1 << 27 } else { 1 << 31 };

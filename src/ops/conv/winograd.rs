@@ -33,7 +33,7 @@ pub fn applies(target: &Target, problem: &Problem) -> bool {
 }
 
 /// What each plane multiplies, for this many tiles.
-fn matrix(Problem { direction, shape }: &Problem, tiles: usize) -> Gather {
+fn matrix(Problem { direction, shape, .. }: &Problem, tiles: usize) -> Gather {
     let (channels, filters) = (shape.padded_channels, shape.padded_filters());
     match direction {
         Direction::InputGradient => Gather::matrix(tiles, filters, channels),

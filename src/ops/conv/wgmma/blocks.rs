@@ -69,11 +69,17 @@ impl Blocks {
 }
 
 /// The `Blocks` of `blocks.cl`.
-impl From<Blocks> for Arg {
+impl From<Blocks> for [i32; 5] {
     fn from(blocks: Blocks) -> Self {
         let [across, down, _] = blocks.counts();
         let [width_bits, height_bits, _] = blocks.size.map(|size| size.ilog2() as usize);
         let fields = [width_bits, height_bits, across, down, blocks.count()];
-        Self::value(fields.map(|field| field as i32))
+        fields.map(|field| field as i32)
+    }
+}
+
+impl From<Blocks> for Arg {
+    fn from(blocks: Blocks) -> Self {
+        Self::value::<[i32; 5]>(blocks.into())
     }
 }

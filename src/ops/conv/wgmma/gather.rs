@@ -35,21 +35,19 @@ pub fn plan(plan: &mut Plan, conv: &Conv, tiling: &Tiling, then: Option<Then>) -
         None => (Some(to), product.phases, None),
         Some(Then::Pool { to: pooled, keep }) => (keep.then_some(to), 1, Some(pooled)),
         Some(Then::Upsample { to, stride }) => (Some(to), stride, None),
+        Some(Then::Add { .. }) => unreachable!("only a chain adds"),
     };
     let cut = if pooled.is_some() && !halo { Cut::Windows } else { cut(tiling) };
     let blocks = Blocks::new(product.pixels, cut);
     let [tile_n, tile_k, chunk] = ["TILE_N", "TILE_K", "CHUNK"].map(|name| tiling[name]);
 
-    let (channels, filter) = (shape.padded_channels, shape.taps() * shape.padded_channels);
     let mut maps = vec![
         Map::pixels(from, tile_k, blocks.loaded(halo), step),
-        Map {
-            values: weights,
-            sizes: [channels, shape.taps(), shape.padded_filters(), 1],
-            strides: [channels, filter, weights.len],
-            tile: if backward { [chunk, 1, tile_k, 1] } else { [tile_k, 1, tile_n, 1] },
-            step: 1,
-        },
+        Map::weights(
+            &shape,
+            weights,
+            if backward { [chunk, tile_k, 1] } else { [tile_k, tile_n, 1] },
+        ),
     ];
     let phase = |to: Tensor, index| {
         Map::pixels(to, chunk, blocks.quarter(), 1).phase([index % period, index / period], period)
@@ -87,14 +85,14 @@ pub fn plan(plan: &mut Plan, conv: &Conv, tiling: &Tiling, then: Option<Then>) -
     .flag("POOL", pooled.is_some())
     .activation(activation);
     let grid = Grid::linear(columns * parts, 128 * tiling["WARPGROUPS"] + 32 * tiling["LOADERS"]);
-    let options = [columns, parts, accumulate.into(), destinations].map(|value| value as u32);
-    let mut args = args![maps, extra, shape, blocks, Arg::value(options)];
+    let mut args = args![maps, extra];
     args.extend(schedule.map(Arg::from));
     let shares = to.filter(|_| schedule.is_some() && sums && !backward);
     args.extend(pooled.or(shares).map(Arg::from));
     args.extend(upstream.map_or(vec![], |norm| args![norm.z, norm.statistics]));
-    let written = to.filter(|_| shares.is_none()).map_or(Arg::Indirect(maps), indirect);
-    args.extend([indirect(from), Arg::Indirect(weights), written]);
+    args.extend(args![shape, blocks, columns, parts, accumulate, destinations]);
+    args.extend([indirect(from), Arg::Indirect(weights)]);
+    args.extend(to.filter(|_| shares.is_none()).map(indirect));
     plan.launch(&with_multiply(source, tile_n, [false, backward]), "conv_wgmma", grid, args)
         .flops = shape.flops();
     moments

@@ -1,10 +1,11 @@
 //! Tensor maps: the copy engine's descriptions of tensors, written on the device at binding.
 
 use crate::opencl::Grid;
+use crate::ops::conv::ConvShape;
 use crate::ops::{Arg, Plan, Slice, Tensor};
 use crate::{args, kernel};
 
-const MAP_BYTES: usize = 128;
+pub const MAP_BYTES: usize = 128;
 
 /// A bf16 tensor of four dimensions, innermost first, and the box that one copy moves.
 pub struct Map {
@@ -39,6 +40,22 @@ impl Map {
         }
     }
 
+    /// The box is some channels, filters and taps.
+    pub fn weights(
+        shape: &ConvShape,
+        values: Slice,
+        [channels, filters, taps]: [usize; 3],
+    ) -> Self {
+        let padded = shape.padded_channels;
+        Self {
+            values,
+            sizes: [padded, shape.padded_filters(), shape.taps(), 1],
+            strides: [shape.taps() * padded, padded, values.len],
+            tile: [channels, filters, taps, 1],
+            step: 1,
+        }
+    }
+
     /// Only every `period`-th column and row, starting at `first`.
     pub fn phase(mut self, first: [usize; 2], period: usize) -> Self {
         for (axis, first) in first.into_iter().enumerate() {
@@ -54,6 +71,12 @@ impl Map {
     /// their tensors as [`Arg::Indirect`], which keeps those alive and in place.
     pub fn write(plan: &mut Plan, maps: &[Self]) -> Slice {
         let written = plan.constant(&vec![0u8; maps.len() * MAP_BYTES]);
+        Self::write_to(plan, maps, written);
+        written
+    }
+
+    /// [`Self::write`] into part of a constant.
+    pub fn write_to(plan: &mut Plan, maps: &[Self], written: Slice) {
         let vector = |sizes: [usize; 4]| Arg::value(sizes.map(|size| size as u32));
         for (index, map) in maps.iter().enumerate() {
             let (to, [a, b, c]) = (written.part(index * MAP_BYTES, MAP_BYTES), map.strides);
@@ -68,6 +91,5 @@ impl Map {
             let source = kernel!("ptx/hopper.cl", "conv/wgmma/map.cl");
             plan.launch(&source, "tensor_map", Grid::linear(1, 1), args).once = true;
         }
-        written
     }
 }

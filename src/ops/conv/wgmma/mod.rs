@@ -1,6 +1,7 @@
 //! Dense bf16 convolution on Hopper: the copy engine gathers tiles, and `wgmma` multiplies them.
 
 mod blocks;
+pub mod chain;
 mod gather;
 mod map;
 mod product;
@@ -39,7 +40,7 @@ fn runs_on(target: &Target) -> Result<(), &'static str> {
 
 /// Narrow pixels that end inside a 32-byte sector load slowly, unless one load serves nine taps.
 /// A tiny input gradient still gains, as its sums for batch norm save a launch.
-fn preferred(_: &Target, Problem { direction, shape }: &Problem) -> bool {
+fn preferred(_: &Target, Problem { direction, shape, .. }: &Problem) -> bool {
     let backward = *direction == Direction::InputGradient;
     let channels = if backward { shape.padded_filters() } else { shape.padded_channels };
     has_halo(shape)
@@ -48,10 +49,14 @@ fn preferred(_: &Target, Problem { direction, shape }: &Problem) -> bool {
         || backward && shape.flops() < 1 << 26
 }
 
+fn is_dense(shape: &ConvShape) -> bool {
+    shape.groups == 1 && shape.padded_channels >= 8 && shape.stride <= 4
+}
+
 /// Cheapest first, by estimated cycles.
 fn tilings(target: &Target, problem: &Problem) -> Vec<Tiling> {
     let shape = flattened(problem.shape);
-    if shape.groups > 1 || shape.padded_channels < 8 || shape.stride > 4 {
+    if !is_dense(&shape) {
         return Vec::new();
     }
     let units = target.info().compute_units;
