@@ -5,141 +5,18 @@
 
 use rand::{RngExt, SeedableRng};
 use rand_chacha::ChaCha8Rng;
-use trainer::config::{Activation, Config, LayerKind, Network, Node, Precision, Shape};
+use trainer::config::{Config, Precision, Shape};
 use trainer::data::{self, Bounds, Object, Request, Sample};
-use trainer::format::{BATCH_NORM_EPSILON, LayerWeights, Weights};
+use trainer::format::{LayerWeights, Weights};
 use trainer::net::Arena;
-use trainer::ops::dropout::Dropout;
-use trainer::ops::resample::Resample;
-use trainer::ops::{Clock, Truth};
-use trainer::verify::activate;
-use trainer::verify::layers::{Operation, index, place};
+use trainer::ops::Truth;
 
 use crate::common::repository;
+use crate::reference::{Parameters, channels_last, clock, forward};
 use crate::rig::{Example, HeadState, Rig, cosine, has_bf16};
 
 /// The arrays that learn, as indices into [`LayerWeights::NAMES`].
 const LEARNT: [usize; 3] = [0, 1, 4];
-
-/// Each layer's arrays.
-type Parameters = Vec<[Vec<f64>; 5]>;
-
-fn clock() -> Clock {
-    Clock { seed: 3, step: 2, first_sample: 5, ..Clock::default() }
-}
-
-/// Channels-last values from NCHW ones.
-fn channels_last(values: &[f32], shape: Shape) -> Vec<f64> {
-    let value = |at| {
-        let [image, row, column, channel] = place(shape, at);
-        values[((image * shape.channels + channel) * shape.height + row) * shape.width + column]
-    };
-    (0..values.len()).map(|at| value(at).into()).collect()
-}
-
-/// A convolution or connected layer, before its activation.
-fn convolve(node: &Node, [biases, scales, .., weights]: &[Vec<f64>; 5], x: &[f64]) -> Vec<f64> {
-    let (shape, input, output) = (node.filters().unwrap(), node.input, node.output);
-    let (stride, padding, dilation, groups) = match &node.layer.kind {
-        LayerKind::Conv(conv) => (conv.stride, conv.padding, conv.dilation, conv.groups),
-        _ => (1, 0, 1, 1),
-    };
-    let tapped = |place: usize, tap: usize, side: usize| {
-        (place * stride + tap * dilation).checked_sub(padding * dilation).filter(|&at| at < side)
-    };
-    let (taps, fan_in) = (shape.height * shape.width, shape.fan_in());
-    let mut z = vec![0.0; x.len() / input.values() as usize * output.values() as usize];
-    for (pixel, z) in z.chunks_mut(shape.filters).enumerate() {
-        let [image, row, column, _] = place(output, pixel * shape.filters);
-        for tap in 0..taps {
-            let row = tapped(row, tap / shape.width, input.height);
-            let Some((row, column)) = row.zip(tapped(column, tap % shape.width, input.width))
-            else {
-                continue;
-            };
-            let x = &x[index(input, [image, row, column, 0])..];
-            for (filter, z) in z.iter_mut().enumerate() {
-                let x = &x[filter / (shape.filters / groups) * shape.channels..];
-                let weights = &weights[filter * fan_in + tap..];
-                (0..shape.channels).for_each(|channel| *z += x[channel] * weights[channel * taps]);
-            }
-        }
-    }
-    for (filter, bias) in biases.iter().enumerate() {
-        let own: Vec<_> = z[filter..].iter_mut().step_by(shape.filters).collect();
-        let (mut mean, mut factor, count) = (0.0, 1.0, own.len() as f64);
-        if shape.batch_norm {
-            mean = own.iter().map(|z| **z).sum::<f64>() / count;
-            let variance = own.iter().map(|z| (**z - mean).powi(2)).sum::<f64>() / count;
-            factor = scales[filter] / (variance + f64::from(BATCH_NORM_EPSILON)).sqrt();
-        }
-        own.into_iter().for_each(|z| *z = (*z - mean) * factor + bias);
-    }
-    z
-}
-
-/// The heads' inputs in training.
-fn forward(network: &Network, parameters: &Parameters, images: &[f64]) -> Vec<Vec<f64>> {
-    let (mut outputs, mut heads) = (Vec::<Vec<f64>>::new(), Vec::new());
-    let batch = images.len() / network.input.values() as usize;
-    for (layer, node) in network.nodes.iter().enumerate() {
-        let x = node.sources.first().map_or(images, |&source| &outputs[source]);
-        let mut y = vec![0.0; batch * node.output.values() as usize];
-        let mut add = |operation: Operation, term: usize| {
-            let (x, shape) = match node.sources.get(term) {
-                Some(&source) => (&outputs[source][..], network.nodes[source].output),
-                None => (images, network.input),
-            };
-            let links = operation.links(x, shape, node.output);
-            links.into_iter().for_each(|link| y[link.output] += link.weight * x[link.input]);
-        };
-        match node.layer.kind {
-            LayerKind::Conv(_) | LayerKind::Connected(_) => {
-                y = convolve(node, &parameters[layer], x)
-            }
-            LayerKind::MaxPool(pool) => add(Operation::MaxPool(pool), 0),
-            LayerKind::AvgPool => add(Operation::Resample(Resample::AvgPool), 0),
-            LayerKind::Reorg { stride } => add(Operation::Resample(Resample::Reorg { stride }), 0),
-            LayerKind::Upsample { stride, scale } => {
-                add(Operation::Resample(Resample::Upsample { stride, scale }), 0);
-            }
-            LayerKind::Dropout { probability } => {
-                add(Operation::Dropout(Dropout { layer, probability }, clock()), 0);
-            }
-            LayerKind::Shortcut { .. } => (0..2).for_each(|term| add(Operation::Shortcut, term)),
-            LayerKind::Route { groups, group_id, .. } => {
-                let mut to = 0;
-                for (term, &source) in node.sources.iter().enumerate() {
-                    let count = network.nodes[source].output.channels / groups;
-                    add(Operation::Copy { from: group_id * count, to, count }, term);
-                    to += count;
-                }
-            }
-            LayerKind::Softmax(_) | LayerKind::Region(_) | LayerKind::Yolo(_) => {
-                heads.push(x.to_vec())
-            }
-        }
-        let activation = match &node.layer.kind {
-            LayerKind::Conv(conv) => conv.activation,
-            LayerKind::Connected(connected) => connected.activation,
-            LayerKind::Shortcut { activation, .. } => *activation,
-            _ => Activation::Linear,
-        };
-        y.iter_mut().for_each(|y| *y = activate(activation, *y).0);
-        // Dropout works in place, unless it follows a route.
-        for before in (0..layer).rev() {
-            let [source, reader] = [before, before + 1].map(|at| &network.nodes[at].layer.kind);
-            if !matches!(reader, LayerKind::Dropout { .. })
-                || matches!(source, LayerKind::Route { .. })
-            {
-                break;
-            }
-            outputs[before].clone_from(&y);
-        }
-        outputs.push(y);
-    }
-    heads
-}
 
 /// A network with random weights and examples.
 struct Trial {
@@ -187,6 +64,10 @@ impl Trial {
             Example { pixels, truths: vec![Truth { x, y, w, h, class: class as u32 }] }
         };
         let examples = (0..size[2]).map(example).collect();
+        for LayerWeights { rolling_mean, rolling_variance, .. } in &mut weights.layers {
+            rolling_mean.fill_with(|| random.random_range(-0.3..0.3));
+            rolling_variance.fill_with(|| random.random_range(0.3..1.0));
+        }
         Self { text: layers.into(), config, weights, examples }
     }
 
@@ -217,7 +98,11 @@ impl Trial {
         (rig.pass(&self.examples, &clock()), rig.download(Arena::Gradients))
     }
 
-    /// Checks the heads' inputs, and each array's gradient along a random direction.
+    fn infer(&self, precision: Precision) -> Vec<Vec<f32>> {
+        Rig::new(&self.config, precision, &self.weights).infer(&self.weights, &self.examples)
+    }
+
+    /// Checks the heads' inputs in training and in inference, and each array's gradient along a random direction.
     fn check(&self) {
         let (network, (states, gradients)) =
             (self.config.network().unwrap(), self.run(Precision::F32));
@@ -227,10 +112,16 @@ impl Trial {
         let images: Vec<_> =
             self.examples.iter().flat_map(|e| channels_last(&e.pixels, network.input)).collect();
         let heads = || states.iter().zip(network.nodes.iter().filter(|node| node.is_head()));
-        let inputs = heads().flat_map(|(state, node)| channels_last(&state.input, node.input));
-        for (found, wanted) in inputs.zip(forward(&network, &parameters, &images).concat()) {
-            let error = (found - wanted).abs() / (1.0 + wanted.abs());
-            assert!(error < 1e-4, "a head reads {found}, not {wanted}, in {}", self.text);
+        let trained = states.iter().map(|state| state.input.clone()).collect();
+        for (training, inputs) in [(true, trained), (false, self.infer(Precision::F32))] {
+            let inputs =
+                inputs.iter().zip(heads()).flat_map(|(x, (_, node))| channels_last(x, node.input));
+            for (found, wanted) in
+                inputs.zip(forward(&network, &parameters, &images, training).concat())
+            {
+                let error = (found - wanted).abs() / (1.0 + wanted.abs());
+                assert!(error < 1e-4, "a head reads {found}, not {wanted}, in {}", self.text);
+            }
         }
 
         let deltas: Vec<_> =
@@ -253,7 +144,7 @@ impl Trial {
             let [above, below] = [step, -step].map(|step| {
                 let mut moved = parameters.clone();
                 moved[layer][array].iter_mut().zip(&direction).for_each(|(w, d)| *w += step * d);
-                forward(&network, &moved, &images)
+                forward(&network, &moved, &images, true)
                     .concat()
                     .iter()
                     .zip(&deltas)
@@ -292,8 +183,30 @@ const NETWORKS: [&str; 4] = [
      [route] layers=0,2,3 [maxpool] size=2 stride=2 [conv] filters=8 BN activation=leaky HEAD",
 ];
 
+/// Convolutions that can do a pool, a shortcut or an upsample as well, with and without other readers.
+const FOLLOWED: &str = "[conv] filters=16 size=3 pad=1 BN activation=leaky
+    [conv] filters=40 size=3 pad=1 BN activation=leaky [conv] filters=16 BN activation=leaky
+    [conv] filters=40 size=3 pad=1 BN activation=leaky [shortcut] from=1
+    [conv] filters=20 BN activation=mish [route] layers=1,5 [maxpool] size=2 stride=2
+    [conv] filters=72 size=3 pad=1 BN activation=mish [maxpool] size=2 stride=2 HEAD
+    [route] layers=8 [conv] filters=8 BN activation=mish [upsample] stride=2 [route] layers=-1,5 HEAD";
+
+#[test]
+fn bf16_inference_points_where_f32_does() {
+    if !has_bf16() {
+        return;
+    }
+    for size in [[36, 20, 1], [208, 160, 32]] {
+        let trial = Trial::new(size, FOLLOWED, "auto");
+        for (coarse, fine) in trial.infer(Precision::Bf16).iter().zip(trial.infer(Precision::F32)) {
+            assert!(cosine(coarse, &fine) >= 0.9995, "{} at {size:?}", cosine(coarse, &fine));
+        }
+    }
+}
+
 #[test]
 fn every_layer_has_its_true_gradient() {
+    Trial::new([8, 4, 3], FOLLOWED, "auto").check();
     NETWORKS.iter().for_each(|layers| Trial::new([10, 6, 3], layers, "auto").check());
 }
 

@@ -11,6 +11,7 @@ mod export;
 mod golden;
 mod gradients;
 mod inference;
+mod reference;
 mod rig;
 mod train;
 mod variants;
