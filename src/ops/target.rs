@@ -64,8 +64,9 @@ impl Target {
     }
 
     /// Whether launches take buffers by their addresses, as Hopper's tensor maps must in any case.
+    /// Once a kernel has failed on the device, that is not trusted either.
     pub fn has_addresses(&self) -> bool {
-        self.nvidia_sm == 90
+        self.nvidia_sm == 90 && self.excluded.is_empty()
     }
 
     /// A work-group size that any plain kernel can have here: a power of two up to 256.
