@@ -9,10 +9,10 @@
 // Matches  serial.cl
 
 #define CELLS (POOL ? 4 : 1)
-// The pixels of y in a round of a pass that reads z, that reads z and δy, and of the sums.
+// The pixels of y in a round of a pass that reads z, and of one that reads z and δy.
 #define FORWARD (LOADS / CELLS)
 #define BACKWARD (POOL ? LOADS / 4 : LOADS / 2)
-#define SUMMED (LOADS / 2)
+#define EACH_OF_ROUND(u, pixels) EACH(u, pixels) if (n + u < share.count)
 
 #if RISING
 #define RANK(x) (x)
@@ -80,14 +80,12 @@ KERNEL batchnorm_forward(CONST_TENSOR(z), Divisor width, TENSOR(y), TENSOR(other
             Round now = next, addend = next_addend;
             next = fetch_windows(PASS(z), width, share, n + FORWARD, FORWARD);
             if (ADDS) next_addend = fetch(PASS(other), share, n + FORWARD, FORWARD);
-            EACH(u, FORWARD) {
+            EACH_OF_ROUND(u, FORWARD) {
                 floats best = winner(now, u, s).a, x = normalise(best, s), out = ACTIVATE(x);
                 if (LIFTS_ZERO) out = select((floats)0.0f, out, channel < (float)w.channels);
                 if (ADDS) out += unpack(addend.at[u]);
-                if (n + u < share.count) {
-                    STORE(AT(y, nth(share, n + u), share.channel), out);
-                    if (POOL) STORE(AT(other, nth(share, n + u), share.channel), best);
-                }
+                STORE(AT(y, nth(share, n + u), share.channel), out);
+                if (POOL) STORE(AT(other, nth(share, n + u), share.channel), best);
             }
         }
     }
@@ -96,16 +94,15 @@ KERNEL batchnorm_forward(CONST_TENSOR(z), Divisor width, TENSOR(y), TENSOR(other
 // One item's part of the backward sums. `winners` is z where there is no pool.
 INLINE Pair share_sums(CONST_TENSOR(winners), CONST_TENSOR(dy), Statistics whole, Share share) {
     Pair sums = {(floats)0.0f, (floats)0.0f};
-    Round next_z = fetch(PASS(winners), share, 0, SUMMED), next_dy = fetch(PASS(dy), share, 0, SUMMED);
+    Round z = fetch(PASS(winners), share, 0, LOADS), delta = fetch(PASS(dy), share, 0, LOADS);
     Statistics s = folded(whole);
-    for (uint n = 0; n < share.count; n += SUMMED) {
-        Round z = next_z, delta = next_dy;
-        next_z = fetch(PASS(winners), share, n + SUMMED, SUMMED);
-        next_dy = fetch(PASS(dy), share, n + SUMMED, SUMMED);
-        EACH(u, SUMMED) {
+    for (uint n = 0; n < share.count; n += LOADS) {
+        EACH_OF_ROUND(u, LOADS) {
             floats value = unpack(z.at[u]), x = normalise(value, s), g = unpack(delta.at[u]) * SLOPE(x);
             sums.a += g, sums.b = fma(g, value - s.mean, sums.b);
         }
+        // With no stores in between, a compiler would put the loads here anyway. So rounds are long.
+        z = fetch(PASS(winners), share, n + LOADS, LOADS), delta = fetch(PASS(dy), share, n + LOADS, LOADS);
     }
     if (BF16) sums.b = fma(-whole.mean, sums.a, sums.b);
     return sums;
@@ -124,14 +121,14 @@ INLINE void share_deltas(TENSOR(z), Divisor width, CONST_TENSOR(dy), Inputs next
     for (uint n = 0; n < share.count; n += BACKWARD) {
         Inputs now = next;
         next = fetch_inputs(PASS(z), width, PASS(dy), share, n + BACKWARD);
-        EACH(u, BACKWARD) {
+        EACH_OF_ROUND(u, BACKWARD) {
             Pair best = winner(now.z, u, s);
             floats x = normalise(best.a, s), g = unpack(now.dy.at[u]) * SLOPE(x);
             EACH(cell, CELLS) {
                 floats mine = select((floats)0.0f, g, best.b == (float)cell);
                 floats delta = input_delta(unpack(now.z.at[u * CELLS + cell]), mine, s, coefficients);
                 uint pixel = cell_pixel(nth(share, n + u), cell, width);
-                if (n + u < share.count) STORE(AT(z, pixel, share.channel), delta);
+                STORE(AT(z, pixel, share.channel), delta);
             }
         }
     }

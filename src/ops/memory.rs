@@ -1,5 +1,6 @@
 //! Shares memory between temporaries whose lifetimes do not overlap.
 
+use std::cmp::Reverse;
 use std::ops::{Range, RangeInclusive};
 
 use anyhow::Result;
@@ -84,8 +85,8 @@ impl Plan {
         changes.into_iter().fold((0, 0), step).1
     }
 
-    /// For each buffer, its place if it is a temporary in use. Largest first, each takes the lowest
-    /// place that is free for its lifetime.
+    /// For each buffer, its place if it is a temporary in use. In order of size times lifetime,
+    /// each takes the lowest place that is free for its lifetime.
     pub(super) fn pack(&self) -> Vec<Option<Place>> {
         let mut temporaries: Vec<_> = (self.storage.iter().zip(self.lifetimes()).enumerate())
             .filter_map(|(id, entry)| match entry {
@@ -93,7 +94,7 @@ impl Plan {
                 _ => None,
             })
             .collect();
-        temporaries.sort_by_key(|&(_, bytes, _)| std::cmp::Reverse(bytes));
+        temporaries.sort_by_key(|(_, bytes, life)| Reverse(bytes * life.clone().count()));
 
         let capacity = self.target.info().max_buffer_bytes.min(SHARED_BUFFER_BYTES) as usize;
         let mut places = vec![None; self.storage.len()];

@@ -43,7 +43,7 @@ pub fn tilings(target: &Target, pixels: usize, channels: usize) -> Vec<Tiling> {
     } else {
         // One large group on each unit leaves the fewest parts to merge. Only NVIDIA's units are
         // known to have the registers for it. A small tensor is cut finer, to reach more units.
-        let is_small = pixels * padded(channels) <= units * 8192;
+        let is_small = pixels * padded(channels) <= units * 24_576;
         let (items, waves) = match target.info().nvidia_sm {
             Some(_) => (if is_small { size } else { 512 }, 1),
             None => (size, 4),
