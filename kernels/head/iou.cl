@@ -1,6 +1,6 @@
 // Darknet's IoU losses. Their directions are Darknet's own, and not quite the true gradients.
 
-// Mirrors `IouLoss` in src/config/layer.rs.
+// Mirrors `IouLoss` in src/config/heads.rs.
 enum { MSE, IOU, GIOU, DIOU, CIOU };
 
 // 1 where a comparison of vectors holds, else 0.

@@ -1,17 +1,18 @@
 //! TOML and Darknet `.cfg` files as plain structs. Knows nothing of OpenCL.
 //!
 //! Text becomes a [`Document`] of flat keys (`document`, `darknet`), the schemas turn that into a
-//! [`Config`] and back (`schema`, `layer_schema`), and `shapes` makes a [`Network`] of it.
+//! [`Config`] and back (`schema`, `kinds`), and `shapes` makes a [`Network`] of it.
 
 mod activation;
 mod classes;
 mod darknet;
 mod document;
 mod fine_tuning;
+mod heads;
 mod kernels;
 mod keys;
+mod kinds;
 mod layer;
-mod layer_schema;
 pub mod limits;
 mod network;
 mod presets;
@@ -29,10 +30,11 @@ pub use activation::*;
 use anyhow::{Result, bail, ensure};
 pub use document::Document;
 use document::Origin;
+pub use heads::*;
 pub use kernels::*;
 use keys::{Keys, Written};
+pub use kinds::*;
 pub use layer::*;
-use layer_schema::Surroundings;
 pub use network::*;
 pub use recipe::*;
 pub use text::*;
@@ -108,7 +110,7 @@ impl Config {
             let mut keys = Keys::new(Some(&document), section);
             config.section_keys(section, &mut keys);
             if section == "net" {
-                keys.key("classes", &mut classes, None, layer_schema::CLASSES);
+                keys.key("classes", &mut classes, None, heads::CLASSES);
                 keys.key("anchors", &mut anchors, vec![], rule::Anchors);
                 keys.key("preset", &mut String::new(), String::new(), rule::Text);
             }

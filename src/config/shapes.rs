@@ -72,14 +72,14 @@ impl Config {
 }
 
 /// One layer of a config.
-struct Place<'a> {
+pub(super) struct Place<'a> {
     config: &'a Config,
     index: usize,
 }
 
 impl Place<'_> {
     /// Starts a message that blames the layer's `key`.
-    fn at(&self, key: &str) -> String {
+    pub fn at(&self, key: &str) -> String {
         format!("{}: {}", self.config.locate(&format!("layers.{}.{key}", self.index)), self.name())
     }
 
@@ -123,71 +123,44 @@ impl Place<'_> {
         let layer = &self.config.layers[self.index];
         let sources = self.sources(network)?;
         let input = sources.first().map_or(network.input, |&first| network.nodes[first].output);
-        let Shape { width, height, channels } = input;
-        let slide = |size: usize, stride: usize, padding: usize, channels: usize| {
-            ensure!(
-                width.min(height) + padding >= size,
-                "{} has a {size}x{size} window, larger than its input of {input}",
-                self.at("size")
-            );
-            let [width, height] = [width, height].map(|side| (side + padding - size) / stride + 1);
-            Ok(Shape { width, height, channels })
-        };
-        let stated = |filters: Option<usize>, key: &str| {
-            filters.with_context(|| match self.config.head_fed_by(self.index) {
-                Some(_) => format!("{} {NO_CLASSES}", self.at(key)),
-                None => format!("{} needs `{key}`: it does not feed a head", self.at(key)),
-            })
-        };
-        let share = |groups: usize, channels: usize, what: &str| {
-            ensure!(
-                channels.is_multiple_of(groups),
-                "{} has {groups} groups, which must divide its {channels} {what}",
-                self.at("groups")
-            );
-            Ok(channels / groups)
-        };
-        let output = match &layer.kind {
-            LayerKind::Conv(conv) => {
-                let filters = stated(conv.filters, "filters")?;
-                share(conv.groups, channels, "input channels")?;
-                share(conv.groups, filters, "filters")?;
-                slide(conv.size, conv.stride, 2 * conv.padding, filters)?
-            }
-            LayerKind::Connected(connected) => {
-                Shape { width: 1, height: 1, channels: stated(connected.outputs, "outputs")? }
-            }
-            LayerKind::MaxPool(pool) => slide(pool.size, pool.stride, pool.padding, channels)?,
-            LayerKind::AvgPool => Shape { width: 1, height: 1, channels },
-            &LayerKind::Route { groups, .. } => {
-                let shares = sources.iter().map(|&source| {
-                    let what = format!("channels from layer {source}");
-                    share(groups, network.nodes[source].output.channels, &what)
-                });
-                Shape { channels: shares.sum::<Result<_>>()?, ..input }
-            }
-            &LayerKind::Upsample { stride, .. } => {
-                Shape { width: width * stride, height: height * stride, channels }
-            }
-            &LayerKind::Reorg { stride } => {
-                let area = stride * stride;
-                ensure!(
-                    width % stride + height % stride + channels % area == 0,
-                    "{} reads {input}; expected sides that {stride} divides and channels that \
-                     {area} divides",
-                    self.at("stride")
-                );
-                Shape { width: width / stride, height: height / stride, channels: channels * area }
-            }
-            LayerKind::Softmax(softmax) => {
-                share(softmax.groups, channels, "classes").map(|_| input)?
-            }
-            LayerKind::Dropout { .. }
-            | LayerKind::Shortcut { .. }
-            | LayerKind::Region(_)
-            | LayerKind::Yolo(_) => input,
-        };
+        let shapes = sources.iter().map(|&source| (source, network.nodes[source].output));
+        let output = layer.kind.output(self, input, &Vec::from_iter(shapes))?;
         Ok(Node { layer: layer.clone(), sources, input, output })
+    }
+
+    /// What a window gives as it slides over `input`. `padding` is the total over both sides.
+    pub fn slide(
+        &self,
+        input: Shape,
+        size: usize,
+        stride: usize,
+        padding: usize,
+        channels: usize,
+    ) -> Result<Shape> {
+        ensure!(
+            input.width.min(input.height) + padding >= size,
+            "{} has a {size}x{size} window, larger than its input of {input}",
+            self.at("size")
+        );
+        let along = |side: usize| (side + padding - size) / stride + 1;
+        Ok(Shape { width: along(input.width), height: along(input.height), channels })
+    }
+
+    pub fn stated(&self, filters: Option<usize>, key: &str) -> Result<usize> {
+        filters.with_context(|| match self.config.head_fed_by(self.index) {
+            Some(_) => format!("{} {NO_CLASSES}", self.at(key)),
+            None => format!("{} needs `{key}`: it does not feed a head", self.at(key)),
+        })
+    }
+
+    /// One group's share of `channels`.
+    pub fn share(&self, groups: usize, channels: usize, what: &str) -> Result<usize> {
+        ensure!(
+            channels.is_multiple_of(groups),
+            "{} has {groups} groups, which must divide its {channels} {what}",
+            self.at("groups")
+        );
+        Ok(channels / groups)
     }
 
     /// A head's class count, checked against its input and the count of any `earlier` heads.

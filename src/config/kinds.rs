@@ -1,0 +1,198 @@
+//! The table of layer types: each one's fields, its keys with their defaults, and its shape.
+
+use std::ops::RangeInclusive;
+
+use anyhow::{Result, ensure};
+use strum::{EnumIter, IntoStaticStr};
+
+use super::{keys::Keys, rule::*, schema::BELOW_ONE, shapes::Place, *};
+
+const CHANNELS: RangeInclusive<usize> = 1..=limits::CHANNELS;
+const WINDOW: RangeInclusive<usize> = 1..=1024;
+const PADDING: RangeInclusive<usize> = 0..=1024;
+const INDEX: RangeInclusive<isize> = -(limits::LAYERS as isize)..=limits::LAYERS as isize;
+
+#[derive(Clone, Debug, Default, PartialEq, EnumIter, IntoStaticStr)]
+#[strum(serialize_all = "lowercase")]
+pub enum LayerKind {
+    Conv(Conv),
+    Connected(Connected),
+    MaxPool(MaxPool),
+    /// The mean of each channel over the whole image.
+    #[default]
+    AvgPool,
+    Dropout {
+        probability: f32,
+    },
+    /// Concatenates the `group_id`-th of `groups` equal slices of each source.
+    Route {
+        layers: Vec<isize>,
+        groups: usize,
+        group_id: usize,
+    },
+    Shortcut {
+        from: isize,
+        activation: Activation,
+    },
+    Upsample {
+        stride: usize,
+        scale: f32,
+    },
+    Reorg {
+        stride: usize,
+    },
+    Softmax(Softmax),
+    Region(Region),
+    Yolo(Yolo),
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Conv {
+    /// `None` before a head, which determines it.
+    pub filters: Option<usize>,
+    pub size: usize,
+    pub stride: usize,
+    /// Zeros on each side, counted in taps: `padding * dilation` pixels.
+    pub padding: usize,
+    pub groups: usize,
+    pub dilation: usize,
+    pub batch_norm: bool,
+    pub activation: Activation,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Connected {
+    /// `None` before a head, which determines it.
+    pub outputs: Option<usize>,
+    pub batch_norm: bool,
+    pub activation: Activation,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct MaxPool {
+    pub size: usize,
+    pub stride: usize,
+    /// The total over both sides.
+    pub padding: usize,
+}
+
+/// What a layer's defaults depend on.
+pub(super) struct Surroundings<'a> {
+    /// The activation that the head wants, if this layer makes a head's input.
+    pub for_head: Option<Activation>,
+    /// The anchors of the yolo head before this one.
+    pub anchors: Option<&'a [[f32; 2]]>,
+}
+
+impl LayerKind {
+    /// The layer's `type`.
+    pub fn name(&self) -> &'static str {
+        self.into()
+    }
+
+    pub(super) fn keys(&mut self, k: &mut Keys, around: &Surroundings) {
+        let hidden = around.for_head.is_none();
+        let activation = around.for_head.unwrap_or(Activation::Leaky);
+        match self {
+            Self::Conv(conv) => {
+                k.key("filters", &mut conv.filters, None, Auto(CHANNELS));
+                k.key("size", &mut conv.size, if hidden { 3 } else { 1 }, WINDOW);
+                k.key("stride", &mut conv.stride, 1, WINDOW);
+                k.key("padding", &mut conv.padding, conv.size / 2, PADDING);
+                k.key("groups", &mut conv.groups, 1, CHANNELS);
+                k.key("dilation", &mut conv.dilation, 1, WINDOW);
+                if conv.size == 1 {
+                    conv.dilation = 1;
+                }
+                k.ensure(
+                    conv.dilation == 1 || 2 * conv.padding + 1 == conv.size,
+                    "dilation",
+                    || "dilation needs an odd size and a padding of size / 2".into(),
+                );
+                k.key("batch_norm", &mut conv.batch_norm, hidden, Flag);
+                k.key("activation", &mut conv.activation, activation, Named);
+            }
+            Self::Connected(connected) => {
+                k.key("outputs", &mut connected.outputs, None, Auto(CHANNELS));
+                k.key("batch_norm", &mut connected.batch_norm, false, Flag);
+                k.key("activation", &mut connected.activation, activation, Named);
+            }
+            Self::MaxPool(pool) => {
+                k.key("stride", &mut pool.stride, 2, WINDOW);
+                k.key("size", &mut pool.size, pool.stride, WINDOW);
+                let most = 2 * (pool.size - 1);
+                k.key("padding", &mut pool.padding, pool.size - 1, 0..=most);
+            }
+            Self::AvgPool => {}
+            Self::Dropout { probability } => k.key("probability", probability, 0.2, BELOW_ONE),
+            Self::Route { layers, groups, group_id } => {
+                k.required("layers", layers, List(INDEX));
+                k.ensure((1..=limits::ROUTED).contains(&layers.len()), "layers", || {
+                    format!("a route takes 1 to {} layers", limits::ROUTED)
+                });
+                k.key("groups", groups, 1, CHANNELS);
+                k.key("group_id", group_id, 0, 0..=*groups - 1);
+            }
+            Self::Shortcut { from, activation } => {
+                k.required("from", from, INDEX);
+                k.key("activation", activation, Activation::Linear, Named);
+            }
+            Self::Upsample { stride, scale } => {
+                k.key("stride", stride, 2, WINDOW);
+                k.key("scale", scale, 1.0, -1e6..=1e6);
+            }
+            Self::Reorg { stride } => k.key("stride", stride, 2, WINDOW),
+            Self::Softmax(softmax) => softmax.keys(k),
+            Self::Region(region) => region.keys(k),
+            Self::Yolo(yolo) => yolo.keys(k, around.anchors),
+        }
+    }
+
+    /// `sources` are the layers read, and `input` is the first one's shape or the image's.
+    pub(super) fn output(
+        &self,
+        place: &Place,
+        input: Shape,
+        sources: &[(usize, Shape)],
+    ) -> Result<Shape> {
+        let Shape { width, height, channels } = input;
+        Ok(match self {
+            Self::Conv(conv) => {
+                let filters = place.stated(conv.filters, "filters")?;
+                place.share(conv.groups, channels, "input channels")?;
+                place.share(conv.groups, filters, "filters")?;
+                place.slide(input, conv.size, conv.stride, 2 * conv.padding, filters)?
+            }
+            Self::Connected(connected) => {
+                Shape { width: 1, height: 1, channels: place.stated(connected.outputs, "outputs")? }
+            }
+            Self::MaxPool(pool) => {
+                place.slide(input, pool.size, pool.stride, pool.padding, channels)?
+            }
+            Self::AvgPool => Shape { width: 1, height: 1, channels },
+            &Self::Route { groups, .. } => {
+                let shares = sources.iter().map(|(source, shape)| {
+                    place.share(groups, shape.channels, &format!("channels from layer {source}"))
+                });
+                Shape { channels: shares.sum::<Result<_>>()?, ..input }
+            }
+            &Self::Upsample { stride, .. } => {
+                Shape { width: width * stride, height: height * stride, channels }
+            }
+            &Self::Reorg { stride } => {
+                let area = stride * stride;
+                ensure!(
+                    width % stride + height % stride + channels % area == 0,
+                    "{} reads {input}; expected sides that {stride} divides and channels that \
+                     {area} divides",
+                    place.at("stride")
+                );
+                Shape { width: width / stride, height: height / stride, channels: channels * area }
+            }
+            Self::Softmax(softmax) => {
+                place.share(softmax.groups, channels, "classes").map(|_| input)?
+            }
+            Self::Dropout { .. } | Self::Shortcut { .. } | Self::Region(_) | Self::Yolo(_) => input,
+        })
+    }
+}
