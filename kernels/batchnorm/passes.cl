@@ -91,62 +91,34 @@ KERNEL batchnorm_forward(CONST_TENSOR(z), Divisor width, TENSOR(y), TENSOR(other
     }
 }
 
-// One item's part of the backward sums. `winners` is z where there is no pool.
-INLINE Pair share_sums(CONST_TENSOR(winners), CONST_TENSOR(dy), Statistics whole, Share share) {
-    Pair sums = {(floats)0.0f, (floats)0.0f};
-    Round z = fetch(PASS(winners), share, 0, LOADS), delta = fetch(PASS(dy), share, 0, LOADS);
-    Statistics s = folded(whole);
-    for (uint n = 0; n < share.count; n += LOADS) {
-        EACH_OF_ROUND(u, LOADS) {
-            floats value = unpack(z.at[u]), x = normalise(value, s), g = unpack(delta.at[u]) * SLOPE(x);
-            sums.a += g, sums.b = fma(g, value - s.mean, sums.b);
-        }
-        // With no stores in between, a compiler would put the loads here anyway. So rounds are long.
-        z = fetch(PASS(winners), share, n + LOADS, LOADS), delta = fetch(PASS(dy), share, n + LOADS, LOADS);
-    }
-    if (BF16) sums.b = fma(-whole.mean, sums.a, sums.b);
-    return sums;
-}
-
-typedef struct { Round z, dy; } Inputs;
-INLINE Inputs fetch_inputs(CONST_TENSOR(z), Divisor width, CONST_TENSOR(dy), Share share, uint n) {
-    return (Inputs){fetch_windows(PASS(z), width, share, n, BACKWARD), fetch(PASS(dy), share, n, BACKWARD)};
-}
-
-// Overwrites one item's part of z with its δ. `next` is the first round.
-INLINE void share_deltas(TENSOR(z), Divisor width, CONST_TENSOR(dy), Inputs next, Statistics s,
-                         Pair coefficients, Share share) {
-    if (BF16) coefficients.a = fma(-s.mean, coefficients.b, coefficients.a);
-    s = folded(s);
-    for (uint n = 0; n < share.count; n += BACKWARD) {
-        Inputs now = next;
-        next = fetch_inputs(PASS(z), width, PASS(dy), share, n + BACKWARD);
-        EACH_OF_ROUND(u, BACKWARD) {
-            Pair best = winner(now.z, u, s);
-            floats x = normalise(best.a, s), g = unpack(now.dy.at[u]) * SLOPE(x);
-            EACH(cell, CELLS) {
-                floats mine = select((floats)0.0f, g, best.b == (float)cell);
-                floats delta = input_delta(unpack(now.z.at[u * CELLS + cell]), mine, s, coefficients);
-                uint pixel = cell_pixel(nth(share, n + u), cell, width);
-                STORE(AT(z, pixel, share.channel), delta);
-            }
-        }
-    }
-}
-
 // fast_mean_variance_delta: the backward counterpart of both fast_mean and fast_variance, which
 // need the same two sums and so share one pass.
 //
+// Reads    `winners`, which is z where there is no pool
 // Writes   partials[parts][2][padded]
 KERNEL fast_mean_variance_delta(CONST_TENSOR(winners), CONST_TENSOR(dy),
                                 SLICE(const float, statistics), SLICE(float, partials), Walk w) {
     SCRATCH;
     EACH_SHARE(share, w) {
-        Statistics s = get_statistics(START(statistics) + share.channel, w.padded);
-        Pair sums = share_sums(PASS(winners), PASS(dy), s, share);
+        Statistics whole = get_statistics(START(statistics) + share.channel, w.padded);
+        Round z = fetch(PASS(winners), share, 0, LOADS), delta = fetch(PASS(dy), share, 0, LOADS);
+        Statistics s = folded(whole);
+        Pair sums = {(floats)0.0f, (floats)0.0f};
+        for (uint n = 0; n < share.count; n += LOADS) {
+            EACH_OF_ROUND(u, LOADS) {
+                floats value = unpack(z.at[u]), x = normalise(value, s), g = unpack(delta.at[u]) * SLOPE(x);
+                sums.a += g, sums.b = fma(g, value - s.mean, sums.b);
+            }
+            // With no stores in between, a compiler would put the loads here anyway. So rounds are long.
+            z = fetch(PASS(winners), share, n + LOADS, LOADS), delta = fetch(PASS(dy), share, n + LOADS, LOADS);
+        }
+        if (BF16) sums.b = fma(-whole.mean, sums.a, sums.b);
         put_part(START(partials), group_total(sums, w.rows, w, scratch), w, share);
     }
 }
+
+typedef struct { Round z, dy; } Inputs;
+#define FETCH_INPUTS(n) ((Inputs){fetch_windows(PASS(z), width, share, n, BACKWARD), fetch(PASS(dy), share, n, BACKWARD)})
 
 // batchnorm_backward: overwrites z with its δ.
 //
@@ -159,27 +131,23 @@ KERNEL batchnorm_backward(TENSOR(z), Divisor width, CONST_TENSOR(dy), SLICE(cons
         Pair factors;
         if (ITEMS == 1 || parts == 0) factors = get_pair(START(coefficients) + share.channel, w.padded);
         Pair own = own_parts(START(partials), parts, w, share);
-        Inputs first = fetch_inputs(PASS(z), width, PASS(dy), share, 0);
+        Inputs next = FETCH_INPUTS(0);
         Pair sums = group_total(own, parts, w, scratch);
         if (ITEMS > 1 && parts > 0) factors = FINISH_SUMS(sums, s, share.channel, w.padded, LEADS(share));
-        share_deltas(PASS(z), width, PASS(dy), first, s, factors, share);
+        if (BF16) factors.a = fma(-s.mean, factors.b, factors.a);
+        s = folded(s);
+        for (uint n = 0; n < share.count; n += BACKWARD) {
+            Inputs now = next;
+            next = FETCH_INPUTS(n + BACKWARD);
+            EACH_OF_ROUND(u, BACKWARD) {
+                Pair best = winner(now.z, u, s);
+                floats x = normalise(best.a, s), g = unpack(now.dy.at[u]) * SLOPE(x);
+                EACH(cell, CELLS) {
+                    floats mine = select((floats)0.0f, g, best.b == (float)cell);
+                    floats delta = input_delta(unpack(now.z.at[u * CELLS + cell]), mine, s, factors);
+                    STORE(AT(z, cell_pixel(nth(share, n + u), cell, width), share.channel), delta);
+                }
+            }
+        }
     }
 }
-
-#if ITEMS > 1
-// batchnorm_backward_whole: both of those in one launch, for a small tensor.
-//
-// Launch   one part, so that a group has all the pixels of its channels
-KERNEL batchnorm_backward_whole(TENSOR(z), Divisor width, CONST_TENSOR(winners), CONST_TENSOR(dy),
-                                BACKWARD_ARRAYS, Walk w) {
-    SCRATCH;
-    EACH_SHARE(share, w) {
-        Statistics s = get_statistics(START(statistics) + share.channel, w.padded);
-        Pair sums = share_sums(PASS(winners), PASS(dy), s, share);
-        Inputs first = fetch_inputs(PASS(z), width, PASS(dy), share, 0);
-        sums = group_total(sums, w.rows, w, scratch);
-        Pair factors = FINISH_SUMS(sums, s, share.channel, w.padded, LEADS(share));
-        share_deltas(PASS(z), width, PASS(dy), first, s, factors, share);
-    }
-}
-#endif

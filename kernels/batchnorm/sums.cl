@@ -94,16 +94,15 @@ KERNEL welford_moments(CONST_TENSOR(z), SLICE(float, moments), Walk w) {
 
 // bias_sums: the plain sum of each channel.
 //
-// Writes   sums[parts][padded]; a lone part is the gradient, and is added to if the clock says so
-KERNEL bias_sums(CONST_TENSOR(z), SLICE(float, sums), Clock clock, Walk w) {
+// Writes   sums[parts][padded]
+KERNEL bias_sums(CONST_TENSOR(z), SLICE(float, sums), Walk w) {
     SCRATCH;
     EACH_SHARE(share, w) {
         FIRST_ROUND;
         Pair total = {(floats)0.0f, (floats)0.0f};
         EACH_ROUND(n) total.a += DEVIATIONS(0.0f, 0.0f).a;
         total = group_total(total, w.rows, w, scratch);
-        bool add = share.resumes || (get_num_groups(1) == 1 && clock.accumulate);
-        if (share.writes) deposit(START(sums) + PART * w.padded + share.channel, total.a, add);
+        if (share.writes) deposit(START(sums) + PART * w.padded + share.channel, total.a, share.resumes);
     }
 }
 

@@ -6,7 +6,7 @@ use super::{BatchNorm, Moments, Planner, Problem, Saved, Upstream};
 use crate::config::Activation;
 use crate::opencl::Source;
 use crate::ops::walk::Divisor;
-use crate::ops::{Arg, Plan, Slice, Target, Tensor, Tiling, Variant};
+use crate::ops::{Plan, Slice, Target, Tensor, Tiling, Variant, sum_parts};
 use crate::{args, kernel};
 
 pub const FUSED: Variant<Problem, Planner> = Variant {
@@ -78,12 +78,9 @@ fn fast(
 /// Sums each channel of `dz` into `gradient`: overwritten, or added to if the clock says so.
 pub fn bias_gradient(plan: &mut Plan, dz: Tensor, gradient: Slice) {
     let walk = Walk::new(&plan.target, dz, &default_tiling(plan, dz));
-    let walk = walk.whole(1).unwrap_or(walk);
-    let partials = if walk.parts == 1 { gradient } else { plan.floats(walk.parts * dz.padded) };
-    walk.launch(plan, sums(), "bias_sums", args![dz, partials, Arg::Clock]);
-    if walk.parts > 1 {
-        crate::ops::sum_parts(plan, partials, walk.parts, gradient.part(0, dz.padded));
-    }
+    let partials = plan.floats(walk.parts * dz.padded);
+    walk.launch(plan, sums(), "bias_sums", args![dz, partials]);
+    sum_parts(plan, partials, walk.parts, gradient.part(0, dz.padded));
 }
 
 /// The moments of `z`, as `welford` finds them.
@@ -215,27 +212,16 @@ impl BatchNorm {
     ) {
         let (z, statistics, walk) = (self.z, *statistics, Walk::new(&plan.target, dy, writing));
         let traffic = 2 * plan.bytes_of(z) + plan.bytes_of(dy);
-        let mut coefficients = plan.floats(2 * z.padded);
-        let whole = walk
-            .whole(if self.pool { 11 } else { 5 })
-            .filter(|_| summing == writing && sums.is_none());
-        let (walk, kernel, args) = if let Some(whole) = whole {
-            (whole, "batchnorm_backward_whole", args![z, Divisor::new(dy.width), winners, dy])
+        let upstream = Upstream { z: winners, statistics, activation: self.activation };
+        let sums = sums.unwrap_or_else(|| upstream.sums(plan, dy, Some(summing)));
+        let (coefficients, (partials, parts)) = if walk.can_merge(sums.1) {
+            (plan.floats(2 * z.padded), sums)
         } else {
-            let mut sums = sums.unwrap_or_else(|| {
-                Upstream { z: winners, statistics, activation: self.activation }.sums(
-                    plan,
-                    dy,
-                    Some(summing),
-                )
-            });
-            if !walk.can_merge(sums.1) {
-                coefficients = self.coefficients(plan, statistics, sums);
-                sums = (coefficients, 0);
-            }
-            (walk, "batchnorm_backward", args![z, Divisor::new(dy.width), dy, sums.0, sums.1])
+            let coefficients = self.coefficients(plan, statistics, sums);
+            (coefficients, (coefficients, 0))
         };
+        let args = args![z, Divisor::new(dy.width), dy, partials, parts];
         let args = [args, self.backward_arrays(statistics, coefficients)].concat();
-        walk.launch(plan, self.passes(), kernel, args).bytes = traffic;
+        walk.launch(plan, self.passes(), "batchnorm_backward", args).bytes = traffic;
     }
 }

@@ -119,19 +119,8 @@ impl Walk {
     #[must_use]
     pub fn merging(self, parts: usize) -> Self {
         let over = Tensor { batch: 1, height: 1, width: 1, ..self.over };
-        let narrow = self.narrow();
-        Self { over, rows: narrow.rows.min(parts), ..narrow }
-    }
-
-    /// The launch in which a group has all the pixels of its channels, if that takes less time
-    /// than a second launch would. Each pixel costs `accesses` loads and stores.
-    pub fn whole(self, accesses: usize) -> Option<Self> {
-        (self.items > 1 && self.over.pixels() * accesses <= 12_288).then(|| self.narrow())
-    }
-
-    fn narrow(self) -> Self {
         let lanes = if self.items == 1 { self.lanes } else { 1 };
-        Self { lanes, rows: self.items, parts: 1, ..self }
+        Self { over, lanes, rows: self.items.min(parts), parts: 1, ..self }
     }
 
     /// Launches `kernel`, whose last argument is the walk.
