@@ -191,11 +191,12 @@ impl Evaluation {
     fn score_detections(&mut self, tallies: Vec<Tally>) {
         let Rules { points, confidence, .. } = self.rules;
         let score = |(class, mut tally): (&mut ClassScores, Tally)| {
-            tally.verdicts.sort_by(|a, b| b.score.total_cmp(&a.score));
+            tally.verdicts.par_sort_by(|a, b| b.score.total_cmp(&a.score));
             let curve = |protocol, truths| {
                 Curve::new(tally.verdicts.iter().filter_map(|v| v.under(protocol)), truths)
             };
-            let coco: [_; COCO_THRESHOLDS] = std::array::from_fn(|at| curve(at, tally.coco_truths));
+            let thresholds = (0..COCO_THRESHOLDS).into_par_iter();
+            let coco: Vec<_> = thresholds.map(|at| curve(at, tally.coco_truths)).collect();
             let coco_ap = |curve: &Curve| curve.sampled(101, |point| point * 0.01);
             let (voc, darknet) = (curve(VOC, tally.truths), curve(DARKNET, tally.truths));
             let darknet = match points {

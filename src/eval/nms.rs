@@ -24,6 +24,21 @@ pub struct Nms {
     pub exponent: Option<f32>,
 }
 
+/// The width and height that two boxes share, which are negative where they lie apart.
+fn common(a: Bounds, b: Bounds) -> [f32; 2] {
+    // `f32::min` spends instructions on NaN.
+    let lesser = |one: f32, other: f32| if one < other { one } else { other };
+    let side =
+        |apart: f32, one, other| lesser((one + other) / 2.0 - apart.abs(), lesser(one, other));
+    [side(a.x - b.x, a.w, b.w), side(a.y - b.y, a.h, b.h)]
+}
+
+fn iou(a: Bounds, b: Bounds) -> f32 {
+    let [w, h] = common(a, b);
+    let common = w.max(0.0) * h.max(0.0);
+    common / (a.w * a.h + b.w * b.h - common)
+}
+
 impl Nms {
     /// The kind that the network's last head names.
     pub fn new(network: &Network, overlap: f32) -> Self {
@@ -40,32 +55,38 @@ impl Nms {
     }
 
     pub fn covers(&self, a: Bounds, b: Bounds) -> bool {
-        let (dx, dy) = (a.x - b.x, a.y - b.y);
-        let common_h = ((a.h + b.h) / 2.0 - dy.abs()).min(a.h).min(b.h);
-        if common_h <= 0.0 {
-            return false;
-        }
-        let common_w = ((a.w + b.w) / 2.0 - dx.abs()).min(a.w).min(b.w);
-        let common = common_w.max(0.0) * common_h;
-        let iou = common / (a.w * a.h + b.w * b.h - common);
         let distance = |exponent| {
+            let ((dx, dy), [common_w, common_h]) = ((a.x - b.x, a.y - b.y), common(a, b));
             let (outer_w, outer_h) = (a.w + b.w - common_w, a.h + b.h - common_h);
             ((dx * dx + dy * dy) / (outer_w * outer_w + outer_h * outer_h)).powf(exponent)
         };
-        iou > self.overlap && self.exponent.is_none_or(|e| iou - distance(e) > self.overlap)
+        iou(a, b) - self.exponent.map_or(0.0, distance) > self.overlap
     }
 
     /// The survivors among the scores over `threshold`, best first. Ties go to the earlier box.
     pub fn apply(&self, candidates: &[Candidate], threshold: f32) -> Vec<Detection> {
         let mut by_x: Vec<_> = candidates.iter().map(|c| c.bounds).zip(0u32..).collect();
         by_x.sort_unstable_by(|a, b| a.0.x.total_cmp(&b.0.x));
+        let sides: [Vec<f32>; 4] = [0, 1, 2, 3].map(|side| {
+            by_x.iter().map(|&(Bounds { x, y, w, h }, _)| [x, y, w, h][side]).collect()
+        });
         // An IoU over t needs a common width over t times the wider box's, so the centres are
         // within this many of either box's widths.
         let reach = (1.0 - self.overlap) * (0.5 / self.overlap).max(1.0) + 1e-3;
-        let covered_by = |bounds: Bounds| -> Vec<u32> {
-            let start = by_x.partition_point(|other| other.0.x < bounds.x - reach * bounds.w);
-            let near = by_x[start..].iter().take_while(|o| o.0.x <= bounds.x + reach * bounds.w);
-            near.filter(|other| self.covers(bounds, other.0)).map(|other| other.1).collect()
+        let mut ious = Vec::new();
+        let mut covered_by = |bounds: Bounds| -> Vec<u32> {
+            let start = sides[0].partition_point(|&x| x < bounds.x - reach * bounds.w);
+            let count = sides[0][start..].partition_point(|&x| x <= bounds.x + reach * bounds.w);
+            // The IoUs come first and apart, so that they are found in vectors.
+            let [x, y, w, h] = sides.each_ref().map(|side| &side[start..][..count]);
+            ious.clear();
+            ious.extend(
+                (0..count).map(|at| iou(bounds, Bounds { x: x[at], y: y[at], w: w[at], h: h[at] })),
+            );
+            let near = by_x[start..].iter().zip(&ious).filter(|(_, iou)| **iou > self.overlap);
+            near.filter(|(other, _)| self.covers(bounds, other.0))
+                .map(|(other, _)| other.1)
+                .collect()
         };
 
         let mut ranked = vec![Vec::new(); candidates.first().map_or(0, |c| c.scores.len())];
