@@ -11,6 +11,8 @@ mod store;
 #[cfg(test)]
 mod tests;
 
+use std::cmp::Reverse;
+use std::iter;
 use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
@@ -19,7 +21,7 @@ use image::RgbImage;
 
 use crate::config::{Config, Shape};
 use crate::data::draw::{self, Draw, Scene};
-use crate::data::{Bounds, Fit, Sample, Task, View};
+use crate::data::{Bounds, Encoded, Fit, Sample, Task, View};
 use crate::ops::sample::{Picture, Tile};
 use crate::ops::{Batch, Target, Truth};
 use packer::{PACKET_BYTES, packet_images};
@@ -46,31 +48,34 @@ fn shrink(config: &Config, augmented: bool) -> Shrink {
     Shrink { input, fit: Fit::new(Task::of(config), net.letterbox), augmented }
 }
 
-/// The bytes that each training image takes once decoded.
+/// The bytes that the training images take once decoded, largest first.
 fn rooms(config: &Config, samples: &[Sample]) -> Vec<usize> {
     let shrink = shrink(config, config.augment.enabled);
-    samples.iter().map(|sample| Tile::room(shrink.size([sample.width, sample.height]))).collect()
+    let room = |sample: &Sample| Tile::room(shrink.size([sample.width, sample.height]));
+    let mut rooms: Vec<_> = samples.iter().map(room).collect();
+    rooms.sort_unstable_by_key(|&room| Reverse(room));
+    rooms
 }
 
-/// The most that a packet can take, with images that take `rooms` travelling in it.
+/// The most that a packet can take, if its scenes have up to `pieces` images and `boxes`. `rooms`
+/// are those of the images that may travel in it, largest first.
 fn slot_bytes(
-    config: &Config,
-    samples: &[Sample],
     mini_batch: usize,
-    mut rooms: Vec<usize>,
+    pieces: usize,
+    boxes: usize,
+    rooms: impl Iterator<Item = usize>,
 ) -> usize {
-    rooms.sort_unstable();
     let earlier = if mini_batch < packet_images() { packet_images() } else { 0 };
-    let images: usize =
-        rooms.iter().rev().take(earlier + mini_batch * draw::max_pieces(config)).sum();
-    let scene = size_of::<Picture>() + max_boxes(config, samples) * size_of::<Truth>();
+    let images: usize = rooms.take(earlier + mini_batch * pieces).sum();
+    let scene = size_of::<Picture>() + boxes * size_of::<Truth>();
     // The eighth is for padding between mini-batches.
     PACKET_BYTES * 9 / 8 + images + (mini_batch + 1) * scene
 }
 
 /// The device memory that a [`Feeder`] needs at least.
 pub fn staging_bytes(config: &Config, samples: &[Sample], mini_batch: usize) -> usize {
-    let bytes = slot_bytes(config, samples, mini_batch, rooms(config, samples));
+    let (pieces, boxes) = (draw::max_pieces(config), max_boxes(config, samples));
+    let bytes = slot_bytes(mini_batch, pieces, boxes, rooms(config, samples).into_iter());
     slots(bytes) * bytes
 }
 
@@ -102,10 +107,8 @@ impl Feeder {
         share: Share,
     ) -> Result<Self> {
         ensure!(!samples.is_empty() && !share.firsts.is_empty(), "there are no images to train on");
-        ensure!(
-            max_boxes(config, samples) <= batch.max_boxes,
-            "the batch has no room for the boxes"
-        );
+        let (pieces, boxes) = (draw::max_pieces(config), max_boxes(config, samples));
+        ensure!(boxes <= batch.max_boxes, "the batch has no room for the boxes");
         let (info, rooms) = (target.info(), rooms(config, samples));
         let total: usize = rooms.iter().sum();
         let stated = config.data.cache_mib.map(|mib| (mib as u64) << 20);
@@ -114,8 +117,7 @@ impl Feeder {
         let is_resident = limits.iter().all(|limit| total as u64 <= *limit);
         let (kept, travelling) =
             if is_resident { (0, Vec::new()) } else { (host_budget(config), rooms) };
-        let slot_bytes =
-            slot_bytes(config, samples, batch.size, travelling).min(info.max_buffer_bytes as usize);
+        let slot_bytes = slot_bytes(batch.size, pieces, boxes, travelling.into_iter());
         let description = match (total.div_ceil(1 << 20), kept >> 20) {
             (mib, _) if is_resident => format!("{mib} MiB, decoded once and kept on the device"),
             (mib, _) if total <= kept => format!("{mib} MiB, decoded once and kept in host memory"),
@@ -183,19 +185,23 @@ impl Images {
         repeat: bool,
     ) -> Result<Self> {
         let (shrink, count, size) = (shrink(config, false), paths.len(), batch.size);
+        let batches = count.div_ceil(size);
+        // Growing a slot stalls the first packets, so a long pass guesses from its first image.
+        let first = (batches > 2).then(|| Encoded::with_file(&paths[0], |image| Ok(image.size())));
+        let slot_bytes = first.and_then(Result::ok).map_or(0, |first| {
+            slot_bytes(size, 1, 0, iter::repeat(Tile::room(shrink.size(first))))
+        });
         let store = Store::new(
             paths,
             shrink,
             usize::from(repeat) * (host_budget(config) / VALIDATION_PARTS),
         );
-        let batches = count.div_ceil(size);
         let firsts =
             (0..count).step_by(size).cycle().take(if repeat { usize::MAX } else { batches });
         let orders = firsts.map(move |first| {
             (shrink.input, (first..count).take(size).map(Scene::plain).collect())
         });
-        let pipe =
-            Pipe::new(target, batch, Supply { store, resident: None, slot_bytes: 0 }, orders)?;
+        let pipe = Pipe::new(target, batch, Supply { store, resident: None, slot_bytes }, orders)?;
         Ok(Self { pipe, fit: shrink.fit, repeat, batches, done: 0 })
     }
 

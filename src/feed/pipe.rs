@@ -48,6 +48,7 @@ impl Pipe {
         let (device, input) = (target.device.clone(), store.shrink.input);
         let (sampler, source) =
             (Sampler::new(target, batch, input)?, Sampler::source(target, input.channels).0);
+        let slot_bytes = slot_bytes.min(device.info().max_buffer_bytes as usize);
         let buffers = (0..slots(slot_bytes))
             .map(|_| Buffer::new(&device, slot_bytes))
             .collect::<Result<_>>()?;
