@@ -10,7 +10,7 @@ use opencl3::memory::{
 };
 use opencl3::types::{CL_BLOCKING, cl_mem, cl_mem_flags};
 
-use super::{Device, Event};
+use super::{Device, Event, Queue};
 
 /// A handle to device memory. Clones share it.
 #[derive(Clone)]
@@ -74,7 +74,8 @@ impl Buffer {
 
 /// Page-locked host memory. Access waits for the transfer that last used it.
 pub struct Pinned {
-    device: Device,
+    /// For mapping alone, as any thread may make or drop this; see [`Queue`].
+    queue: Queue,
     buffer: Buffer,
     pub(super) address: cl_mem,
     pub(super) transfer: Option<Event>,
@@ -88,15 +89,15 @@ impl Pinned {
     pub fn new(device: &Device, bytes: usize) -> Result<Self> {
         let buffer = Buffer::create(device, bytes, CL_MEM_READ_WRITE | CL_MEM_ALLOC_HOST_PTR)?;
         let (mut address, access) = (ptr::null_mut(), CL_MAP_READ | CL_MAP_WRITE);
-        let (queue, memory) = (&device.queue().raw, &*buffer.memory);
+        let (queue, memory) = (device.new_queue(false)?, &*buffer.memory);
         // SAFETY: the blocking call maps the whole buffer, which stays mapped until `drop`.
         unsafe {
-            queue
+            (queue.raw)
                 .enqueue_map_buffer(memory, CL_BLOCKING, access, 0, bytes.max(1), &mut address, &[])
                 .context("cannot pin host memory")?;
             address.cast::<u8>().write_bytes(0, bytes);
         }
-        Ok(Self { device: device.clone(), buffer, address, transfer: None })
+        Ok(Self { queue, buffer, address, transfer: None })
     }
 
     pub fn bytes(&self) -> usize {
@@ -126,7 +127,7 @@ impl Drop for Pinned {
     fn drop(&mut self) {
         // A failed transfer is over too, so its error changes nothing here.
         let _ = self.settle();
-        let queue = &self.device.queue().raw;
+        let queue = &self.queue.raw;
         // SAFETY: the address is this buffer's mapping, and nothing refers to it any more.
         let _ = unsafe { queue.enqueue_unmap_mem_object(self.buffer.raw(), self.address, &[]) };
     }

@@ -18,6 +18,8 @@ use opencl3::types::{cl_event, cl_int};
 
 use super::{Buffer, Kernel, Pinned};
 
+/// Keep each to one thread at a time. Once two have enqueued on one together, NVIDIA's driver keeps
+/// a core busy for good, and launches take up to two fifths longer.
 pub struct Queue {
     pub(super) raw: CommandQueue,
 }
