@@ -96,6 +96,18 @@ fn a_damaged_jpeg_that_decodes_fills_every_pixel() {
 }
 
 #[test]
+fn a_verdict_on_the_header_alone_is_not_remembered() {
+    let (folder, png) = (Folder::new(), encode(RgbImage::new(40, 30), ImageFormat::Png));
+    let image = folder.file("set/a.png", &png[..png.len() - 20]).path("set/a.png");
+    let open = || Verdicts::open(Some(&folder.path("cache")), &folder.path("set"));
+    let mut verdicts = open();
+    verdicts.trusts_headers = true;
+    verdicts.remember(verdicts.examine(&image).unwrap());
+    verdicts.save().unwrap();
+    assert!(open().examine(&image).is_err());
+}
+
+#[test]
 fn verdicts_last_until_size_or_time_changes() {
     let folder = Folder::new();
     let image = folder.image("set/a.png").path("set/a.png");
