@@ -151,8 +151,8 @@ impl Plan {
 mod tests {
     use super::*;
     use crate::config::Precision;
-    use crate::opencl::Grid;
-    use crate::ops::{Target, sum_parts};
+    use crate::opencl::{Grid, Source};
+    use crate::ops::{Clock, Replay, Target, sum_parts};
     use crate::{args, kernel};
 
     /// A backward pass of layers that each free `kept` floats, and put a gradient of `flops` aside.
@@ -221,5 +221,32 @@ mod tests {
             }
         }
         assert!(awaited > 0);
+    }
+
+    #[test]
+    fn the_main_queue_waits_even_where_runs_aside_follow_each_other() {
+        const COPY: &str = "
+__kernel void copy(SLICE(volatile uint, from), SLICE(uint, to), uint reads) {
+    while (reads--) *START(to) = *START(from);
+}";
+        let common = include_str!("../../kernels/common.cl");
+        let files = vec![("common.cl", common), ("copy.cl", COPY)].leak();
+        let mut plan = Plan::new(&crate::verify::tests::target(Precision::F32));
+        let [reused, seen, later, idle] = [1u32, 0, 2, 0].map(|value| plan.constant(&[value]));
+        let launches = [
+            (Lane::Awaited, reused, seen, 1u32 << if plan.target.is_cpu() { 28 } else { 16 }),
+            (Lane::Main, idle, idle, 0),
+            (Lane::Awaited, idle, idle, 0),
+            (Lane::Aside, idle, idle, 0),
+            (Lane::Main, later, reused, 1),
+        ];
+        for (lane, from, to, reads) in launches {
+            let args = args![from, to, reads];
+            plan.launch(&Source::new(files), "copy", Grid::linear(1, 1), args).lane = lane;
+        }
+        assert_eq!(plan.endings()[0], 2);
+        let mut replay = Replay::new(plan).unwrap();
+        replay.run(&Clock::default()).unwrap();
+        assert_eq!([seen, reused].map(|it| replay.read::<u32>(it).unwrap()[0]), [1, 2]);
     }
 }

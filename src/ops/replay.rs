@@ -95,26 +95,28 @@ impl Replay {
     ) -> Result<()> {
         let [first, end] =
             [steps.start, steps.end].map(|at| self.turns.partition_point(|turn| turn.step < at));
-        // What the next launch waits for, the latest signal from aside, and whether more follows it.
-        let (mut after, mut latest, mut more) = (None, None, false);
+        // What the next launch on each queue waits for.
+        let (mut for_main, mut for_second) = (None, None);
+        // The latest signal from aside, and whether more follows it.
+        let (mut latest, mut more) = (None, false);
         if first < end && self.turns[first].lane.is_aside() {
-            after = Some(main.marker()?);
+            for_second = Some(main.marker()?);
         }
         for index in first..end {
             let Turn { step, lane, signals } = self.turns[index];
-            if lane == Lane::Joined {
-                after = latest.take();
-            }
-            let queue = if lane.is_aside() { second } else { main };
-            after = self.enqueue(queue, step, clock, after.as_ref(), signals)?;
+            let (queue, after) = match lane {
+                Lane::Main => (main, for_main.take()),
+                Lane::Joined => (main, latest.take()),
+                Lane::Aside | Lane::Awaited => (second, for_second.take()),
+            };
+            let event = self.enqueue(queue, step, clock, after.as_ref(), signals)?;
             if signals {
                 queue.flush()?;
             }
-            if lane.is_aside() {
-                more = !signals;
-                if signals {
-                    std::mem::swap(&mut after, &mut latest);
-                }
+            match lane {
+                Lane::Main | Lane::Joined => for_second = event,
+                Lane::Aside => more = true,
+                Lane::Awaited => (for_main, latest, more) = (latest, event, false),
             }
         }
         let latest = if more { Some(second.marker()?) } else { latest };
