@@ -6,6 +6,8 @@ mod gather;
 mod map;
 mod product;
 mod schedule;
+#[cfg(test)]
+mod tests;
 mod weight_gradient;
 
 use product::Product;
