@@ -10,10 +10,10 @@ __kernel void activation_forward(CONST_TENSOR(z), TENSOR(y), int channels, Walk 
     }
 }
 
-// Overwrites z with its δ.
-__kernel void activation_backward(TENSOR(z), CONST_TENSOR(dy), Walk walk) {
+// `z` is the input, or any values with the same slopes.
+__kernel void activation_backward(CONST_TENSOR(z), CONST_TENSOR(dy), TENSOR(dz), Walk walk) {
     WALK(at, walk) {
         float8 input = load8(AT(z, at.pixel, at.channel));
-        store8(AT(z, at.pixel, at.channel), load8(AT(dy, at.pixel, at.channel)) * SLOPE(input));
+        store8(AT(dz, at.pixel, at.channel), load8(AT(dy, at.pixel, at.channel)) * SLOPE(input));
     }
 }

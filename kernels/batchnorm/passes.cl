@@ -3,7 +3,7 @@
 //
 // Defines  ACTIVATION
 //          POOL    1 if a 2x2 max pool follows
-//          ADDS    1 if a shortcut follows instead
+//          ADDS    1 if a shortcut follows instead, with the activation AFTER, which keeps zero
 //          RISING  1 if the activation never falls, so that its input decides the pool's winner
 //          LIFTS_ZERO  1 if the activation of zero is not zero
 // Matches  serial.cl
@@ -12,7 +12,6 @@
 // The pixels of y in a round of a pass that reads z, and of one that reads z and δy.
 #define FORWARD (LOADS / CELLS)
 #define BACKWARD (POOL ? LOADS / 4 : LOADS / 2)
-#define EACH_OF_ROUND(u, pixels) EACH(u, pixels) if (n + u < share.count)
 
 #if RISING
 #define RANK(x) (x)
@@ -54,7 +53,7 @@ INLINE Pair winner(Round z, uint u, Statistics s) {
     return best;
 }
 
-// batchnorm_forward: y = pool(activation(normalised z)) + addend
+// batchnorm_forward: y = pool(activation(normalised z)), or after(activation(normalised z) + addend)
 //
 // Reads    moments[parts][3][padded], or if `parts` is 0 the finished statistics
 //          with a shortcut, the addend in `other`
@@ -83,7 +82,7 @@ KERNEL batchnorm_forward(CONST_TENSOR(z), Divisor width, TENSOR(y), TENSOR(other
             EACH_OF_ROUND(u, FORWARD) {
                 floats best = winner(now, u, s).a, x = normalise(best, s), out = ACTIVATE(x);
                 if (LIFTS_ZERO) out = select((floats)0.0f, out, channel < (float)w.channels);
-                if (ADDS) out += unpack(addend.at[u]);
+                if (ADDS) out += unpack(addend.at[u]), out = PASTE(AFTER, _value)(out);
                 STORE(AT(y, nth(share, n + u), share.channel), out);
                 if (POOL) STORE(AT(other, nth(share, n + u), share.channel), best);
             }

@@ -92,20 +92,6 @@ KERNEL welford_moments(CONST_TENSOR(z), SLICE(float, moments), Walk w) {
     }
 }
 
-// bias_sums: the plain sum of each channel.
-//
-// Writes   sums[parts][padded]
-KERNEL bias_sums(CONST_TENSOR(z), SLICE(float, sums), Walk w) {
-    SCRATCH;
-    EACH_SHARE(share, w) {
-        FIRST_ROUND;
-        Pair total = {(floats)0.0f, (floats)0.0f};
-        EACH_ROUND(n) total.a += DEVIATIONS(0.0f, 0.0f).a;
-        total = group_total(total, w.rows, w, scratch);
-        if (share.writes) deposit(START(sums) + PART * w.padded + share.channel, total.a, share.resumes);
-    }
-}
-
 // The second stages. Each is launched as for one pixel.
 
 KERNEL fast_mean_merge(SLICE(const float, partials), uint parts, SLICE(float, total), Walk w) {

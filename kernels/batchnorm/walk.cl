@@ -101,6 +101,7 @@ typedef floats packed;
 // A share is walked in rounds. Each is fetched while the one before is used, and the first while
 // the constants are found: left to itself, a compiler waits for memory several times a round.
 typedef struct { packed at[LOADS]; } Round;
+#define EACH_OF_ROUND(u, pixels) EACH(u, pixels) if (n + u < share.count)
 #define PASS(x) x##_base, x##_offset, x##_stride
 INLINE uint nth(Share share, uint n) { return share.first + n * share.step; }
 

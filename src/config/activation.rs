@@ -27,6 +27,12 @@ impl Activation {
         }
     }
 
+    /// Whether its slope at its output is that at its input, so that the input need not be kept.
+    pub fn keeps_slope(self) -> bool {
+        let slope = |x| activate(self, x).1;
+        [-2.0, 0.0, 2.0].into_iter().all(|x| slope(activate(self, x).0) == slope(x))
+    }
+
     /// Whether it takes zero to zero, and so leaves padding as it is.
     pub fn keeps_zero(self) -> bool {
         activate(self, 0.0).0 == 0.0

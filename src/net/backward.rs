@@ -176,8 +176,9 @@ impl Backward<'_> {
                 return Ok(());
             }
             &Trace::Activation(activation, z) => {
-                activation::backward(plan, activation, z, dy);
-                dy = z;
+                let dz = plan.tensor(z.batch, z.shape());
+                activation::backward(plan, activation, z, dy, dz);
+                dy = dz;
             }
             Trace::Pool(_) | Trace::Ahead(..) | Trace::Nothing => {}
         }
@@ -349,17 +350,15 @@ impl Backward<'_> {
                 norm.backward_from(plan, statistics, self.sums.take().context("no sums")?, dy);
                 norm.z
             }
-            After::Bias(Activation::Linear) => dy,
             After::Bias(activation) => {
-                activation::backward(plan, activation, conv.y, dy);
-                conv.y
+                let bias = |plan: &mut Plan| {
+                    batchnorm::bias_gradient(plan, activation, conv.y, dy, bias_gradient)
+                };
+                if activation == Activation::Linear { plan.aside(bias) } else { bias(plan) }
             }
         };
-        // Nothing waits for these, so they can fill the gaps that others leave.
+        // Nothing waits for a weight gradient, so it can fill the gaps that others leave.
         let gradients = |plan: &mut Plan| {
-            if let After::Bias(_) = after {
-                batchnorm::bias_gradient(plan, dz, bias_gradient);
-            }
             let x = self.input(plan, layer, conv.x);
             Conv { x, y: dz, pass: Pass::WeightGradient { gradient }, ..conv }.plan(plan)
         };

@@ -63,7 +63,7 @@ pub(super) enum Trace {
     Ahead(usize, usize),
     /// The parts of a max pool that their sources did not pool, each with its winners.
     Pool(Vec<(Part, Slice)>),
-    /// The input of the layer's activation.
+    /// The input of the layer's activation, or values with the same slopes.
     Activation(Activation, Tensor),
 }
 
@@ -83,6 +83,12 @@ impl Trace {
             Self::Stem(planned) => planned.stem.pool,
             _ => false,
         }
+    }
+
+    /// Whether the layer has done the shortcut after it, with its activation.
+    fn adds(&self) -> bool {
+        matches!(self, Self::Conv { after: After::BatchNorm(norm, _), .. }
+            | Self::FusedConv { after: After::BatchNorm(norm, _), .. } if norm.shortcut.is_some())
     }
 
     fn has_written(&self, layer: usize, first: usize) -> bool {
@@ -109,8 +115,6 @@ pub(super) struct Forward<'a> {
     views: Views,
     training: Option<Training<'a>>,
     outputs: Tensors,
-    /// The next shortcut's sum, if the batch norm before it has made that.
-    added: Option<Tensor>,
 }
 
 /// Makes `plan` attribute launches to a layer, and use that layer's kernel settings.
@@ -160,7 +164,6 @@ impl<'a> Forward<'a> {
             views,
             training,
             outputs,
-            added: None,
         };
         for (layer, node) in network.nodes.iter().enumerate() {
             enter(plan, network, layer);
@@ -178,15 +181,6 @@ impl<'a> Forward<'a> {
 
     fn output(&mut self, plan: &mut Plan, layer: usize) -> Tensor {
         self.outputs.get(plan, &self.wiring, layer)
-    }
-
-    /// Where a shortcut's sum goes, before its activation.
-    fn sum(&mut self, plan: &mut Plan, layer: usize) -> Tensor {
-        let y = self.output(plan, layer);
-        match self.wiring.network.nodes[layer].layer.kind {
-            LayerKind::Shortcut { activation: Activation::Linear, .. } => y,
-            _ => plan.tensor(y.batch, y.shape()),
-        }
     }
 
     /// Where a layer writes if it pools whenever it can.
@@ -221,15 +215,18 @@ impl<'a> Forward<'a> {
             _ if self.traces.last().is_some_and(|trace| trace.has_written(layer, 0)) => {}
             LayerKind::Shortcut { activation, .. } => {
                 let from = self.output(plan, node.sources[1]);
-                let added = self.added.take();
-                let sum = added.unwrap_or_else(|| self.sum(plan, layer));
+                let sum =
+                    if activation.keeps_slope() { y } else { plan.tensor(y.batch, y.shape()) };
+                let added = self.traces[layer - 1].adds();
                 match self.training.and(self.wiring.dropout_into_shortcut(layer - 1)) {
                     Some(dropout) => dropout.apply(plan, x, Some(from), sum),
-                    None if added.is_none() => shortcut::forward(plan, x, from, sum),
-                    None => {}
+                    None if added => {}
+                    None => shortcut::forward(plan, x, from, sum),
                 }
-                if sum != y {
-                    activation::forward(plan, activation, sum, y);
+                if activation != Activation::Linear {
+                    if !added {
+                        activation::forward(plan, activation, sum, y);
+                    }
                     return Ok(Trace::Activation(activation, sum));
                 }
             }
@@ -288,7 +285,7 @@ impl<'a> Forward<'a> {
                 fresh: fresh[layer],
                 activation,
                 pool,
-                addend: None,
+                shortcut: None,
             }
         });
         let stem = Stem { shape, x, weights, activation, pool, biases, norm };
@@ -313,9 +310,14 @@ impl<'a> Forward<'a> {
             conv.infer(plan, then, is_light(shapes))?;
             return Ok(trace.unwrap_or(Trace::Nothing));
         }
-        if norm.is_none() && activation == Activation::Linear {
-            conv.plan(plan)?;
-            return Ok(Trace::Conv { conv, after: After::Bias(Activation::Linear) });
+        if norm.is_none() && activation.keeps_slope() {
+            let stem = Stem { pool: false, ..stem };
+            if stem.problem().is_wanted(plan) {
+                stem.forward(plan, y)?;
+            } else {
+                conv.plan(plan)?;
+            }
+            return Ok(Trace::Conv { conv, after: After::Bias(activation) });
         }
 
         // The backward pass needs the values from before the activation.
@@ -344,12 +346,10 @@ impl<'a> Forward<'a> {
             LayerKind::Upsample { stride: stride @ ..=4, scale: 1.0 } => {
                 Then::Upsample { to, stride }
             }
-            LayerKind::Shortcut { activation: Activation::Linear, .. }
-                if nodes[next.sources[1]].output == next.output =>
-            {
-                Then::Add { from: self.output(plan, next.sources[1]), to }
-            }
-            _ => return None,
+            _ => match self.wiring.only_shortcut(layer)? {
+                (from, Activation::Linear) => Then::Add { from: self.output(plan, from), to },
+                _ => return None,
+            },
         };
         Some((then, Trace::Ahead(layer + 1, 0)))
     }
@@ -379,10 +379,13 @@ impl<'a> Forward<'a> {
             let moments = moments.unwrap_or_else(|| batchnorm::moments(plan, norm.z));
             return Ok(After::Deferred(norm, norm.statistics(plan, moments)));
         }
-        let addend = self.wiring.only_shortcut(layer).map(|from| self.output(plan, from));
-        self.added = addend.map(|_| self.sum(plan, layer + 1));
-        let y = self.added.unwrap_or_else(|| self.pooled_output(plan, layer));
-        let norm = BatchNorm { addend, ..norm };
+        let shortcut = self.wiring.only_shortcut(layer).filter(|(_, after)| after.keeps_slope());
+        let shortcut = shortcut.map(|(from, after)| (self.output(plan, from), after));
+        let y = match shortcut {
+            Some(_) => self.output(plan, layer + 1),
+            None => self.pooled_output(plan, layer),
+        };
+        let norm = BatchNorm { shortcut, ..norm };
         Ok(After::BatchNorm(norm, norm.forward(plan, moments, y)?))
     }
 }

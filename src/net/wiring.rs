@@ -1,6 +1,6 @@
 //! Decides which layers' outputs are views of others, so that routes cost no copies.
 
-use crate::config::{LayerKind, Network, Node};
+use crate::config::{Activation, LayerKind, Network, Node};
 use crate::ops::dropout::Dropout;
 use crate::ops::{Plan, Tensor};
 
@@ -127,13 +127,13 @@ impl<'a> Wiring<'a> {
         fuses.then_some(Dropout { layer, probability })
     }
 
-    /// If `layer` feeds only the shortcut after it: the other term, if that has the same shape.
-    pub fn only_shortcut(&self, layer: usize) -> Option<usize> {
+    /// If `layer` feeds only the shortcut after it, whose other term has the same shape: that term,
+    /// and the shortcut's activation.
+    pub fn only_shortcut(&self, layer: usize) -> Option<(usize, Activation)> {
         let nodes = &self.network.nodes;
-        let next = nodes.get(layer + 1)?;
-        (matches!(next.layer.kind, LayerKind::Shortcut { .. }) && self.readers[layer] == 1)
-            .then(|| next.sources[1])
-            .filter(|&from| nodes[from].output == nodes[layer].output)
+        let next = nodes.get(layer + 1).filter(|_| self.readers[layer] == 1)?;
+        let LayerKind::Shortcut { activation, .. } = next.layer.kind else { return None };
+        (nodes[next.sources[1]].output == next.output).then_some((next.sources[1], activation))
     }
 
     /// If `layer` feeds a 2x2 max pool: that pool, and its first channel there.

@@ -14,8 +14,7 @@ pub fn forward(plan: &mut Plan, activation: Activation, z: Tensor, y: Tensor) {
     plan.walk(&source(activation), "activation_forward", z, args![z, y, z.channels]);
 }
 
-/// Overwrites `z` with its δ.
-pub fn backward(plan: &mut Plan, activation: Activation, z: Tensor, dy: Tensor) {
-    let written = plan.bytes_of(z);
-    plan.walk(&source(activation), "activation_backward", z, args![z, dy]).bytes += written;
+/// Writes the δ of `z`, for which `y` can stand if the activation [`Activation::keeps_slope`].
+pub fn backward(plan: &mut Plan, activation: Activation, z: Tensor, dy: Tensor, dz: Tensor) {
+    plan.walk(&source(activation), "activation_backward", z, args![z, dy, dz]);
 }

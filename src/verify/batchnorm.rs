@@ -18,8 +18,8 @@ pub struct BatchNormCase {
     pub shape: Shape,
     pub activation: Activation,
     pub pool: bool,
-    /// Whether a shortcut adds to y. Its other term has the values of δy.
-    pub adds: bool,
+    /// The activation of a shortcut after y, and of the plain bias. δy stands for their other inputs.
+    pub shortcut: Option<Activation>,
     /// Whether the layer is given moments, as if by its convolution.
     pub moments: bool,
     /// Whether sums are added to what is there, and y and its δ are views of wider tensors.
@@ -44,7 +44,7 @@ impl BatchNormCase {
             shape: Shape { width, height, channels },
             activation: Activation::Leaky,
             pool,
-            adds: false,
+            shortcut: None,
             moments: true,
             awkward: false,
             large_mean: false,
@@ -106,7 +106,11 @@ impl BatchNormCase {
                 |best, next| if activated(next).0 > activated(best).0 { next } else { best };
             cells(window).reduce(better).unwrap_or(window)
         };
-        let y = |window| activated(winner(window)).0 + if self.adds { dy(window) } else { 0.0 };
+        let y = |window| {
+            let own = activated(winner(window)).0;
+            self.shortcut.map_or(own, |after| activate(after, own + dy(window)).0)
+        };
+        let plain = |at| dy(at) * activate(self.shortcut.unwrap_or_default(), dy(at)).1;
         let delta = |window| dy(window) * activated(winner(window)).1;
         let bias_gradient = total(outputs, &delta);
         let scale_gradient = total(outputs, &|window| delta(window) * normal(winner(window)));
@@ -128,7 +132,7 @@ impl BatchNormCase {
             sum(bias_gradient),
             sum(weight * mean),
             sum(weight * variance * count / (count - 1.0).max(1.0)),
-            sum(total(outputs, &dy)),
+            sum(total(outputs, &plain)),
         ]
     }
 }
@@ -141,7 +145,7 @@ impl Display for BatchNormCase {
         write!(f, "batchnorm {}x{}, {}", self.batch, self.shape, self.activation.name())?;
         let notes = [
             (self.pool, "pool"),
-            (self.adds, "shortcut"),
+            (self.shortcut.is_some(), "shortcut"),
             (self.awkward, "adding, views"),
             (self.large_mean, "large mean"),
         ];
@@ -199,10 +203,10 @@ impl Case for BatchNormCase {
             fresh,
             activation,
             pool,
-            addend: self.adds.then_some(dy),
+            shortcut: self.shortcut.map(|after| (dy, after)),
         };
         (rig.plan.layer_kernels.tuning, rig.plan.layer_kernels.groups) = (self.tuning, self.groups);
-        batchnorm::bias_gradient(&mut rig.plan, dy, plain);
+        batchnorm::bias_gradient(&mut rig.plan, self.shortcut.unwrap_or_default(), dy, dy, plain);
         let moments = self.moments.then(|| batchnorm::moments(&mut rig.plan, z));
         rig.operation(|plan| {
             let saved = norm.forward(plan, moments, y)?;

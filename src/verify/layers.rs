@@ -173,7 +173,6 @@ impl LayerCase {
         let x = Noise { bits: 5, spread: 4.0, ..x };
         match self.operation {
             Operation::Dropout(..) => [x, x, dy, dx.or_poison(self.accumulate)],
-            Operation::Activation(_) => [x, y.or_poison(false), dy, x],
             Operation::Copy { .. } => [x, y, dy, dx],
             _ => [x, y.or_poison(false), dy, dx.or_poison(self.accumulate)],
         }
@@ -240,7 +239,7 @@ impl Plain for LayerCase {
                 }
                 Operation::Activation(kind) => {
                     activation::forward(plan, kind, x, y);
-                    activation::backward(plan, kind, dx, dy);
+                    activation::backward(plan, kind, x, dy, dx);
                 }
             }
             Ok(())

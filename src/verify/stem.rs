@@ -183,7 +183,7 @@ impl Case for StemCase {
             fresh: awkward,
             activation,
             pool,
-            addend: None,
+            shortcut: None,
         };
         let planned = rig.operation(|plan| {
             let planned = Stem { norm: Some(norm), ..stem }.forward(plan, y)?;

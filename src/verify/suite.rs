@@ -149,7 +149,7 @@ pub fn stems() -> Vec<StemCase> {
 }
 
 pub fn batch_norms(target: &Target) -> Vec<BatchNormCase> {
-    use Activation::{Linear, Logistic, Mish};
+    use Activation::{Linear, Logistic, Mish, Relu};
     let case = BatchNormCase::new;
     let published = |size| BatchNormCase {
         tuning: Some(Tuning::QuarterOfFilters),
@@ -163,7 +163,7 @@ pub fn batch_norms(target: &Target) -> Vec<BatchNormCase> {
         case([1, 51, 49, 8], false),
         case([2, 61, 47, 16], false),
         case([1, 6, 4, 1024], true),
-        BatchNormCase { awkward: true, adds: true, ..case([5, 19, 31, 136], false) },
+        BatchNormCase { awkward: true, shortcut: Some(Relu), ..case([5, 19, 31, 136], false) },
         BatchNormCase { awkward: true, activation: Mish, ..case([2, 10, 6, 40], true) },
         BatchNormCase { awkward: true, activation: Logistic, ..case([1, 7, 5, 3], false) },
         published([2, 9, 7, 3]),
@@ -213,8 +213,8 @@ pub fn of_choice(Chosen { operation, .. }: &Chosen) -> Option<Box<dyn Case>> {
         let case = ConvCase::new(problem.direction, problem.shape);
         return Some(Box::new(ConvCase { problem, activation, ..case }));
     }
-    let &(BatchNorm { z, activation, pool, addend, .. }, moments) = operation.downcast_ref()?;
+    let &(BatchNorm { z, activation, pool, shortcut, .. }, moments) = operation.downcast_ref()?;
     let case = BatchNormCase::new([z.batch, z.width, z.height, z.channels], pool);
-    let (activation, adds) = (steady(activation, pool), addend.is_some());
-    Some(Box::new(BatchNormCase { activation, adds, moments, ..case }))
+    let (activation, shortcut) = (steady(activation, pool), shortcut.map(|(_, after)| after));
+    Some(Box::new(BatchNormCase { activation, shortcut, moments, ..case }))
 }

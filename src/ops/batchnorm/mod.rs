@@ -42,8 +42,8 @@ pub struct BatchNorm {
     pub activation: Activation,
     /// Whether `y` is also max-pooled, 2x2 with stride 2. Then `z` has an even height and width.
     pub pool: bool,
-    /// Added to `y`, for a shortcut that follows. Never with `pool`.
-    pub addend: Option<Tensor>,
+    /// Never with `pool`: what is then added to `y`, and the sum's activation, which keeps zero.
+    pub shortcut: Option<(Tensor, Activation)>,
 }
 
 /// What the forward pass leaves for the backward pass.
@@ -108,7 +108,7 @@ pub fn may_fuse(target: &Target, layer: &LayerKernels) -> bool {
 }
 
 impl BatchNorm {
-    /// `y = pool(activation(normalised z)) + addend`. Later layers may overwrite `y`.
+    /// `y = pool(activation(normalised z))`, or with the shortcut. Later layers may overwrite `y`.
     pub fn forward(&self, plan: &mut Plan, moments: Option<Moments>, y: Tensor) -> Result<Saved> {
         let (layer, section) =
             (plan.layer_kernels.batchnorm.clone(), plan.target.kernels.layers.batchnorm.clone());

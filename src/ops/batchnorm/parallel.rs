@@ -75,12 +75,27 @@ fn fast(
     norm.apply(plan, moments, y, [&summing, tiling], true)
 }
 
-/// Sums each channel of `dz` into `gradient`: overwritten, or added to if the clock says so.
-pub fn bias_gradient(plan: &mut Plan, dz: Tensor, gradient: Slice) {
-    let walk = Walk::new(&plan.target, dz, &default_tiling(plan, dz));
-    let partials = plan.floats(walk.parts * dz.padded);
-    walk.launch(plan, sums(), "bias_sums", args![dz, partials]);
-    sum_parts(plan, partials, walk.parts, gradient.part(0, dz.padded));
+/// The backward pass of a bias and an activation, whose `z` is as for [`activation::backward`].
+/// Gives the δ of `z`, and sums it into `gradient`: overwritten, or added to if the clock says so.
+///
+/// [`activation::backward`]: crate::ops::activation::backward
+pub fn bias_gradient(
+    plan: &mut Plan,
+    activation: Activation,
+    z: Tensor,
+    dy: Tensor,
+    gradient: Slice,
+) -> Tensor {
+    let linear = activation == Activation::Linear;
+    let (z, dz) = if linear { (dy, dy) } else { (z, plan.tensor(dy.batch, dy.shape())) };
+    let walk = Walk::new(&plan.target, dy, &default_tiling(plan, dy));
+    let partials = plan.floats(walk.parts * dy.padded);
+    let source = kernel!("batchnorm/formulas.cl", "batchnorm/walk.cl", "batchnorm/bias.cl");
+    let source = source.activation(activation).flag("LINEAR", linear);
+    let traffic = plan.bytes_of(dy) * if linear { 1 } else { 3 };
+    walk.launch(plan, source, "bias_sums", args![z, dy, dz, partials]).bytes = traffic;
+    sum_parts(plan, partials, walk.parts, gradient.part(0, dy.padded));
+    dz
 }
 
 /// The moments of `z`, as `welford` finds them.
@@ -107,6 +122,7 @@ fn passes(activation: Activation, pool: bool) -> Source {
         .activation(activation)
         .flag("POOL", pool)
         .flag("ADDS", false)
+        .define("AFTER", Activation::Linear.name())
         .flag("LIFTS_ZERO", !activation.keeps_zero())
         .flag("RISING", activation.is_monotonic())
 }
@@ -155,19 +171,13 @@ impl BatchNorm {
             (statistics, statistics, 0)
         };
         let winners = if self.pool { plan.tensor(y.batch, y.shape()) } else { z };
-        let args = [
-            args![z, Divisor::new(y.width), y, self.addend.unwrap_or(winners), partials, parts],
-            self.forward_arrays(statistics),
-        ];
-        let traffic = plan.bytes_of(z)
-            + plan.bytes_of(y) * (1 + u64::from(self.pool || self.addend.is_some()));
-        walk.launch(
-            plan,
-            self.passes().flag("ADDS", self.addend.is_some()),
-            "batchnorm_forward",
-            args.concat(),
-        )
-        .bytes = traffic;
+        let (other, after) = self.shortcut.unwrap_or((winners, Activation::Linear));
+        let args = args![z, Divisor::new(y.width), y, other, partials, parts];
+        let args = [args, self.forward_arrays(statistics)].concat();
+        let source =
+            self.passes().flag("ADDS", self.shortcut.is_some()).define("AFTER", after.name());
+        let traffic = plan.bytes_of(z) + plan.bytes_of(y) * (1 + u64::from(other != z));
+        walk.launch(plan, source, "batchnorm_forward", args).bytes = traffic;
         Saved { statistics, winners: Some(winners), tilings: tilings.map(Tiling::clone) }
     }
 

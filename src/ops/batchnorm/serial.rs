@@ -5,7 +5,7 @@ use bytemuck::bytes_of;
 use super::{BatchNorm, Moments, Planner, Problem, Saved};
 use crate::opencl::Source;
 use crate::ops::walk::Divisor;
-use crate::ops::{Arg, Plan, Slice, Tensor, Tiling, Variant, shortcut};
+use crate::ops::{Arg, Plan, Slice, Tensor, Tiling, Variant, activation, shortcut};
 use crate::{args, kernel};
 
 pub const VARIANT: Variant<Problem, Planner> = Variant {
@@ -32,7 +32,10 @@ fn forward(plan: &mut Plan, norm: &BatchNorm, _: Option<Moments>, y: Tensor, _: 
     plan.launch(&source, "serial_statistics", plan.items(z.padded), args).bytes *= 2;
     let grid = plan.items(y.pixels() * y.padded);
     plan.launch(&source, "serial_forward", grid, args![z, y, statistics, layout]);
-    norm.addend.into_iter().for_each(|addend| shortcut::forward(plan, y, addend, y));
+    if let Some((other, after)) = norm.shortcut {
+        shortcut::forward(plan, y, other, y);
+        activation::forward(plan, after, y, y);
+    }
     Saved { statistics, winners: None, tilings: Default::default() }
 }
 
