@@ -2,8 +2,9 @@
 """Time what a user waits for, on data sets made of links to a few images.
 
 A `share/` row is a command's images per second over its bound, which `trainer bench` measures in
-the same run: the step, or decoding on all cores where that is slower. A `wait/` row is a whole
-process. Each ROW is a pattern over the rows' names. Run it twice, so that the kernels are cached:
+the same run: the step, or decoding on all cores where that is slower. Only a GPU can reach it, as
+a CPU must do both. A `wait/` row is a whole process. Each ROW is a pattern over the rows' names.
+Run it twice, so that the kernels are cached:
 
     waits.py --net yolov4-tiny-bccd.cfg --data BCCD 'share/*'
     waits.py --net yolov4-tiny-bccd.cfg --data BCCD --images photos --count 500 --boxes 2000

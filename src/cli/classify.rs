@@ -7,17 +7,14 @@ use std::path::{Path, PathBuf};
 use anyhow::{Result, ensure};
 use serde::Serialize;
 
-use super::predict::{Job, ModelArgs, Output};
+use super::predict::{Job, Output, Subject};
 use crate::eval::{Detection, Filter, Prediction};
 use crate::report::printable;
 
 #[derive(clap::Args, Clone, Debug)]
 pub struct Args {
     #[command(flatten)]
-    pub model: ModelArgs,
-    /// Images, or folders of them
-    #[arg(required = true, value_name = "INPUT")]
-    pub inputs: Vec<PathBuf>,
+    pub subject: Subject,
     /// How many guesses to give for each image
     #[arg(long, default_value = "5")]
     pub top: NonZeroUsize,
@@ -40,7 +37,7 @@ struct Guess<'a> {
 }
 
 pub fn run(args: Args) -> Result<()> {
-    let model = args.model.load()?;
+    let model = args.subject.model.load()?;
     ensure!(model.config.is_classifier(), "this model is a detector; use `trainer detect`");
     let guess = |&Detection { class, score, .. }: &Detection| Guess {
         class,
@@ -57,9 +54,8 @@ pub fn run(args: Args) -> Result<()> {
         printable(&format!("{}: {}", image.display(), guesses.join(", ")))
     };
     let job = Job {
-        args: &args.model,
+        subject: &args.subject,
         model: &model,
-        inputs: &args.inputs,
         filter: Filter::Top(args.top.get()),
         out: args.out.as_deref(),
         save: &[Output::Pictures],

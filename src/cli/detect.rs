@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Result, ensure};
 use serde::Serialize;
 
-use super::predict::{Job, ModelArgs, Output, fraction};
+use super::predict::{Job, Output, Subject, fraction};
 use crate::data::Bounds;
 use crate::eval::{Detection, Filter, Prediction, Rules};
 use crate::report::printable;
@@ -15,10 +15,7 @@ use crate::report::printable;
 #[derive(clap::Args, Clone, Debug)]
 pub struct Args {
     #[command(flatten)]
-    pub model: ModelArgs,
-    /// Images, or folders of them
-    #[arg(required = true, value_name = "INPUT")]
-    pub inputs: Vec<PathBuf>,
+    pub subject: Subject,
     /// Keep the detections that score over this
     #[arg(long, default_value_t = Rules::default().confidence, value_parser = fraction)]
     pub threshold: f32,
@@ -53,7 +50,7 @@ struct Entry<'a> {
 }
 
 pub fn run(args: Args) -> Result<()> {
-    let model = args.model.load()?;
+    let model = args.subject.model.load()?;
     ensure!(!model.config.is_classifier(), "this model is a classifier; use `trainer classify`");
     let json = |image: &Path, &Prediction { width, height, ref detections }: &Prediction| {
         let entry = |&Detection { class, score, bounds: Bounds { x, y, w, h } }| Entry {
@@ -69,9 +66,8 @@ pub fn run(args: Args) -> Result<()> {
         Ok(serde_json::to_string(&Line { image, width, height, detections })?)
     };
     let job = Job {
-        args: &args.model,
+        subject: &args.subject,
         model: &model,
-        inputs: &args.inputs,
         filter: Filter::Boxes { threshold: args.threshold, nms: args.nms },
         out: args.out.as_deref(),
         save: &args.save,

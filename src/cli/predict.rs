@@ -35,6 +35,16 @@ pub struct ModelArgs {
     pub options: Options,
 }
 
+/// A model, and what to run it on.
+#[derive(clap::Args, Clone, Debug)]
+pub struct Subject {
+    #[command(flatten)]
+    pub model: ModelArgs,
+    /// Images, or folders of them
+    #[arg(required = true, value_name = "INPUT")]
+    pub inputs: Vec<PathBuf>,
+}
+
 impl ModelArgs {
     pub fn load(&self) -> Result<Model> {
         let (weights, names) = (self.weights.clone(), self.names.clone());
@@ -96,9 +106,8 @@ pub enum Output {
 
 /// One pass of a model over image files.
 pub struct Job<'a> {
-    pub args: &'a ModelArgs,
+    pub subject: &'a Subject,
     pub model: &'a Model,
-    pub inputs: &'a [PathBuf],
     pub filter: Filter,
     pub out: Option<&'a Path>,
     pub save: &'a [Output],
@@ -110,9 +119,10 @@ pub struct Job<'a> {
 impl Job<'_> {
     /// Reports each image in order.
     pub fn run(&self) -> Result<()> {
-        let find = || data::find_images(self.inputs);
-        let (paths, target) = threads::beside(find, || self.args.open(self.model));
-        let (paths, target, as_json) = (paths?, target?, self.args.options.json);
+        let Subject { model: args, inputs } = self.subject;
+        let find = || data::find_images(inputs);
+        let (paths, target) = threads::beside(find, || args.open(self.model));
+        let (paths, target, as_json) = (paths?, target?, args.options.json);
         let folder = self.out.map(|out| Folder::create(out, &paths, self.save)).transpose()?;
         let mut results = folder.as_ref().map(Folder::results).transpose()?;
 

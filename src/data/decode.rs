@@ -12,7 +12,7 @@ use zune_jpeg::JpegDecoder;
 use zune_jpeg::zune_core::{bytestream::ZCursor, options::DecoderOptions};
 
 /// The most pixels that an image may have.
-pub const MAX_PIXELS: u64 = 1 << 27;
+const MAX_PIXELS: u64 = 1 << 27;
 /// What the largest image takes uncompressed, with four channels of 16 bits.
 const MAX_BYTES: u64 = 8 * MAX_PIXELS;
 

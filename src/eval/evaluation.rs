@@ -237,8 +237,8 @@ impl Evaluation {
     }
 
     /// `map50` and `map50_95`, or `top1` and `top5`.
-    pub fn headline(&self) -> Vec<(&'static str, f64)> {
-        self.measures.iter().map(|measure| measure.key).zip(self.values.clone()).take(2).collect()
+    pub fn headline(&self) -> &[f64] {
+        &self.values[..2]
     }
 
     /// What picks the best checkpoint: the mean of mAP50 and mAP50-95, or top-1 accuracy.

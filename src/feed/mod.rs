@@ -142,6 +142,11 @@ impl Feeder {
         Ok(Self { pipe, description })
     }
 
+    /// Waits for the first mini-batch, and so for all the images if they stay on the device.
+    pub fn wait(&mut self) -> Result<()> {
+        self.pipe.wait()
+    }
+
     /// Enqueues the launch that fills the batch with the next mini-batch, and gives its size.
     pub fn advance(&mut self) -> Result<Shape> {
         let packed = self.pipe.advance()?;

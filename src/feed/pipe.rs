@@ -67,7 +67,10 @@ impl Pipe {
         Ok(Self { device, sampler, current: None, promises, stop, packer: Some(packer) })
     }
 
-    fn receive(&mut self) -> Result<Packet> {
+    fn take(&mut self) -> Result<Packet> {
+        if let Some(packet) = self.current.take() {
+            return Ok(packet);
+        }
         let Ok(promise) = self.promises.recv() else {
             let failure = self.packer.take().and_then(|packer| packer.join().ok()?.err());
             return Err(failure.unwrap_or_else(|| anyhow!("the feed of images has ended")));
@@ -75,9 +78,15 @@ impl Pipe {
         promise.recv()?
     }
 
+    /// Waits until the next order is on the device.
+    pub fn wait(&mut self) -> Result<()> {
+        self.current = Some(self.take()?);
+        Ok(())
+    }
+
     /// Enqueues the launch that fills the batch with the next order.
     pub fn advance(&mut self) -> Result<Packed> {
-        let mut packet = self.current.take().map_or_else(|| self.receive(), Ok)?;
+        let mut packet = self.take()?;
         let packed = packet.batches.pop_front().context("a packet of images is empty")?;
         let pixels = packet.cache.as_ref().unwrap_or(&packet.buffer);
         self.sampler.launch(packed.shape, &packet.buffer, packed.first, pixels)?;

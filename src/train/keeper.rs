@@ -123,7 +123,7 @@ impl Keeper<'_> {
                     state.best_score.filter(|_| !is_best).or(Some(evaluation.fitness()));
                 let mark = if is_best { " (best)" } else { "" };
                 log::info!("step {}: {}{mark}", state.step, evaluation.summary());
-                scores = evaluation.headline().into_iter().map(|(_, score)| score).collect();
+                scores = evaluation.headline().to_vec();
                 self.evaluation = Some(evaluation);
             }
             self.metrics.append(&rows, &scores)?;

@@ -109,7 +109,7 @@ fn run_members(
         return Ok(leads.then(|| Outcome { run, step, steps, best_score, ..Outcome::default() }));
     }
     let folder = leads.then(|| Folder::claim(request, &origin)).transpose()?;
-    let spinner = leads.then(|| progress::spinner("checking the data and compiling kernels"));
+    let spinner = leads.then(|| progress::spinner("preparing the data and the kernels"));
     let open_all = || threads::each(places, |&(name, nth)| open(name, nth, &config));
     let (targets, start) = threads::beside(open_all, || origin.load(request));
     let (start, targets) = (&start?, targets.into_iter().collect::<Result<Vec<_>>>()?);
@@ -118,6 +118,7 @@ fn run_members(
 
     let work = |(member, target): (Member, Target)| -> Result<Option<Outcome>> {
         let mut replica = Replica::new(target, start, member)?;
+        replica.feeder.wait()?;
         starting.store(false, Ordering::Relaxed);
         if let Some(folder) = folder.as_ref().filter(|_| replica.member.rank == 0) {
             spinner.iter().for_each(|spinner| spinner.finish_and_clear());
