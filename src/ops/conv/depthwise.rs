@@ -108,11 +108,8 @@ fn tilings(target: &Target, shape: &ConvShape, backward: bool) -> Vec<Tiling> {
     all
 }
 
-fn plan(
-    plan: &mut Plan,
-    &Conv { shape, x, y, weights, pass }: &Conv,
-    tiling: &Tiling,
-) -> Option<Moments> {
+fn plan(plan: &mut Plan, conv: &Conv, tiling: &Tiling) -> Option<Moments> {
+    let Conv { shape, x, y, weights, pass } = *conv;
     let fused = Fused { shape, x, x_norm: None, weights, z: y };
     let unused = fused.unused();
     let (direction, accumulate, gradient) = match pass {

@@ -2,8 +2,8 @@
 
 use bytemuck::{Pod, Zeroable};
 
-use super::{Conv, ConvShape, Direction, Pass, Problem, sum_parts};
-use crate::config::Activation;
+use super::{Conv, ConvShape, Direction, Pass, Problem, in_parts};
+use crate::config::{Activation, Shape};
 use crate::ops::batchnorm::Moments;
 use crate::ops::{Arg, Launch, Plan, Slice, Target, Tensor, Tiling};
 use crate::{args, kernel};
@@ -51,25 +51,10 @@ impl Gather {
         }
     }
 
-    /// A plain matrix of `cells` rows and `depth` columns, for a product `width` wide.
+    /// A plain matrix of `cells` rows and `depth` columns, times `width` columns, a multiple of 8.
     pub fn matrix(cells: usize, depth: usize, width: usize) -> Self {
-        let (grid, depth, width) = ([1, cells as u32], depth as u32, width as u32);
-        Self {
-            batch: 1,
-            grid,
-            from_size: grid,
-            from_first: [0; 2],
-            from_step: 1,
-            tap_step: 1,
-            taps: [1; 2],
-            from_channels: depth,
-            from_padded: depth,
-            to_size: grid,
-            to_first: [0; 2],
-            to_step: 1,
-            to_channels: width,
-            to_padded: width,
-        }
+        let input = Shape { width: cells, height: 1, channels: depth };
+        Self::forward(&ConvShape::pointwise(1, input, depth, width))
     }
 
     /// The rows of the matrix.
@@ -163,24 +148,10 @@ impl Phase {
 
     /// Copies this phase's weights into `panels`.
     pub fn pack(&self, plan: &mut Plan, conv: &Conv, panels: Panels) -> Slice {
-        let (Self { gather, first_tap, tap_steps: [down, across] }, taps) =
-            (*self, conv.shape.taps());
-        let (packed, forward) =
-            (plan.floats(panels.len()), matches!(conv.pass, Pass::Forward { .. }));
-        let Panels { count, depth, width } = panels;
-        let args = args![
-            conv.weights,
-            packed,
-            gather,
-            forward,
-            taps,
-            first_tap,
-            down,
-            across,
-            count,
-            depth,
-            width
-        ];
+        let (Self { gather, first_tap, tap_steps: [down, across] }, packed) =
+            (*self, plan.floats(panels.len()));
+        let mut args = args![conv.weights, packed, gather, conv.is_forward(), conv.shape.taps()];
+        args.extend(args![first_tap, down, across, panels.count, panels.depth, panels.width]);
         let source = kernel!("conv/gather.cl", "conv/pack.cl");
         plan.launch(&source, "conv_pack", plan.items(panels.len() / 16), args);
         packed
@@ -234,18 +205,6 @@ impl Operands {
         Self { gather, from, to, planes: 1, from_plane: 0, to_plane: 0 }
     }
 
-    /// The arguments that every product kernel starts with.
-    pub fn product_args(&self, packed: Slice, panels: Panels) -> Vec<Arg> {
-        let Self { gather, from, to, from_plane, to_plane, .. } = *self;
-        args![from, packed, to, gather, from_plane, panels.plane_step(), to_plane]
-    }
-
-    /// The arguments that every correlation kernel starts with.
-    pub fn correlation_args(&self, out: Slice, update: Update) -> Vec<Arg> {
-        let Self { gather, from, to, from_plane, to_plane, .. } = *self;
-        args![from, to, out, gather, from_plane, to_plane, update as u32, Arg::Clock]
-    }
-
     /// Gives the launch of these products the arithmetic and traffic of every plane.
     pub fn count(&self, launch: &mut Launch) {
         launch.flops = self.planes as u64 * self.gather.flops();
@@ -267,22 +226,50 @@ impl Epilogue {
     pub const NONE: Self =
         Self { bias: None, activation: Activation::Linear, accumulate: false, moments: false };
 
-    /// Room for the statistics of `parts` parts, if they are wanted.
-    pub fn moments(&self, plan: &mut Plan, parts: usize, padded: usize) -> Option<Moments> {
-        self.moments.then(|| Moments { values: plan.floats(parts * 3 * padded), parts })
-    }
-
-    /// The kernel arguments. `unused` stands in for a slice that is absent.
-    pub fn args(&self, moments: Option<Moments>, unused: Slice) -> Vec<Arg> {
-        let (unused, values) = (unused.part(0, 0), moments.map(|moments| moments.values));
+    /// The kernel arguments, and the moments of `to` in `parts` parts if they are wanted.
+    /// `unused` stands in for a slice that is absent.
+    pub fn args(&self, plan: &mut Plan, to: Tensor, parts: usize, unused: Slice) -> Output {
         let Self { bias, accumulate, .. } = *self;
-        args![
-            bias.unwrap_or(unused),
-            bias.is_some(),
-            accumulate,
-            values.unwrap_or(unused),
-            values.is_some()
-        ]
+        let moments = self.moments.then(|| Moments::new(plan, to, parts));
+        let [biases, values] =
+            [bias, moments.map(|it| it.values)].map(|slice| slice.unwrap_or(unused.part(0, 0)));
+        (args![biases, bias.is_some(), accumulate, values, self.moments], moments)
+    }
+}
+
+/// Some arguments of a kernel, and the moments that it then writes.
+pub type Output = (Vec<Arg>, Option<Moments>);
+
+/// Writes `to` as the gathered `from` times `packed`, which holds the panels of each plane.
+pub struct Product {
+    pub operands: Operands,
+    pub packed: Slice,
+    pub epilogue: Epilogue,
+}
+
+impl Product {
+    /// The arguments that every product kernel starts with.
+    pub fn args(&self, plan: &mut Plan, panels: Panels, parts: usize) -> Output {
+        let Operands { gather, from, to, from_plane, to_plane, .. } = self.operands;
+        let args = args![from, self.packed, to, gather, from_plane, panels.plane_step(), to_plane];
+        let (rest, moments) = self.epilogue.args(plan, to, parts, self.packed);
+        ([args, rest].concat(), moments)
+    }
+}
+
+/// Writes `out[parts][planes][width][depth]` as `to`, transposed, times the gathered `from`.
+pub struct Correlation {
+    pub operands: Operands,
+    pub out: Slice,
+    pub parts: usize,
+    pub update: Update,
+}
+
+impl Correlation {
+    /// The arguments that every correlation kernel starts with.
+    pub fn args(&self) -> Vec<Arg> {
+        let Operands { gather, from, to, from_plane, to_plane, .. } = self.operands;
+        args![from, to, self.out, gather, from_plane, to_plane, self.update as u32, Arg::Clock]
     }
 }
 
@@ -324,27 +311,12 @@ pub trait Multiplier {
     /// The layout that [`Self::multiply`] wants for its right matrix.
     fn panels(&self, gather: &Gather) -> Panels;
 
-    /// Writes `to` as the gathered `from` times `packed`, which holds the panels of each plane.
-    fn multiply(
-        &self,
-        plan: &mut Plan,
-        operands: &Operands,
-        packed: Slice,
-        epilogue: Epilogue,
-    ) -> Option<Moments>;
+    fn multiply(&self, plan: &mut Plan, product: &Product) -> Option<Moments>;
 
     /// Into how many parts [`Self::correlate`] should split its sum over cells.
     fn parts(&self, gather: &Gather, planes: usize) -> usize;
 
-    /// Writes `out[parts][planes][width][depth]` as `to`, transposed, times the gathered `from`.
-    fn correlate(
-        &self,
-        plan: &mut Plan,
-        operands: &Operands,
-        out: Slice,
-        parts: usize,
-        update: Update,
-    );
+    fn correlate(&self, plan: &mut Plan, correlation: &Correlation);
 }
 
 pub fn needs_f32(target: &Target) -> Result<(), &'static str> {
@@ -365,20 +337,17 @@ pub fn direct<M: Multiplier>(plan: &mut Plan, conv: &Conv, tiling: &Tiling) -> O
             for phase in Phase::all(&conv.problem()) {
                 let packed = phase.pack(plan, conv, multiplier.panels(&phase.gather));
                 let operands = Operands::single(phase.gather, from, to);
-                moments = multiplier.multiply(plan, &operands, packed, epilogue);
+                moments = multiplier.multiply(plan, &Product { operands, packed, epilogue });
             }
             moments
         }
         Job::Correlation { gradient } => {
             let operands = Operands::single(Gather::forward(&conv.shape), conv.x, conv.y);
             let parts = multiplier.parts(&operands.gather, 1);
-            if parts == 1 {
-                multiplier.correlate(plan, &operands, gradient, 1, Update::AsTheClockSays);
-            } else {
-                let partials = plan.floats(parts * gradient.len);
-                multiplier.correlate(plan, &operands, partials, parts, Update::Overwrite);
-                sum_parts(plan, partials, parts, gradient);
-            }
+            let update = if parts == 1 { Update::AsTheClockSays } else { Update::Overwrite };
+            in_parts(plan, parts, gradient, |plan, out| {
+                multiplier.correlate(plan, &Correlation { operands, out, parts, update });
+            });
             None
         }
     }

@@ -1,6 +1,6 @@
 //! Dense convolution on the tensor cores of NVIDIA sm_80 and later, through `mma.sync`.
 
-use super::{Conv, ConvShape, Direction, Pass, Planner, Problem, sum_parts};
+use super::{Conv, ConvShape, Direction, Pass, Planner, Problem, in_parts};
 use crate::config::Activation;
 use crate::opencl::{Grid, Source};
 use crate::ops::batchnorm::Moments;
@@ -145,7 +145,7 @@ fn plan(plan: &mut Plan, conv: &Conv, tiling: &Tiling) -> Option<Moments> {
     let (mut parts, across) = tiles(&conv.problem(), tiling);
     let moments = moments.then(|| {
         parts = parts.min((resident(&plan.target, tiling) / across).max(1));
-        Moments { values: plan.floats(parts * 3 * to.padded), parts }
+        Moments::new(plan, to, parts)
     });
     let source = kernel!(
         "ptx/warp.cl",
@@ -178,7 +178,6 @@ fn weight_gradient(plan: &mut Plan, conv: &Conv, gradient: Slice, tiling: &Tilin
     let most = (all / LEAST_STEPS).min(4 * slots / (down * across));
     let steps = all.div_ceil((1..=most).min_by_key(time).unwrap_or(1));
     let parts = all.div_ceil(steps);
-    let partials = if parts > 1 { plan.floats(parts * gradient.len) } else { gradient };
     let source = kernel!(
         "ptx/warp.cl",
         "walk.cl",
@@ -189,24 +188,22 @@ fn weight_gradient(plan: &mut Plan, conv: &Conv, gradient: Slice, tiling: &Tilin
     let source = specialise(source, &conv.problem(), tiling);
     let grid = Grid { groups: [across, down, parts], items: [items(tiling), 1, 1] };
     let [width, height] = [y.width, y.height].map(Divisor::new);
-    let args = args![x, y, partials, shape, width, height, steps, Arg::Clock];
-    plan.launch(&source, "conv_mma_weights", grid, args).flops = shape.flops();
-    if parts > 1 {
-        sum_parts(plan, partials, parts, gradient);
-    }
+    in_parts(plan, parts, gradient, |plan, sums| {
+        let args = args![x, y, sums, shape, width, height, steps, Arg::Clock];
+        plan.launch(&source, "conv_mma_weights", grid, args).flops = shape.flops();
+    });
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::config::{Kernels, Precision};
+    use crate::config::Precision;
     use crate::verify::{ConvCase, Trials, suite};
 
     /// On a CPU this checks the indexing, through the twins in `kernels/ptx/warp.cl`.
     #[test]
     fn every_pass_matches_float64() {
-        let kernels = Kernels { precision: Some(Precision::Bf16), ..Kernels::default() };
-        let target = Target::new(&crate::opencl::test_device(), &kernels).unwrap();
+        let target = crate::verify::tests::target(Precision::Bf16);
         if let Err(reason) = runs_on(&target) {
             return eprintln!("SKIPPED: tensor/mma {reason}");
         }

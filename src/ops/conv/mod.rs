@@ -50,7 +50,7 @@ pub enum Pass {
     WeightGradient { gradient: Slice },
 }
 
-/// A layer that only picks, copies or adds to a convolution's output, which can be written that way at once.
+/// A layer that only picks, copies or adds to a convolution's output, and can share its launch.
 #[derive(Clone, Copy, Debug)]
 pub enum Then {
     /// A 2x2 max pool of even sides. Unless `keep`, the convolution's own output may go unwritten.
@@ -106,7 +106,22 @@ pub fn is_light(shapes: impl Iterator<Item = ConvShape>) -> bool {
     shapes.map(|shape| shape.flops() as i64 - MEAN_FLOPS).sum::<i64>() < 0
 }
 
+/// Lets `launch` write a weight gradient in `parts` parts: one straight into `gradient`, or more
+/// into scratch memory that is then added up.
+fn in_parts(plan: &mut Plan, parts: usize, gradient: Slice, launch: impl FnOnce(&mut Plan, Slice)) {
+    if parts == 1 {
+        return launch(plan, gradient);
+    }
+    let partials = plan.floats(parts * gradient.len);
+    launch(plan, partials);
+    sum_parts(plan, partials, parts, gradient);
+}
+
 impl Conv {
+    fn is_forward(&self) -> bool {
+        matches!(self.pass, Pass::Forward { .. })
+    }
+
     fn problem(&self) -> Problem {
         let direction = match self.pass {
             Pass::Forward { .. } => Direction::Forward,

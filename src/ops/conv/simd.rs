@@ -1,12 +1,12 @@
 //! Dense convolution for CPUs: explicit vectors across channels, and no barriers.
 
-use super::gather::{self, Epilogue, Gather, Job, Multiplier, Operands, Panels, Update};
+use super::gather::{self, Correlation, Gather, Job, Multiplier, Operands, Panels, Product};
 use super::winograd::{self, PART, PLANES, Transforms};
 use super::{Conv, Planner, Problem};
 use crate::config::Activation;
 use crate::opencl::{Grid, Source};
 use crate::ops::batchnorm::Moments;
-use crate::ops::{Plan, Slice, Target, Tiling, Variant};
+use crate::ops::{Plan, Target, Tiling, Variant};
 use crate::{args, kernel};
 
 pub const DIRECT: Variant<Problem, Planner> = Variant {
@@ -110,29 +110,18 @@ impl Multiplier for Simd {
         Panels::new(gather, self.panel, 4)
     }
 
-    fn multiply(
-        &self,
-        plan: &mut Plan,
-        operands: &Operands,
-        packed: Slice,
-        epilogue: Epilogue,
-    ) -> Option<Moments> {
-        let Operands { gather, from, planes, .. } = *operands;
+    fn multiply(&self, plan: &mut Plan, product: &Product) -> Option<Moments> {
+        let operands @ Operands { gather, from, planes, .. } = product.operands;
         let panels = self.panels(&gather);
         let chunks = (self.wanted_groups.div_ceil(panels.count * planes))
             .max(gather.cells().div_ceil((CACHED / from.padded).clamp(128, 512)));
         let chunk = gather.cells().div_ceil(chunks).next_multiple_of(self.rows);
         let chunks = gather.cells().div_ceil(chunk);
-        let moments = epilogue.moments(plan, chunks, gather.width());
-        let zeros = plan.constant(&vec![0f32; from.padded]);
-        let args = [
-            operands.product_args(packed, panels),
-            epilogue.args(moments, packed),
-            args![zeros, chunk],
-        ];
+        let (mut args, moments) = product.args(plan, panels, chunks);
+        args.extend(args![plan.constant(&vec![0f32; from.padded]), chunk]);
         let grid = Grid { groups: [panels.count, chunks, planes], items: [1; 3] };
-        let source = self.source.clone().activation(epilogue.activation);
-        operands.count(plan.launch(&source, "conv_simd_product", grid, args.concat()));
+        let source = self.source.clone().activation(product.epilogue.activation);
+        operands.count(plan.launch(&source, "conv_simd_product", grid, args));
         moments
     }
 
@@ -141,19 +130,12 @@ impl Multiplier for Simd {
         (self.wanted_groups / 2).div_ceil(groups).min(gather.cells().div_ceil(RUN))
     }
 
-    fn correlate(
-        &self,
-        plan: &mut Plan,
-        operands: &Operands,
-        out: Slice,
-        parts: usize,
-        update: Update,
-    ) {
-        let Operands { gather, planes, .. } = *operands;
+    fn correlate(&self, plan: &mut Plan, correlation: &Correlation) {
+        let Correlation { operands: Operands { gather, planes, .. }, parts, .. } = *correlation;
         let (span, chunk) = (self.span(&gather), gather.cells().div_ceil(parts));
         let grid = Grid { groups: [gather.depth().div_ceil(span), parts, planes], items: [1; 3] };
-        let args = [operands.correlation_args(out, update), args![chunk, span]];
-        operands.count(plan.launch(&self.source, "conv_simd_correlation", grid, args.concat()));
+        let args = [correlation.args(), args![chunk, span]].concat();
+        correlation.operands.count(plan.launch(&self.source, "conv_simd_correlation", grid, args));
     }
 }
 
@@ -186,19 +168,15 @@ fn plan_cached_winograd(plan: &mut Plan, conv: &Conv, tiling: &Tiling) -> Option
         Job::Product { from, to, epilogue } => {
             let panels = simd.panels(&matrix);
             let packed = transforms.weights(plan, panels);
-            let (moments, output) = transforms.output(plan, to, epilogue, packed);
+            let (output, moments) = transforms.output(plan, to, epilogue, packed);
             let args = [output, args![from, packed, panels.plane_step()]].concat();
             launch(plan, "winograd_simd_product", epilogue.activation, args);
             moments
         }
         Job::Correlation { gradient } => {
             let sums = plan.floats(groups * PLANES * matrix.depth() * matrix.width());
-            launch(
-                plan,
-                "winograd_simd_correlation",
-                Activation::Linear,
-                args![conv.x, conv.y, sums],
-            );
+            let args = args![conv.x, conv.y, sums];
+            launch(plan, "winograd_simd_correlation", Activation::Linear, args);
             transforms.gradient(plan, sums, groups, gradient);
             None
         }

@@ -1,11 +1,11 @@
 //! Dense convolution for any GPU, in plain OpenCL C: tiles in local memory, blocks in registers.
 
-use super::gather::{self, Epilogue, Gather, Multiplier, Operands, Panels, Phase, Update};
+use super::gather::{self, Correlation, Gather, Multiplier, Operands, Panels, Phase, Product};
 use super::{Direction, Planner, Problem, winograd};
 use crate::config::Activation;
 use crate::opencl::{Grid, Source};
 use crate::ops::batchnorm::Moments;
-use crate::ops::{Plan, Slice, Target, Tiling, Variant};
+use crate::ops::{Plan, Target, Tiling, Variant};
 use crate::{args, kernel};
 
 pub const DIRECT: Variant<Problem, Planner> = Variant {
@@ -179,17 +179,10 @@ impl Multiplier for Tiled {
         Panels::new(gather, self.tile.size()[1], self.tile.depth)
     }
 
-    fn multiply(
-        &self,
-        plan: &mut Plan,
-        operands: &Operands,
-        packed: Slice,
-        epilogue: Epilogue,
-    ) -> Option<Moments> {
-        let Operands { gather, planes, .. } = *operands;
+    fn multiply(&self, plan: &mut Plan, product: &Product) -> Option<Moments> {
+        let Product { operands: Operands { gather, planes, .. }, epilogue, .. } = *product;
         let (panels, parts) = (self.panels(&gather), gather.cells().div_ceil(self.tile.size()[0]));
-        let moments = epilogue.moments(plan, parts, gather.width());
-        let args = [operands.product_args(packed, panels), epilogue.args(moments, packed)];
+        let (args, moments) = product.args(plan, panels, parts);
         let source =
             kernel!("conv/gather.cl", "conv/lanes.cl", "conv/tiled.cl", "conv/tiled_product.cl");
         let source = (self.specialise(source, &gather).define("LANES", 4))
@@ -199,7 +192,7 @@ impl Multiplier for Tiled {
             groups: [parts * panels.count, planes, 1],
             items: [self.tile.group_size(), 1, 1],
         };
-        operands.count(plan.launch(&source, "conv_tiled_product", grid, args.concat()));
+        product.operands.count(plan.launch(&source, "conv_tiled_product", grid, args));
         moments
     }
 
@@ -217,22 +210,15 @@ impl Multiplier for Tiled {
         (1..=(4 * slots).div_ceil(tiles)).min_by_key(time).unwrap_or(1) * self.tile.slices
     }
 
-    fn correlate(
-        &self,
-        plan: &mut Plan,
-        operands: &Operands,
-        out: Slice,
-        parts: usize,
-        update: Update,
-    ) {
-        let Operands { gather, planes, .. } = *operands;
+    fn correlate(&self, plan: &mut Plan, correlation: &Correlation) {
+        let Correlation { operands: Operands { gather, planes, .. }, parts, .. } = *correlation;
         let (tiles, chunks) =
             (self.tile.count([gather.width(), gather.depth()]), parts / self.tile.slices);
         let chunk = gather.cells().div_ceil(chunks).next_multiple_of(self.tile.depth);
-        let args = [operands.correlation_args(out, update), args![chunk]];
+        let args = [correlation.args(), args![chunk]].concat();
         let source = kernel!("conv/gather.cl", "conv/tiled.cl", "conv/tiled_correlation.cl");
         let grid = Grid { groups: [tiles, planes, chunks], items: [self.tile.group_size(), 1, 1] };
         let source = self.specialise(source, &gather);
-        operands.count(plan.launch(&source, "conv_tiled_correlation", grid, args.concat()));
+        correlation.operands.count(plan.launch(&source, "conv_tiled_correlation", grid, args));
     }
 }

@@ -6,8 +6,9 @@ use std::ops::Range;
 
 use bytemuck::{Pod, Zeroable};
 
-use super::gather::{self, Epilogue, Gather, Job, Multiplier, Operands, Panels, Update};
-use super::{Conv, ConvShape, Direction, Pass, Problem};
+use super::gather::{self, Correlation, Epilogue, Gather, Job, Multiplier, Operands, Output};
+use super::gather::{Panels, Product, Update};
+use super::{Conv, ConvShape, Direction, Problem};
 use crate::config::Activation;
 use crate::opencl::{Grid, Source};
 use crate::ops::batchnorm::Moments;
@@ -103,17 +104,9 @@ impl Planes {
 
     /// The first plane, as a row of pixels.
     fn tensor(&self, tiles: usize) -> Tensor {
-        let (Slice { buffer, offset, .. }, padded) = (self.values, self.padded);
-        Tensor {
-            buffer,
-            offset,
-            stride: padded,
-            batch: 1,
-            height: 1,
-            width: tiles,
-            channels: padded,
-            padded,
-        }
+        let Self { values: Slice { buffer, offset, .. }, padded, .. } = *self;
+        let (batch, height, width, channels) = (1, 1, tiles, padded);
+        Tensor { buffer, offset, stride: padded, batch, height, width, channels, padded }
     }
 }
 
@@ -144,12 +137,13 @@ pub fn plan<M: Multiplier>(plan: &mut Plan, conv: &Conv, tiling: &Tiling) -> Opt
     match Job::from(conv) {
         Job::Product { from, to, epilogue } => {
             let packed = transforms.weights(plan, multiplier.panels(&matrix));
-            let (moments, output) = transforms.output(plan, to, epilogue, packed);
+            let (output, moments) = transforms.output(plan, to, epilogue, packed);
             let run = if moments.is_some() { PART } else { 1 };
             let source = transforms.source.clone().activation(epilogue.activation);
             for chunk in chunks {
                 transforms.spread(plan, "winograd_input", from, left, &chunk);
-                multiplier.multiply(plan, &operands(chunk.len()), packed, Epilogue::NONE);
+                let operands = operands(chunk.len());
+                multiplier.multiply(plan, &Product { operands, packed, epilogue: Epilogue::NONE });
                 let args = [output.clone(), transforms.chunk_args(right, &chunk), args![run]];
                 let grid = plan.items(chunk.len().div_ceil(run) * to.padded / transforms.lanes);
                 plan.launch(&source, "winograd_output", grid, args.concat()).bytes =
@@ -164,7 +158,8 @@ pub fn plan<M: Multiplier>(plan: &mut Plan, conv: &Conv, tiling: &Tiling) -> Opt
                 transforms.spread(plan, "winograd_input", conv.x, left, &chunk);
                 transforms.spread(plan, "winograd_delta", conv.y, right, &chunk);
                 let update = if chunk.start == 0 { Update::Overwrite } else { Update::Add };
-                multiplier.correlate(plan, &operands(chunk.len()), sums, parts, update);
+                let operands = operands(chunk.len());
+                multiplier.correlate(plan, &Correlation { operands, out: sums, parts, update });
             }
             transforms.gradient(plan, sums, parts, gradient);
             None
@@ -196,7 +191,7 @@ impl<'a> Transforms<'a> {
     pub fn weights(&self, plan: &mut Plan, panels: Panels) -> Slice {
         let (Panels { count, depth, width }, step) = (panels, panels.plane_step());
         let packed = plan.floats(PLANES * step);
-        let forward = matches!(self.conv.pass, Pass::Forward { .. });
+        let forward = self.conv.is_forward();
         let (rows, columns) = (self.matrix.depth(), self.matrix.width());
         let args =
             args![self.conv.weights, packed, step, forward, rows, columns, count, depth, width];
@@ -205,16 +200,10 @@ impl<'a> Transforms<'a> {
         packed
     }
 
-    /// The moments of `y` if they are wanted, and the kernels' `OUTPUT`.
-    pub fn output(
-        &self,
-        plan: &mut Plan,
-        y: Tensor,
-        epilogue: Epilogue,
-        unused: Slice,
-    ) -> (Option<Moments>, Vec<Arg>) {
-        let moments = epilogue.moments(plan, self.matrix.cells().div_ceil(PART), y.padded);
-        (moments, [args![y], epilogue.args(moments, unused), args![y.channels]].concat())
+    /// The kernels' `OUTPUT`, and the moments of `y` if they are wanted.
+    pub fn output(&self, plan: &mut Plan, y: Tensor, epilogue: Epilogue, unused: Slice) -> Output {
+        let (args, moments) = epilogue.args(plan, y, self.matrix.cells().div_ceil(PART), unused);
+        ([args![y], args, args![y.channels]].concat(), moments)
     }
 
     /// Turns `sums[parts][PLANES][filters][channels]` into the weight gradient.
@@ -247,11 +236,8 @@ impl<'a> Transforms<'a> {
     }
 
     /// The kernels' `CHUNK`.
-    fn chunk_args(
-        &self,
-        Planes { values, padded, step }: Planes,
-        chunk: &Range<usize>,
-    ) -> Vec<Arg> {
+    fn chunk_args(&self, planes: Planes, chunk: &Range<usize>) -> Vec<Arg> {
+        let Planes { values, padded, step } = planes;
         args![values, step, padded, self.sheets.clone(), chunk.start, chunk.len()]
     }
 }

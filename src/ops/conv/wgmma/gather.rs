@@ -41,14 +41,9 @@ pub fn plan(plan: &mut Plan, conv: &Conv, tiling: &Tiling, then: Option<Then>) -
     let blocks = Blocks::new(product.pixels, cut);
     let [tile_n, tile_k, chunk] = ["TILE_N", "TILE_K", "CHUNK"].map(|name| tiling[name]);
 
-    let mut maps = vec![
-        Map::pixels(from, tile_k, blocks.loaded(halo), step),
-        Map::weights(
-            &shape,
-            weights,
-            if backward { [chunk, tile_k, 1] } else { [tile_k, tile_n, 1] },
-        ),
-    ];
+    let bank = if backward { [chunk, tile_k, 1] } else { [tile_k, tile_n, 1] };
+    let source = Map::pixels(from, tile_k, blocks.loaded(halo), step);
+    let mut maps = vec![source, Map::weights(&shape, weights, bank)];
     let phase = |to: Tensor, index| {
         Map::pixels(to, chunk, blocks.quarter(), 1).phase([index % period, index / period], period)
     };
@@ -62,9 +57,8 @@ pub fn plan(plan: &mut Plan, conv: &Conv, tiling: &Tiling, then: Option<Then>) -
         let grain = if bias.is_some() { product.depth } else { tile_k };
         let entries;
         (entries, parts) = schedule::deal(&tiles, grain, parts);
-        plan.constant(
-            &[&vec![0u32; SIGNALS * columns * parts], bytemuck::cast_slice(&entries)].concat(),
-        )
+        let signals = vec![0u32; SIGNALS * columns * parts];
+        plan.constant(&[&signals, bytemuck::cast_slice(&entries)].concat())
     });
     let kinds = if backward { 2 } else { 3 };
     let moments =

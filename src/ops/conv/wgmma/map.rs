@@ -9,13 +9,13 @@ pub const MAP_BYTES: usize = 128;
 
 /// A bf16 tensor of four dimensions, innermost first, and the box that one copy moves.
 pub struct Map {
-    pub values: Slice,
-    pub sizes: [usize; 4],
+    values: Slice,
+    sizes: [usize; 4],
     /// Of the outer three dimensions, in values.
-    pub strides: [usize; 3],
-    pub tile: [usize; 4],
+    strides: [usize; 3],
+    tile: [usize; 4],
     /// The box takes every `step`-th value of the middle two dimensions.
-    pub step: usize,
+    step: usize,
 }
 
 /// The argument for a tensor that a kernel reaches through a map.
@@ -24,34 +24,26 @@ pub fn indirect(tensor: Tensor) -> Arg {
 }
 
 impl Map {
-    pub fn pixels(
-        tensor: Tensor,
-        channels: usize,
-        [width, height, images]: [usize; 3],
-        step: usize,
-    ) -> Self {
+    /// The box is some channels of a block's width, height and images.
+    pub fn pixels(tensor: Tensor, channels: usize, block: [usize; 3], step: usize) -> Self {
         let row = tensor.width * tensor.stride;
         Self {
             values: tensor.span(2),
             sizes: [tensor.padded, tensor.width, tensor.height, tensor.batch],
             strides: [tensor.stride, row, tensor.height * row],
-            tile: [channels, width, height, images],
+            tile: [channels, block[0], block[1], block[2]],
             step,
         }
     }
 
     /// The box is some channels, filters and taps.
-    pub fn weights(
-        shape: &ConvShape,
-        values: Slice,
-        [channels, filters, taps]: [usize; 3],
-    ) -> Self {
+    pub fn weights(shape: &ConvShape, values: Slice, tile: [usize; 3]) -> Self {
         let padded = shape.padded_channels;
         Self {
             values,
             sizes: [padded, shape.padded_filters(), shape.taps(), 1],
             strides: [shape.taps() * padded, padded, values.len],
-            tile: [channels, filters, taps, 1],
+            tile: [tile[0], tile[1], tile[2], 1],
             step: 1,
         }
     }
@@ -79,15 +71,10 @@ impl Map {
     pub fn write_to(plan: &mut Plan, maps: &[Self], written: Slice) {
         let vector = |sizes: [usize; 4]| Arg::value(sizes.map(|size| size as u32));
         for (index, map) in maps.iter().enumerate() {
-            let (to, [a, b, c]) = (written.part(index * MAP_BYTES, MAP_BYTES), map.strides);
-            let args = args![
-                to,
-                map.values,
-                vector(map.sizes),
-                vector([a, b, c, 0]),
-                vector(map.tile),
-                map.step
-            ];
+            let Self { values, sizes, strides: [a, b, c], tile, step } = *map;
+            let [sizes, strides, tile] = [sizes, [a, b, c, 0], tile].map(vector);
+            let to = written.part(index * MAP_BYTES, MAP_BYTES);
+            let args = args![to, values, sizes, strides, tile, step];
             let source = kernel!("ptx/hopper.cl", "conv/wgmma/map.cl");
             plan.launch(&source, "tensor_map", Grid::linear(1, 1), args).once = true;
         }

@@ -142,10 +142,8 @@ impl Product {
     /// The `other` kind of a tile is scheduled, or with a halo has resident weights.
     fn tiling(&self, tile: Tile, tile_k: usize, other: bool) -> Option<Tiling> {
         let (sharing, warpgroups, blocks, tile_n) = tile;
-        let (halo, chunk) = (
-            matches!(sharing, Sharing::Halo | Sharing::Phased),
-            1 << tile_n.trailing_zeros().min(6),
-        );
+        let halo = matches!(sharing, Sharing::Halo | Sharing::Phased);
+        let chunk = 1 << tile_n.trailing_zeros().min(6);
         let resident = if halo && other { self.depth.div_ceil(tile_k) } else { 0 };
         let mut tiling = Tiling::from([
             ("HALO", usize::from(halo)),

@@ -4,7 +4,7 @@ use super::blocks::{Blocks, Cut, HALO_SIDE};
 use super::map::{Map, indirect};
 use super::{SHARED_BYTES, chunk, copy_cycles, has_halo, multiply_cycles, with_multiply};
 use crate::opencl::Grid;
-use crate::ops::conv::{Conv, ConvShape, sum_parts};
+use crate::ops::conv::{Conv, ConvShape, in_parts};
 use crate::ops::{Arg, Plan, Slice, Tiling};
 use crate::{args, kernel};
 
@@ -74,7 +74,6 @@ pub fn plan(plan: &mut Plan, conv: &Conv, gradient: Slice, tiling: &Tiling) {
     let input = Map::pixels(x, tiling["CHUNK"], blocks.loaded(halo), shape.stride);
     let maps = Map::write(plan, &[input, Map::pixels(y, 64, blocks.size, 1)]);
 
-    let sums = if parts > 1 { plan.floats(parts * gradient.len) } else { gradient };
     let source = kernel!(
         "ptx/hopper.cl",
         "conv/geometry.cl",
@@ -84,9 +83,8 @@ pub fn plan(plan: &mut Plan, conv: &Conv, gradient: Slice, tiling: &Tiling) {
     let source = with_multiply(source.tiling(tiling), tile_n, [true, true]);
     let [columns, rows] = tiles(&shape, halo, warpgroups, tile_n);
     let grid = Grid { groups: [columns, rows, parts], items: [128 * warpgroups + 32, 1, 1] };
-    let args = args![maps, sums, shape, blocks, Arg::Clock, indirect(x), indirect(y)];
-    plan.launch(&source, "conv_wgmma_weight_gradient", grid, args).flops = shape.flops();
-    if parts > 1 {
-        sum_parts(plan, sums, parts, gradient);
-    }
+    in_parts(plan, parts, gradient, |plan, sums| {
+        let args = args![maps, sums, shape, blocks, Arg::Clock, indirect(x), indirect(y)];
+        plan.launch(&source, "conv_wgmma_weight_gradient", grid, args).flops = shape.flops();
+    });
 }
