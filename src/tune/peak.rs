@@ -41,7 +41,7 @@ impl Peak {
                 rates[at] = rates[at].max(per_second(work[at], time));
             }
         }
-        if target.nvidia_sm >= 80 && target.is_bf16() {
+        if target.has_tensor_cores() {
             rates[1] = rates[1].max(matrix_product(&verify::automatic(target))?);
         }
         Ok(Self { bytes_per_s: rates[0], flops_per_s: rates[1] })

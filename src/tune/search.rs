@@ -7,7 +7,7 @@ use anyhow::Result;
 
 use super::cache::{Cache, Winners};
 use super::{Job, Work, with_winners};
-use crate::ops::Target;
+use crate::ops::{Choice, Target};
 use crate::progress;
 use crate::verify::{self, Case, Trial, Trials};
 
@@ -86,12 +86,8 @@ pub(super) fn rank(
     let (tried, mut rejected) = (trials.iter().filter(|trial| trial.error.is_some()).count(), 0);
     for Trial { choice, error, .. } in &trials {
         if let Some(Err(error)) = error {
-            log::warn!(
-                "rejected {} {} for {}: {error:#}",
-                choice.variant,
-                choice.tiling,
-                work.case
-            );
+            let Choice { variant, tiling } = choice;
+            log::warn!("rejected {variant} {tiling} for {}: {error:#}", work.case);
             rejected += 1;
         }
     }

@@ -5,10 +5,10 @@ use std::fmt::Display;
 use anyhow::Result;
 use rayon::prelude::*;
 
+use super::channel::{self, Channel, SUMS, total};
 use super::rig::{Extent, Noise, sample};
-use super::{Candidate, Case, Expected, Rig, activate, tolerances};
+use super::{Candidate, Case, Expected, Rig, activate, notes, tolerances};
 use crate::config::{Activation, Shape, Tuning};
-use crate::format::BATCH_NORM_EPSILON;
 use crate::ops::batchnorm::{self, BatchNorm, Problem};
 use crate::ops::{Target, padded};
 
@@ -31,10 +31,8 @@ pub struct BatchNormCase {
     pub groups: Option<usize>,
 }
 
-/// The per-channel outputs. The last is not batch norm's: it is that of a plain bias under δy.
-const SUMS: [&str; 5] =
-    ["scale gradient", "bias gradient", "rolling mean", "rolling variance", "sum of dy"];
-const ROLLING_WEIGHT: f32 = 0.75;
+/// Not batch norm's output, but that of a plain bias under δy.
+const PLAIN_SUM: &str = "sum of dy";
 
 impl BatchNormCase {
     /// A leaky layer that is given moments.
@@ -73,83 +71,47 @@ impl BatchNormCase {
         [z, dy, Noise { centre: 0.5, ..Noise::new(3) }, Noise::new(4), Noise::new(5)]
     }
 
-    /// For one channel: y and δz at the `windows` given, and then [`SUMS`]. Nothing if
-    /// rounding could decide the side of the activation's bend, or a contest in the pool.
-    fn reference(&self, noises: [Noise; 5], channel: usize, windows: &[usize]) -> [Vec<Value>; 7] {
-        let (Shape { width, channels, .. }, pixels) = (self.shape, self.pixels());
-        let [z, dy] =
-            [0, 1].map(|at| move |pixel: usize| noises[at].at(pixel * channels + channel));
-        let [scale, bias, old] = [2, 3, 4].map(|at| noises[at].at(channel));
-        let total = |len, term: &(dyn Fn(usize) -> f64 + Sync)| -> f64 {
-            (0..len).into_par_iter().with_min_len(1 << 14).map(term).sum()
-        };
-        let count = pixels as f64;
-        let mean = total(pixels, &z) / count;
-        let variance = total(pixels, &|pixel| (z(pixel) - mean).powi(2)) / count;
-        let deviation = (variance + f64::from(BATCH_NORM_EPSILON)).sqrt();
+    /// Adds one channel to `all`: y and δz at the `windows` given, [`SUMS`] and [`PLAIN_SUM`].
+    /// Nothing if rounding could decide the side of the activation's bend, or a contest in the pool.
+    fn reference(&self, noises: [Noise; 5], at: usize, windows: &[usize], all: &mut [Expected]) {
+        let [z, dy] = [0, 1].map(|i| move |pixel| noises[i].at(pixel * self.shape.channels + at));
+        let [scale, bias, old] = [2, 3, 4].map(|i| noises[i].at(at));
+        let z: Vec<_> = (0..self.pixels()).into_par_iter().map(z).collect();
+        let pooled = self.pool.then_some(self.shape.width);
+        let channel @ Channel { mean, deviation, .. } =
+            Channel::new(&z, pooled, self.activation, [scale, bias]);
         let bend = 64.0 * (mean - bias * deviation / scale); // z is a whole number of 64ths
         let clearance = (bend - bend.round()).abs() / 64.0 * scale.abs() / deviation;
         if clearance < 1e-5 && self.activation != Activation::Linear || scale.abs() < 1e-3 {
-            return Default::default();
+            return;
         }
-        let normal = |pixel| (z(pixel) - mean) / deviation;
-        let activated = |pixel| activate(self.activation, scale * normal(pixel) + bias);
-
-        let (outputs, size) = if self.pool { (pixels / 4, 4) } else { (pixels, 1) };
-        let cells = |window: usize| {
-            let (row, column) = (window / self.output().width, window % self.output().width);
-            let first = if self.pool { 2 * row * width + 2 * column } else { window };
-            [first, first + 1, first + width, first + width + 1].into_iter().take(size)
-        };
-        let winner = |window| {
-            let better =
-                |best, next| if activated(next).0 > activated(best).0 { next } else { best };
-            cells(window).reduce(better).unwrap_or(window)
-        };
-        let y = |window| {
-            let own = activated(winner(window)).0;
-            self.shortcut.map_or(own, |after| activate(after, own + dy(window)).0)
-        };
+        let sums = channel.sums(dy);
+        for &window in windows {
+            let (_, y, _) = channel.winner(window);
+            let y = self.shortcut.map_or(y, |after| activate(after, y + dy(window)).0);
+            all[0].push(window, at, y);
+            // With fewer pixels, δz is what is left when its terms cancel.
+            let deltas = channel.dz(window, dy(window), sums).filter(|_| z.len() >= 8);
+            deltas.for_each(|(pixel, dz)| all[1].push(pixel, at, dz));
+        }
         let plain = |at| dy(at) * activate(self.shortcut.unwrap_or_default(), dy(at)).1;
-        let delta = |window| dy(window) * activated(winner(window)).1;
-        let bias_gradient = total(outputs, &delta);
-        let scale_gradient = total(outputs, &|window| delta(window) * normal(winner(window)));
-        let dz = |window, pixel| {
-            let own = if pixel == winner(window) { delta(window) } else { 0.0 };
-            scale / deviation * (own - (bias_gradient + normal(pixel) * scale_gradient) / count)
-        };
-
-        let weight = f64::from(ROLLING_WEIGHT);
-        let sum = |value: f64| vec![(0, value + if self.awkward { old } else { 0.0 })];
-        [
-            windows.iter().map(|&window| (window, y(window))).collect(),
-            windows
-                .iter()
-                .filter(|_| pixels >= 8) // with fewer, δz is what is left when its terms cancel
-                .flat_map(|&at| cells(at).map(move |cell| (cell, dz(at, cell))))
-                .collect(),
-            sum(scale_gradient),
-            sum(bias_gradient),
-            sum(weight * mean),
-            sum(weight * variance * count / (count - 1.0).max(1.0)),
-            sum(total(outputs, &plain)),
-        ]
+        let sums = sums.into_iter().chain([total(channel.windows(), plain)]);
+        for (expected, sum) in all[2..].iter_mut().zip(sums) {
+            expected.push(0, at, sum + if self.awkward { old } else { 0.0 });
+        }
     }
 }
-
-/// A row, and what it holds.
-type Value = (usize, f64);
 
 impl Display for BatchNormCase {
     fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
         write!(f, "batchnorm {}x{}, {}", self.batch, self.shape, self.activation.name())?;
-        let notes = [
+        let all = [
             (self.pool, "pool"),
             (self.shortcut.is_some(), "shortcut"),
             (self.awkward, "adding, views"),
             (self.large_mean, "large mean"),
         ];
-        notes.iter().filter(|(holds, _)| *holds).try_for_each(|(_, note)| write!(f, ", {note}"))?;
+        f.write_str(&notes(all))?;
         match self.tuning {
             Some(Tuning::Items(items)) => write!(f, ", tuning {items}")?,
             Some(Tuning::QuarterOfFilters) => write!(f, ", tuning filters/4")?,
@@ -179,32 +141,15 @@ impl Case for BatchNormCase {
         let Self { batch, shape, activation, pool, awkward, .. } = *self;
         let ([z, dy, scales, biases, old], padded) =
             (self.noises(&rig.plan.target), padded(shape.channels));
-        let z =
-            rig.input("dz", Extent::pixels(batch, shape, padded, false), z).tensor(batch, shape);
+        let z = rig.input("dz", Extent::pixels(batch, shape, padded, false), z).tensor();
         let (output, row) = (self.output(), Extent::row(shape.channels, padded));
         let extent = Extent::pixels(batch, output, padded, awkward);
-        let y = rig.output("y", extent, dy.or_poison(false)).tensor(batch, output);
-        let dy = rig.input("dy", extent, dy).tensor(batch, output);
-        let scales = rig.input("scales", row, scales).slice();
-        let biases = rig.input("biases", row, biases).slice();
-        let [scale_gradient, bias_gradient, mean_sum, variance_sum, plain] =
-            SUMS.map(|name| rig.output(name, row, old.or_poison(awkward)).slice());
-        let (fresh, clock) = (awkward, &mut rig.clock);
-        (clock.accumulate, clock.rolling_weight[usize::from(fresh)]) =
-            (awkward.into(), ROLLING_WEIGHT);
-        let norm = BatchNorm {
-            z,
-            scales,
-            biases,
-            scale_gradient,
-            bias_gradient,
-            mean_sum,
-            variance_sum,
-            fresh,
-            activation,
-            pool,
-            shortcut: self.shortcut.map(|after| (dy, after)),
-        };
+        let y = rig.output("y", extent, dy.or_poison(false)).tensor();
+        let dy = rig.input("dy", extent, dy).tensor();
+        let plain = rig.output(PLAIN_SUM, row, old.or_poison(awkward)).slice();
+        let norm = channel::stage(rig, z, [scales, biases, old], awkward);
+        let shortcut = self.shortcut.map(|after| (dy, after));
+        let norm = BatchNorm { activation, pool, shortcut, ..norm };
         (rig.plan.layer_kernels.tuning, rig.plan.layer_kernels.groups) = (self.tuning, self.groups);
         batchnorm::bias_gradient(&mut rig.plan, self.shortcut.unwrap_or_default(), dy, dy, plain);
         let moments = self.moments.then(|| batchnorm::moments(&mut rig.plan, z));
@@ -220,16 +165,10 @@ impl Case for BatchNormCase {
         let windows = sample(outputs, (1 << 16) / channels.len());
         // At 1,000, f32 holds a value to 3e-5 of the deviation, and running sums are coarser still.
         let (sum, stored) = if self.large_mean { (5e-4, 1e-3) } else { tolerances(target) };
-        let names = [("y", stored), ("dz", stored)].into_iter().chain(SUMS.map(|name| (name, sum)));
-        let mut all: Vec<_> = names
-            .map(|(name, tolerance)| Expected { name, tolerance, ..Expected::default() })
-            .collect();
+        let mut all = Vec::from(["y", "dz"].map(|name| Expected::new(name, stored)));
+        all.extend(SUMS.into_iter().chain([PLAIN_SUM]).map(|name| Expected::new(name, sum)));
         for channel in channels {
-            let values = self.reference(self.noises(target), channel, &windows);
-            for (expected, values) in all.iter_mut().zip(values) {
-                expected.places.extend(values.iter().map(|&(row, _)| [row as u32, channel as u32]));
-                expected.values.extend(values.iter().map(|(_, value)| value));
-            }
+            self.reference(self.noises(target), channel, &windows, &mut all);
         }
         all
     }

@@ -3,10 +3,9 @@
 use std::fmt::Display;
 
 use anyhow::{Result, ensure};
-use rayon::prelude::*;
 
-use super::rig::{Extent, Noise, sample};
-use super::{Candidate, Case, Expected, Rig, activate, tolerances};
+use super::rig::{Extent, Noise};
+use super::{Candidate, Case, Expected, Rig, activate, notes, tolerances};
 use crate::config::{Activation, Shape};
 use crate::ops::batchnorm::{self, Moments, Upstream};
 use crate::ops::conv::{self, Conv, ConvShape, Direction, Pass, Problem, Then};
@@ -32,14 +31,8 @@ impl ConvCase {
     /// A pass as it runs before batch norm.
     pub fn new(direction: Direction, shape: ConvShape) -> Self {
         let problem = Problem { direction, shape, light: false };
-        Self {
-            problem,
-            activation: None,
-            accumulate: false,
-            strided: false,
-            centre: 0.0,
-            followed: false,
-        }
+        let [accumulate, strided, followed] = [false; 3];
+        Self { problem, activation: None, accumulate, strided, centre: 0.0, followed }
     }
 
     /// The forward pass of a light inference.
@@ -49,20 +42,12 @@ impl ConvCase {
     }
 
     /// A dense convolution that keeps the size at stride 1. Three channels or fewer are an image.
-    pub fn shape(
-        [batch, width, height, channels]: [usize; 4],
-        filters: usize,
-        size: usize,
-        stride: usize,
-    ) -> ConvShape {
+    pub fn shape(input: [usize; 4], filters: usize, size: usize, stride: usize) -> ConvShape {
+        let [batch, width, height, channels] = input;
         let padded_channels = if channels <= 3 { padded_input(channels) } else { padded(channels) };
-        let (input, padding) = (Shape { width, height, channels }, size / 2);
-        ConvShape {
-            size,
-            stride,
-            padding,
-            ..ConvShape::pointwise(batch, input, padded_channels, filters)
-        }
+        let input = Shape { width, height, channels };
+        let pointwise = ConvShape::pointwise(batch, input, padded_channels, filters);
+        ConvShape { size, stride, padding: size / 2, ..pointwise }
     }
 
     /// The noise of x, the weights, y and the bias.
@@ -90,7 +75,7 @@ impl ConvCase {
         [
             // An image is never a view.
             Extent::pixels(batch, input, padded_channels, self.strided && padded_channels > 4),
-            Extent { rows, channels, strided: false },
+            Extent::matrix(rows, channels),
             Extent::pixels(batch, shape.output(), padded_filters, self.strided),
         ]
     }
@@ -100,13 +85,13 @@ impl Display for ConvCase {
     fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
         write!(f, "conv {}", self.problem)?;
         self.activation.iter().try_for_each(|activation| write!(f, ", {}", activation.name()))?;
-        let notes = [
+        let all = [
             (self.accumulate, "adding"),
             (self.strided, "views"),
             (self.followed, "followed"),
             (self.centre != 0.0, "large mean"),
         ];
-        notes.iter().filter(|(holds, _)| *holds).try_for_each(|(_, note)| write!(f, ", {note}"))
+        f.write_str(&notes(all))
     }
 }
 
@@ -125,7 +110,7 @@ impl Case for ConvCase {
             }
             name => rig.input(name, extents[at], noises[at]),
         });
-        let (x, y) = (x.tensor(shape.batch, shape.input), y.tensor(shape.batch, shape.output()));
+        let (x, y) = (x.tensor(), y.tensor());
         let pass = match direction {
             Direction::Forward => {
                 let extent = Extent::row(y.channels, y.padded);
@@ -136,9 +121,9 @@ impl Case for ConvCase {
             Direction::InputGradient => {
                 let upstream = self.activation.map(|activation| {
                     let z = rig.input("z", extents[0], Noise { seed: 5, ..noises[0] });
-                    let planes = Extent { rows: (4, 4), ..Extent::row(x.channels, x.padded) };
-                    let statistics = rig.input("statistics", planes, noises[3]).slice();
-                    Upstream { z: z.tensor(shape.batch, shape.input), statistics, activation }
+                    let statistics =
+                        rig.input("statistics", extents[0].planes(4), noises[3]).slice();
+                    Upstream { z: z.tensor(), statistics, activation }
                 });
                 Pass::InputGradient { accumulate: self.accumulate, upstream }
             }
@@ -163,13 +148,10 @@ impl Case for ConvCase {
     fn expected(&self, target: &Target, effort: usize) -> Vec<Expected> {
         let Problem { direction, shape, .. } = self.problem;
         let (noises, written) = (self.noises(target), written(direction));
-        let Extent { rows: (rows, _), channels: (channels, _), .. } = self.extents()[written];
-        let terms = (shape.flops() as usize / 2 / (rows * channels)).max(1);
-        let places = sample(rows * channels, (effort / terms).clamp(16, 1 << 16));
+        let extent = self.extents()[written];
         let [x, weights, dy, _] = noises.map(|noise| move |at| noise.at(at));
         let (reference, is_sum) = (Reference { shape, values: [&x, &weights, &dy] }, written == 1);
-        let value = |&at: &usize| {
-            let (row, channel) = (at / channels, at % channels);
+        let value = |row, channel| {
             let sum = match direction {
                 Direction::Forward => reference.forward(row, channel),
                 Direction::InputGradient => reference.input_gradient(row, channel),
@@ -177,19 +159,15 @@ impl Case for ConvCase {
             };
             match self.activation.filter(|_| direction == Direction::Forward) {
                 Some(activation) => activate(activation, sum + noises[3].at(channel)).0,
-                None if self.accumulate => sum + noises[written].at(at),
+                None if self.accumulate => {
+                    sum + noises[written].at(row * extent.channels.0 + channel)
+                }
                 None => sum,
             }
         };
-        vec![Expected {
-            name: NAMES[written],
-            values: places.par_iter().map(value).collect(),
-            places: places
-                .iter()
-                .map(|at| [at / channels, at % channels].map(|n| n as u32))
-                .collect(),
-            tolerance: if is_sum { tolerances(target).0 } else { tolerances(target).1 },
-        }]
+        let tolerance = if is_sum { tolerances(target).0 } else { tolerances(target).1 };
+        let share = effort as f64 / (shape.flops() / 2) as f64;
+        vec![Expected::new(NAMES[written], tolerance).sampled(extent, share, value)]
     }
 
     fn preview(&self) -> Option<(Box<dyn Case>, usize)> {
@@ -236,11 +214,8 @@ fn require_followers(rig: &mut Rig, conv: Conv) -> Result<()> {
     };
     let (given, again) = (followers(), followers());
     for (_, then) in given {
-        Conv { y: rig.plan.tensor(y.batch, y.shape()), ..conv }.infer(
-            &mut rig.plan,
-            Some(then),
-            true,
-        )?;
+        let y = rig.plan.tensor(y.batch, y.shape());
+        Conv { y, ..conv }.infer(&mut rig.plan, Some(then), true)?;
     }
     for ((given, _), (again, then)) in given.into_iter().zip(again) {
         then.plan(&mut rig.plan, y);

@@ -5,11 +5,10 @@ use std::fmt::Display;
 
 use anyhow::Result;
 use half::bf16;
-use rayon::prelude::*;
 
 use super::conv::{Reference, require_moments};
-use super::rig::{Extent, Noise, sample};
-use super::{Candidate, Case, ConvCase, Expected, Rig, activate, tolerances};
+use super::rig::{Extent, Noise};
+use super::{Candidate, Case, ConvCase, Expected, Rig, activate, notes, tolerances};
 use crate::config::Activation;
 use crate::ops::Target;
 use crate::ops::batchnorm::Upstream;
@@ -72,7 +71,7 @@ impl FusedCase {
 
 impl Display for FusedCase {
     fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
-        write!(f, "conv {}{}", self.problem, if self.awkward { ", adding, views" } else { "" })
+        write!(f, "conv {}{}", self.problem, notes([(self.awkward, "adding, views")]))
     }
 }
 
@@ -84,30 +83,26 @@ impl Case for FusedCase {
     fn stage(&self, rig: &mut Rig) -> Result<()> {
         let (Problem { shape, before, after }, target) = (self.problem, rig.plan.target.clone());
         let (noises, [inputs, filters, outputs]) = (self.noises(&target), self.extents());
-        let planes = |count, like: Extent| Extent { rows: (count, count), strided: false, ..like };
-        let x = rig.input("x", inputs, noises.x).tensor(shape.batch, shape.input);
+        let x = rig.input("x", inputs, noises.x).tensor();
         let weights = rig.input("weights", filters, noises.weights).slice();
         let statistics =
-            rig.input("statistics of x", planes(4, inputs), noises.x_statistics).slice();
+            rig.input("statistics of x", inputs.planes(4), noises.x_statistics).slice();
         let x_norm = before.map(|activation| Norm { statistics, activation });
         let Some(activation) = after else {
             let z = rig.output("z", outputs, noises.z.or_poison(false));
-            let fused =
-                Fused { shape, x, x_norm, weights, z: z.tensor(shape.batch, shape.output()) };
+            let fused = Fused { shape, x, x_norm, weights, z: z.tensor() };
             let moments = rig.operation(|plan| fused.forward(plan))?;
             require_moments(rig, moments, fused.z, tolerances(&target).1);
             return Ok(());
         };
 
-        let z = rig.input("z", outputs, noises.z).tensor(shape.batch, shape.output());
-        let own = rig.input("statistics", planes(4, outputs), noises.statistics).slice();
+        let z = rig.input("z", outputs, noises.z).tensor();
+        let own = rig.input("statistics", outputs.planes(4), noises.statistics).slice();
         let deltas = Deltas {
-            dy: rig.input("dy", outputs, noises.dy).tensor(shape.batch, shape.output()),
+            dy: rig.input("dy", outputs, noises.dy).tensor(),
             norm: Norm { statistics: own, activation },
-            coefficients: rig
-                .input("coefficients", planes(2, outputs), noises.coefficients)
-                .slice(),
-            dx: rig.output("dx", inputs, noises.dx).tensor(shape.batch, shape.input),
+            coefficients: rig.input("coefficients", outputs.planes(2), noises.coefficients).slice(),
+            dx: rig.output("dx", inputs, noises.dx).tensor(),
             accumulate: self.adds_to_dx(),
             gradient: rig.output("gradient", filters, noises.gradient).slice(),
         };
@@ -156,36 +151,27 @@ impl Case for FusedCase {
         let (x, dz) = (|at| operand(input(at).0), |at| operand(delta(at)));
         let reference = Reference { shape, values: [&x, &|at| noises.weights.at(at), &dz] };
 
-        let expect = |name, extent: Extent, value: &(dyn Fn(usize, usize, usize) -> f64 + Sync)| {
-            let (len, width) = (extent.rows.0 * extent.channels.0, extent.channels.0);
-            let terms = (4 * shape.flops() as usize / len).max(1);
-            let places = sample(len, (effort / terms).clamp(8, 1 << 16));
-            Expected {
-                name,
-                values: places.par_iter().map(|&at| value(at, at / width, at % width)).collect(),
-                places: places
-                    .iter()
-                    .map(|at| [at / width, at % width].map(|n| n as u32))
-                    .collect(),
-                tolerance: tolerances(target).1,
-            }
+        let (share, tolerance) = (effort as f64 / (4 * shape.flops()) as f64, tolerances(target).1);
+        let expect = |name, extent, value: &(dyn Fn(usize, usize) -> f64 + Sync)| {
+            Expected::new(name, tolerance).sampled(extent, share, value)
         };
         let [inputs, filters, outputs] = self.extents();
         if after.is_none() {
-            return vec![expect("z", outputs, &|_, row, column| reference.forward(row, column))];
+            return vec![expect("z", outputs, &|row, column| reference.forward(row, column))];
         }
         let old = |noise: Noise, at| if noise.centre.is_nan() { 0.0 } else { noise.at(at) };
         vec![
-            expect("dx", inputs, &|at, row, column| {
+            expect("dx", inputs, &|row, column| {
+                let at = row * inputs.channels.0 + column;
                 reference.input_gradient(row, column) * input(at).1 + old(noises.dx, at)
             }),
-            expect("gradient", filters, &|at, row, column| {
+            expect("gradient", filters, &|row, column| {
+                let at = row * filters.channels.0 + column;
                 reference.weight_gradient(row, column) + old(noises.gradient, at)
             }),
         ]
     }
 
-    /// These are bound by memory, so no launch is long.
     fn preview(&self) -> Option<(Box<dyn Case>, usize)> {
         let (shape, factor) = super::conv::smaller(self.problem.shape)?;
         Some((Box::new(Self { problem: Problem { shape, ..self.problem }, ..*self }), factor))

@@ -5,8 +5,8 @@ use std::fmt::Display;
 
 use anyhow::Result;
 
-use super::rig::{Noise, scramble};
-use super::{Expected, Plain, Rig, activate, tolerances};
+use super::rig::{Extent, Noise, scramble};
+use super::{Expected, Plain, Rig, activate, notes, tolerances};
 use crate::config::{Activation, MaxPool, Shape};
 use crate::ops::dropout::Dropout;
 use crate::ops::resample::Resample;
@@ -191,27 +191,16 @@ impl Display for LayerCase {
             Operation::Dropout(..) => write!(f, "dropout"),
             Operation::Activation(activation) => write!(f, "activation {}", activation.name()),
         }?;
-        write!(
-            f,
-            " {} to {}{}",
-            self.input,
-            self.output,
-            if self.accumulate { ", adding" } else { "" }
-        )
+        write!(f, " {} to {}{}", self.input, self.output, notes([(self.accumulate, "adding")]))
     }
 }
 
 impl Plain for LayerCase {
     fn stage(&self, rig: &mut Rig) -> Result<()> {
         let ([x, y, dy, dx], accumulate) = (self.noises(&rig.plan.target), self.accumulate);
-        let (x, dx) = (
-            rig.input_view("x", BATCH, self.input, x),
-            rig.output_view("dx", BATCH, self.input, dx),
-        );
-        let (dy, y) = (
-            rig.input_view("dy", BATCH, self.output, dy),
-            rig.output_view("y", BATCH, self.output, y),
-        );
+        let [from, to] = [self.input, self.output].map(|shape| Extent::view(BATCH, shape));
+        let (x, dx) = (rig.input("x", from, x).tensor(), rig.output("dx", from, dx).tensor());
+        let (dy, y) = (rig.input("dy", to, dy).tensor(), rig.output("y", to, y).tensor());
         if let Operation::Dropout(_, clock) = self.operation {
             rig.clock = clock;
         }

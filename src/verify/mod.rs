@@ -6,6 +6,7 @@
 //! a second run must give the same bits.
 
 mod batchnorm;
+mod channel;
 mod conv;
 mod fused;
 mod head;
@@ -323,4 +324,9 @@ fn time(rig: &Rig, replay: &mut Replay) -> Result<Timing> {
 /// Tensor cores truncate as they add. A bf16 value has eight bits, and may be rounded twice.
 fn tolerances(target: &Target) -> (f64, f64) {
     if target.is_bf16() { (1e-3, 1e-2) } else { (1e-4, 1e-4) }
+}
+
+/// The end of a case's name: each note that holds, after a comma.
+fn notes<const N: usize>(all: [(bool, &str); N]) -> String {
+    all.iter().filter(|(holds, _)| *holds).flat_map(|(_, note)| [", ", note]).collect()
 }

@@ -5,6 +5,7 @@ use std::ops::Range;
 use anyhow::{Result, bail, ensure};
 use bytemuck::{Pod, Zeroable};
 use half::bf16;
+use rayon::prelude::*;
 
 use crate::config::Shape;
 use crate::ops::{Arg, Clock, Plan, Replay, Slice, Target, Tensor, padded};
@@ -71,16 +72,32 @@ pub struct Extent {
     pub channels: (usize, usize),
     /// Whether the rows have gaps between them, as those of a view do.
     pub strided: bool,
+    /// The width and height of an image, where the rows are pixels.
+    pub image: [usize; 2],
 }
 
 impl Extent {
+    pub fn matrix(rows: (usize, usize), channels: (usize, usize)) -> Self {
+        Self { rows, channels, strided: false, image: [1; 2] }
+    }
+
     pub fn row(channels: usize, padded: usize) -> Self {
-        Self { rows: (1, 1), channels: (channels, padded), strided: false }
+        Self::matrix((1, 1), (channels, padded))
     }
 
     pub fn pixels(batch: usize, shape: Shape, padded: usize, strided: bool) -> Self {
-        let pixels = batch * shape.height * shape.width;
-        Self { rows: (pixels, pixels), channels: (shape.channels, padded), strided }
+        let (pixels, image) = (batch * shape.height * shape.width, [shape.width, shape.height]);
+        Self { rows: (pixels, pixels), channels: (shape.channels, padded), strided, image }
+    }
+
+    /// A view of a wider tensor.
+    pub fn view(batch: usize, shape: Shape) -> Self {
+        Self::pixels(batch, shape, padded(shape.channels), true)
+    }
+
+    /// `count` values for each of these channels.
+    pub fn planes(self, count: usize) -> Self {
+        Self::matrix((count, count), self.channels)
     }
 }
 
@@ -107,14 +124,15 @@ impl Array {
         self.whole.part(GUARD, self.whole.len - 2 * GUARD)
     }
 
-    pub fn tensor(&self, batch: usize, Shape { width, height, channels }: Shape) -> Tensor {
-        let (buffer, stride, padded) = (self.whole.buffer, self.stride, self.extent.channels.1);
+    pub fn tensor(&self) -> Tensor {
+        let Extent { rows, channels: (channels, padded), image: [width, height], .. } = self.extent;
+        let (buffer, stride, batch) = (self.whole.buffer, self.stride, rows.0 / (width * height));
         Tensor { buffer, offset: GUARD, stride, batch, height, width, channels, padded }
     }
 }
 
 /// What some places of an output should hold.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug)]
 pub struct Expected {
     pub name: &'static str,
     /// Row and channel.
@@ -125,10 +143,35 @@ pub struct Expected {
 }
 
 impl Expected {
+    /// No place yet.
+    pub fn new(name: &'static str, tolerance: f64) -> Self {
+        Self { name, tolerance, places: Vec::new(), values: Vec::new() }
+    }
+
+    pub fn push(&mut self, row: usize, channel: usize, value: f64) {
+        self.places.push([row as u32, channel as u32]);
+        self.values.push(value);
+    }
+
     /// Every place of an array, whose rows hold `channels` values each.
     pub fn whole(name: &'static str, channels: usize, values: Vec<f64>, tolerance: f64) -> Self {
         let places = (0..values.len()).map(|at| [(at / channels) as u32, (at % channels) as u32]);
         Self { name, places: places.collect(), values, tolerance }
+    }
+
+    /// Takes about `share` of an array's places, with the `value` at each row and channel.
+    #[must_use]
+    pub fn sampled(
+        self,
+        of: Extent,
+        share: f64,
+        value: impl Fn(usize, usize) -> f64 + Sync,
+    ) -> Self {
+        let (len, width) = (of.rows.0 * of.channels.0, of.channels.0);
+        let all = sample(len, ((len as f64 * share) as usize).clamp(16, 1 << 16));
+        let places = all.iter().map(|at| [at / width, at % width].map(|n| n as u32)).collect();
+        let values = all.par_iter().map(|at| value(at / width, at % width)).collect();
+        Self { places, values, ..self }
     }
 
     /// The largest error of `found`, which fails if it is over the tolerance or NaN.
@@ -183,32 +226,8 @@ impl Rig {
         self.array(name, extent, noise, SENTINEL)
     }
 
-    /// [`Self::input`] as a view of a wider tensor.
-    pub fn input_view(
-        &mut self,
-        name: &'static str,
-        batch: usize,
-        shape: Shape,
-        noise: Noise,
-    ) -> Tensor {
-        let extent = Extent::pixels(batch, shape, padded(shape.channels), true);
-        self.input(name, extent, noise).tensor(batch, shape)
-    }
-
-    /// [`Self::output`] as a view of a wider tensor.
-    pub fn output_view(
-        &mut self,
-        name: &'static str,
-        batch: usize,
-        shape: Shape,
-        noise: Noise,
-    ) -> Tensor {
-        let extent = Extent::pixels(batch, shape, padded(shape.channels), true);
-        self.output(name, extent, noise).tensor(batch, shape)
-    }
-
     fn array(&mut self, name: &'static str, extent: Extent, noise: Noise, guard: f32) -> Array {
-        let Extent { rows, channels, strided } = extent;
+        let Extent { rows, channels, strided, .. } = extent;
         let stride = channels.1 + if strided { 8 } else { 0 };
         let whole =
             self.plan.scratch(2 * GUARD + rows.1 * stride, if noise.is_bf16 { 2 } else { 4 });

@@ -5,10 +5,10 @@ use std::fmt::Display;
 use anyhow::Result;
 use rayon::prelude::*;
 
+use super::channel::{self, Channel, SUMS};
 use super::rig::{Extent, Noise, sample};
-use super::{Candidate, Case, Expected, Rig, activate, tolerances};
+use super::{Candidate, Case, Expected, Rig, notes, tolerances};
 use crate::config::{Activation, Shape};
-use crate::format::BATCH_NORM_EPSILON;
 use crate::ops::Target;
 use crate::ops::batchnorm::BatchNorm;
 use crate::ops::channels;
@@ -25,10 +25,8 @@ pub struct StemCase {
     pub faint: bool,
 }
 
-const OUTPUTS: [&str; 6] =
-    ["y", "weight gradient", "scale gradient", "bias gradient", "rolling mean", "rolling variance"];
+const GRADIENT: &str = "weight gradient";
 const AGAIN: &str = "y recomputed";
-const ROLLING_WEIGHT: f32 = 0.75;
 
 impl StemCase {
     /// A leaky layer in training.
@@ -71,72 +69,57 @@ impl StemCase {
         }
     }
 
-    /// What one filter gives to [`OUTPUTS`]: y at `windows`, its weights' δ, and a value each.
+    /// Adds one filter to `all`: y at `windows`, its weights' δ, and [`SUMS`].
     fn reference(
         &self,
         (noises, image): ([Noise; 6], &[f32]),
         filter: usize,
         windows: &[usize],
-    ) -> Vec<Vec<f64>> {
+        all: &mut [Expected],
+    ) {
         let Problem { shape, pool, training } = self.problem;
-        let (length, pixels) = (9 * shape.input.channels, shape.output_pixels());
+        let (channels, length) = (shape.input.channels, 9 * shape.input.channels);
         let weights: Vec<_> = (0..length).map(|k| noises[1].at(filter * length + k)).collect();
         let convolve = |pixel| {
             let mut sum = 0.0;
             self.patch(image, pixel, |k, value| sum += weights[k] * value);
             sum
         };
-        let z: Vec<f64> = (0..pixels).into_par_iter().map(convolve).collect();
-        let (count, [scale, bias]) = (pixels as f64, [3, 4].map(|at| noises[at].at(filter)));
-        let mean = z.iter().sum::<f64>() / count;
-        let variance = z.iter().map(|z| (z - mean).powi(2)).sum::<f64>() / count;
-        let deviation = (variance + f64::from(BATCH_NORM_EPSILON)).sqrt();
-        let normal = |pixel: usize| (z[pixel] - mean) / deviation;
-        let activated = |pixel| {
-            activate(
-                self.activation,
-                bias + if training { scale * normal(pixel) } else { z[pixel] },
-            )
-        };
-        let winner = |window: usize| {
-            let width = shape.output().width;
-            let cells =
-                [0, 1, width, width + 1].map(|at| at + 2 * window + 2 * window / width * width);
-            let better = |a, b| if activated(b).0 > activated(a).0 { b } else { a };
-            cells.into_iter().filter(|_| pool).reduce(better).unwrap_or(window)
-        };
-        let y = windows.iter().map(|&window| activated(winner(window)).0).collect();
+        let z: Vec<f64> = (0..shape.output_pixels()).into_par_iter().map(convolve).collect();
+        let (pooled, own) =
+            (pool.then(|| shape.output().width), [3, 4].map(|i| noises[i].at(filter)));
+        let mut channel = Channel::new(&z, pooled, self.activation, own);
         if !training {
-            return vec![y];
+            (channel.scale, channel.mean, channel.deviation) = (1.0, 0.0, 1.0);
+        }
+        windows.iter().for_each(|&window| all[0].push(window, filter, channel.winner(window).1));
+        if !training {
+            return;
         }
 
-        let mut g = vec![0.0; pixels];
-        let winners = (0..if pool { pixels / 4 } else { pixels }).into_par_iter().map(winner);
-        for (window, pixel) in winners.collect::<Vec<_>>().into_iter().enumerate() {
-            g[pixel] = noises[2].at(window * shape.filters + filter) * activated(pixel).1;
-        }
-        let bias_gradient: f64 = g.iter().sum();
-        let scale_gradient: f64 = (0..pixels).map(|pixel| g[pixel] * normal(pixel)).sum();
-        let add_pixel = |mut sums: Vec<f64>, pixel: usize| {
-            let shared = (bias_gradient + normal(pixel) * scale_gradient) / count;
-            let dz = scale / deviation * (g[pixel] - shared);
-            self.patch(image, pixel, |k, value| sums[k] += dz * value);
-            sums
+        let dy = |window| noises[2].at(window * shape.filters + filter);
+        let sums = channel.sums(dy);
+        let add_window = |mut gradient: Vec<f64>, window| {
+            for (pixel, dz) in channel.dz(window, dy(window), sums) {
+                self.patch(image, pixel, |k, value| gradient[k] += dz * value);
+            }
+            gradient
         };
         let parts: Vec<_> =
-            (0..pixels).into_par_iter().fold(|| vec![0.0; length], add_pixel).collect();
-        let gradient = (0..length).map(|k| parts.iter().map(|part| part[k]).sum()).collect();
-        let (weight, unbiased) = (f64::from(ROLLING_WEIGHT), count / (count - 1.0).max(1.0));
-        let sums = [scale_gradient, bias_gradient, weight * mean, weight * unbiased * variance];
-        [y, gradient].into_iter().chain(sums.map(|sum| vec![sum])).collect()
+            (0..channel.windows()).into_par_iter().fold(|| vec![0.0; length], add_window).collect();
+        let old = |at| if self.awkward { noises[5].at(at) } else { 0.0 };
+        for k in 0..length {
+            let (at, sum) = (filter * length + k, parts.iter().map(|part| part[k]).sum::<f64>());
+            all[1].push(at / channels, at % channels, sum + old(at));
+        }
+        all[2..].iter_mut().zip(sums).for_each(|(it, sum)| it.push(0, filter, sum + old(filter)));
     }
 }
 
 impl Display for StemCase {
     fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
-        let note = if self.awkward { ", adding, views" } else { "" };
-        let faint = if self.faint { ", faint" } else { "" };
-        write!(f, "conv {}, {}{note}{faint}", self.problem, self.activation.name())
+        let notes = notes([(self.awkward, "adding, views"), (self.faint, "faint")]);
+        write!(f, "conv {}, {}{notes}", self.problem, self.activation.name())
     }
 }
 
@@ -149,49 +132,31 @@ impl Case for StemCase {
         let Self { problem: Problem { shape, pool, training }, activation, awkward, .. } = *self;
         let [x, weights, dy, scales, biases, old] = self.noises(&rig.plan.target);
         let (ConvShape { batch, input, filters, .. }, padded) = (shape, shape.padded_filters());
-        let x = rig.input("x", Extent::pixels(batch, input, 4, false), x).tensor(batch, input);
-        let (rows, channels) = ((9 * filters, 9 * padded), (input.channels, 4));
-        let (kernel, row) =
-            (Extent { rows, channels, strided: false }, Extent::row(filters, padded));
+        let x = rig.input("x", Extent::pixels(batch, input, 4, false), x).tensor();
+        let kernel = Extent::matrix((9 * filters, 9 * padded), (input.channels, 4));
         let weights = rig.input("weights", kernel, weights).slice();
-        let biases = rig.input("biases", row, biases).slice();
         let extent = Extent::pixels(batch, self.output(), padded, awkward);
         let poison = dy.or_poison(false);
-        let y = rig.output("y", extent, poison).tensor(batch, self.output());
-        let stem = Stem { shape, x, weights, activation, pool, biases, norm: None };
+        let y = rig.output("y", extent, poison).tensor();
         if !training {
+            let biases = rig.input("biases", extent.planes(1), biases).slice();
+            let stem = Stem { shape, x, weights, activation, pool, biases, norm: None };
             return rig.operation(|plan| stem.forward(plan, y).map(drop));
         }
 
-        let dy = rig.input("dy", extent, dy).tensor(batch, self.output());
-        let scales = rig.input("scales", row, scales).slice();
-        let [gradient, scale_gradient, bias_gradient, mean_sum, variance_sum] =
-            std::array::from_fn(|at| {
-                let extent = if at == 0 { kernel } else { row };
-                rig.output(OUTPUTS[at + 1], extent, old.or_poison(awkward)).slice()
-            });
-        rig.clock.accumulate = awkward.into();
-        rig.clock.rolling_weight[usize::from(awkward)] = ROLLING_WEIGHT;
-        let norm = BatchNorm {
-            z: rig.plan.tensor(batch, shape.output()),
-            scales,
-            biases,
-            scale_gradient,
-            bias_gradient,
-            mean_sum,
-            variance_sum,
-            fresh: awkward,
-            activation,
-            pool,
-            shortcut: None,
-        };
+        let dy = rig.input("dy", extent, dy).tensor();
+        let gradient = rig.output(GRADIENT, kernel, old.or_poison(awkward)).slice();
+        let z = rig.plan.tensor(batch, shape.output());
+        let norm = channel::stage(rig, z, [scales, biases, old], awkward);
+        let (biases, norm) = (norm.biases, Some(BatchNorm { activation, pool, ..norm }));
         let planned = rig.operation(|plan| {
-            let planned = Stem { norm: Some(norm), ..stem }.forward(plan, y)?;
+            let planned =
+                Stem { shape, x, weights, activation, pool, biases, norm }.forward(plan, y)?;
             planned.backward(plan, dy, gradient);
             Ok(planned)
         })?;
         if awkward && !pool {
-            let to = rig.output_view(AGAIN, batch, self.output(), poison);
+            let to = rig.output(AGAIN, extent, poison).tensor();
             let again = planned.recompute(&mut rig.plan);
             channels::copy(&mut rig.plan, (again, 0), (to, 0), filters, false);
         }
@@ -209,28 +174,11 @@ impl Case for StemCase {
         let windows = sample(outputs, (1 << 16) / filters.len());
         // The gradients are sums of g, which is rounded as a stored value is.
         let (sum, stored) = tolerances(target);
-        let expect = |(name, tolerance)| Expected { name, tolerance, ..Expected::default() };
-        let mut all: Vec<_> = OUTPUTS
-            .into_iter()
-            .zip([stored, stored, stored, stored, sum, sum])
-            .map(expect)
-            .collect();
+        let names = ["y", GRADIENT].into_iter().chain(SUMS);
+        let named = names.zip([stored, stored, stored, stored, sum, sum]);
+        let mut all = Vec::from_iter(named.map(|(name, tolerance)| Expected::new(name, tolerance)));
         for filter in filters {
-            let outputs =
-                self.reference((noises, &image), filter, &windows).into_iter().enumerate();
-            for (output, values) in outputs {
-                for (at, value) in values.into_iter().enumerate() {
-                    let (row, channel, width) = match output {
-                        0 => (windows[at], filter, 0),
-                        1 => (9 * filter + at / channels, at % channels, channels),
-                        _ => (0, filter, 0),
-                    };
-                    let adds = self.awkward && output > 0;
-                    let old = if adds { noises[5].at(row * width + channel) } else { 0.0 };
-                    all[output].places.push([row as u32, channel as u32]);
-                    all[output].values.push(value + old);
-                }
-            }
+            self.reference((noises, &image), filter, &windows, &mut all);
         }
         all.push(Expected { name: AGAIN, ..all[0].clone() });
         all

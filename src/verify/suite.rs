@@ -1,6 +1,6 @@
 //! The cases of the self-test, and those of a network.
 
-use super::{BatchNormCase, Case, ConvCase, FusedCase, ReduceCase, StemCase};
+use super::{BatchNormCase, Case, ConvCase, FusedCase, ReduceCase, StemCase, head, layers, update};
 use crate::config::{Activation, Tuning};
 use crate::ops::batchnorm::BatchNorm;
 use crate::ops::conv::{self, ConvShape, Direction, Pass};
@@ -8,24 +8,19 @@ use crate::ops::reduce::{self, Operation};
 use crate::ops::stem::Stem;
 use crate::ops::{Chosen, Target, padded};
 
+fn boxed(cases: Vec<impl Case + 'static>) -> impl Iterator<Item = Box<dyn Case>> {
+    cases.into_iter().map(|case| Box::new(case) as _)
+}
+
 /// Small and awkward cases of every operation.
 pub fn awkward(target: &Target) -> Vec<Box<dyn Case>> {
-    let convolutions = convolutions(target).into_iter().map(|case| Box::new(case) as _);
-    let norms = batch_norms(target).into_iter().map(|case| Box::new(case) as _);
-    convolutions
-        .chain(stems().into_iter().map(|case| Box::new(case) as _))
-        .chain(fused().into_iter().map(|case| Box::new(case) as _))
-        .chain(norms)
-        .chain(reductions().into_iter().map(|case| Box::new(case) as _))
-        .chain(plain())
-        .collect()
+    let layers = boxed(convolutions(target)).chain(boxed(stems())).chain(boxed(fused()));
+    layers.chain(boxed(batch_norms(target))).chain(boxed(reductions())).chain(plain()).collect()
 }
 
 /// The cases of the operations that have no variants.
 pub fn plain() -> impl Iterator<Item = Box<dyn Case>> {
-    let layers = super::layers::cases().into_iter().map(|case| Box::new(case) as _);
-    let heads = super::head::cases().into_iter().map(|case| Box::new(case) as _);
-    layers.chain(heads).chain(super::update::cases().into_iter().map(|case| Box::new(case) as _))
+    boxed(layers::cases()).chain(boxed(head::cases())).chain(boxed(update::cases()))
 }
 
 /// The passes that a convolution of this shape can have. An image needs no gradient.

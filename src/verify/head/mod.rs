@@ -158,10 +158,11 @@ impl Display for HeadCase {
 
 impl Plain for HeadCase {
     fn stage(&self, rig: &mut Rig) -> Result<()> {
-        let (noise, shape, batch) = (self.noise(&rig.plan.target), self.shape, COUNTS.len());
-        let x = rig.input_view("x", batch, shape, noise);
+        let (noise, shape) = (self.noise(&rig.plan.target), self.shape);
+        let view = Extent::view(COUNTS.len(), shape);
+        let x = rig.input("x", view, noise).tensor();
         let [y, dx] =
-            ["y", "dx"].map(|name| rig.output_view(name, batch, shape, noise.or_poison(false)));
+            ["y", "dx"].map(|name| rig.output(name, view, noise.or_poison(false)).tensor());
         let loss =
             rig.output("loss", Extent::row(4, 4), OLD_LOSS.or_poison(self.accumulate)).slice();
         let truths = Truths {
