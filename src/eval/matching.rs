@@ -83,16 +83,19 @@ fn is_optional(object: &Object) -> bool {
 }
 
 /// The IoU; with a crowd, the share of the detection that lies inside it.
+#[inline(always)]
 fn overlap(found: Bounds, truth: &Object) -> f64 {
+    // In a crowded image nearly every pair ends here. The factor leaves room for rounding.
+    let Bounds { x, y, w, h } = truth.bounds;
+    let apart = |offset: f32, sides: f32| offset.abs() > 0.501 * sides;
+    if apart(found.x - x, found.w + w) | apart(found.y - y, found.h + h) {
+        return 0.0;
+    }
     let [a, b] = [found, truth.bounds].map(|b| [b.x, b.y, b.w, b.h].map(f64::from));
     let common = |axis: usize| {
         let (one, other) = (a[axis + 2], b[axis + 2]);
         ((one + other) / 2.0 - (a[axis] - b[axis]).abs()).min(one).min(other).max(0.0)
     };
-    // In a crowded image, nearly every pair ends here.
-    if common(0) == 0.0 {
-        return 0.0;
-    }
     let (common, area) = (common(0) * common(1), a[2] * a[3]);
     let whole = if truth.crowd { area } else { area + b[2] * b[3] - common };
     if common > 0.0 { common / whole } else { 0.0 }
