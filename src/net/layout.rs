@@ -17,15 +17,12 @@ pub fn conv_shape(node: &Node, batch: usize) -> Option<ConvShape> {
     let (input, filters) = (node.input, node.output.channels);
     match &node.layer.kind {
         LayerKind::Conv(conv) => Some(ConvShape {
-            batch,
-            input,
-            padded_channels: padded_channels(node),
-            filters,
             size: conv.size,
             stride: conv.stride,
             padding: conv.padding * conv.dilation,
             dilation: conv.dilation,
             groups: conv.groups,
+            ..ConvShape::pointwise(batch, input, padded_channels(node), filters)
         }),
         LayerKind::Connected(_) => {
             let channels = input.height * input.width * padded_channels(node);

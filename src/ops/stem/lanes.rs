@@ -1,6 +1,6 @@
 //! The first layer in plain `f32`; `kernels/stem/lanes/tile.cl` describes the method.
 
-use super::{Planner, Problem, Records, Saved, Stem, grid, is_stem};
+use super::{Planned, Planner, Problem, Records, Saved, Stem, grid, is_stem};
 use crate::opencl::{Grid, Source};
 use crate::ops::conv::gather::needs_f32;
 use crate::ops::{Plan, Tensor, Tiling, Variant};
@@ -89,13 +89,8 @@ fn program(plan: &Plan, stem: &Stem, tiling: &Tiling, forward: bool) -> (Source,
     (source, grid(plan, tasks, slabs, items, groups))
 }
 
-fn forward(
-    plan: &mut Plan,
-    stem: &Stem,
-    y: Tensor,
-    known: Option<Saved>,
-    tiling: &Tiling,
-) -> Option<Saved> {
+fn forward(plan: &mut Plan, planned: &Planned, y: Tensor) -> Option<Saved> {
+    let (stem, tiling, known) = (&planned.stem, &planned.tiling, planned.saved);
     let (Stem { x, weights, .. }, (layer, tasks)) = (*stem, stem.layer(tiling));
     let (shift, saved) = match (stem.norm, known) {
         (None, _) => (stem.biases, None),

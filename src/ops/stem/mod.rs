@@ -97,7 +97,7 @@ pub struct Saved {
 #[derive(Debug)]
 pub struct Planner {
     /// Writes the tensor given, with the statistics of an earlier pass if there are any.
-    forward: fn(&mut Plan, &Stem, Tensor, Option<Saved>, &Tiling) -> Option<Saved>,
+    forward: fn(&mut Plan, &Planned, Tensor) -> Option<Saved>,
     /// The program that has `stem_backward` and `finish.cl`, and the launch size of the first.
     backward: fn(&Plan, &Stem, &Tiling) -> (Source, Grid),
 }
@@ -132,8 +132,8 @@ impl Stem {
         let conv = plan.layer_kernels.conv.clone().or(plan.target.kernels.layers.conv.clone());
         let (variant, tiling) =
             plan.choose("conv", VARIANTS, (conv.as_deref(), None), &self.problem(), self)?;
-        let saved = (variant.plan.forward)(plan, &self, y, None, &tiling);
-        Ok(Planned { stem: self, planner: &variant.plan, tiling, saved })
+        let first = Planned { stem: self, planner: &variant.plan, tiling, saved: None };
+        Ok(Planned { saved: (variant.plan.forward)(plan, &first, y), ..first })
     }
 
     /// The kernels' `Layer`, and the number of tasks.
@@ -160,7 +160,7 @@ impl Planned {
     /// The output of a layer with no pool once more, in a new tensor.
     pub fn recompute(&self, plan: &mut Plan) -> Tensor {
         let y = plan.tensor(self.stem.x.batch, self.stem.shape.output());
-        (self.planner.forward)(plan, &self.stem, y, self.saved, &self.tiling);
+        (self.planner.forward)(plan, self, y);
         y
     }
 

@@ -1,6 +1,6 @@
 //! The first layer on `mma.sync`; `kernels/stem/tensor/band.cl` describes the method.
 
-use super::{Planner, Problem, Records, Saved, Stem, is_stem};
+use super::{Planned, Planner, Problem, Records, Saved, Stem, is_stem};
 use crate::opencl::{Grid, Source};
 use crate::ops::conv::mma;
 use crate::ops::{Plan, Target, Tensor, Tiling, Variant};
@@ -70,13 +70,8 @@ fn program(plan: &Plan, stem: &Stem, tiling: &Tiling) -> Source {
         .define("GRAM_WARPS", gram_warps(&plan.target))
 }
 
-fn forward(
-    plan: &mut Plan,
-    stem: &Stem,
-    y: Tensor,
-    known: Option<Saved>,
-    tiling: &Tiling,
-) -> Option<Saved> {
+fn forward(plan: &mut Plan, planned: &Planned, y: Tensor) -> Option<Saved> {
+    let (stem, tiling, known) = (&planned.stem, &planned.tiling, planned.saved);
     let (Stem { x, weights, .. }, (layer, tasks)) = (*stem, stem.layer(tiling));
     let source = program(plan, stem, tiling);
     let (rest, saved) = match (stem.norm, known) {
