@@ -1,7 +1,9 @@
 //! Turns a network into launch lists: where tensors lie, what is fused, and in which order.
 
 mod backward;
+mod deltas;
 mod forward;
+mod layers;
 mod layout;
 mod learner;
 mod parameters;

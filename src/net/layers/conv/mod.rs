@@ -1,0 +1,59 @@
+//! A convolution or a connected layer, with its batch norm and whatever is fused into the two.
+
+mod backward;
+mod forward;
+
+use anyhow::Result;
+
+use super::{Backward, Forward, Passes, Trace};
+use crate::config::{Activation, LayerKind};
+use crate::net::forward::dense_copy;
+use crate::ops::batchnorm::{BatchNorm, Saved};
+use crate::ops::{Plan, Slice, Tensor};
+
+pub struct Weighted(pub Activation);
+
+/// What follows a convolution.
+pub enum After {
+    Bias(Activation),
+    BatchNorm(BatchNorm, Saved),
+    /// A batch norm with its statistics, which the next layer applies as it loads `z`.
+    Deferred(BatchNorm, Slice),
+}
+
+impl Passes for Weighted {
+    fn forward(
+        &self,
+        pass: &mut Forward,
+        plan: &mut Plan,
+        layer: usize,
+        x: Tensor,
+    ) -> Result<Trace> {
+        if !matches!(pass.wiring.network.nodes[layer].layer.kind, LayerKind::Connected(_)) {
+            return pass.conv(plan, layer, x, self.0);
+        }
+        let dense = if x.stride == x.padded { x } else { dense_copy(plan, x) };
+        pass.conv(plan, layer, dense.flattened(), self.0)
+    }
+
+    fn backward(
+        &self,
+        pass: &mut Backward,
+        plan: &mut Plan,
+        layer: usize,
+        dy: Tensor,
+    ) -> Result<()> {
+        let source = pass.source(layer);
+        match &pass.forward.traces[layer] {
+            Trace::Conv { conv, after } => pass.conv(plan, layer, *conv, after, dy, source),
+            Trace::FusedConv { conv, after } => {
+                pass.fused_conv(plan, layer, conv, after, dy, source)
+            }
+            Trace::Stem(planned) => {
+                planned.backward(plan, dy, pass.gradients_of(layer)?.1);
+                Ok(())
+            }
+            _ => unreachable!("a convolution leaves its trace"),
+        }
+    }
+}

@@ -1,0 +1,37 @@
+//! Average pool, upsample and reorg.
+
+use anyhow::Result;
+
+use super::{Backward, Forward, Passes, Trace};
+use crate::ops::resample::Resample;
+use crate::ops::{Plan, Tensor};
+
+impl Passes for Resample {
+    fn forward(
+        &self,
+        pass: &mut Forward,
+        plan: &mut Plan,
+        layer: usize,
+        x: Tensor,
+    ) -> Result<Trace> {
+        let y = pass.output(plan, layer);
+        if !pass.is_written(layer) {
+            Resample::forward(*self, plan, x, y);
+        }
+        Ok(Trace::Nothing)
+    }
+
+    fn backward(
+        &self,
+        pass: &mut Backward,
+        plan: &mut Plan,
+        layer: usize,
+        dy: Tensor,
+    ) -> Result<()> {
+        if let Some(source) = pass.source(layer) {
+            let (dx, accumulate) = pass.deltas.claim(plan, source);
+            Resample::backward(*self, plan, dy, dx, accumulate);
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,83 @@
+//! A shortcut, unless the layer before has done it.
+
+use anyhow::Result;
+
+use super::After;
+use super::{Backward, Forward, Passes, Trace};
+use crate::config::Activation;
+use crate::ops::conv::fused::Fused;
+use crate::ops::{Plan, Tensor, activation, shortcut};
+
+#[derive(Clone, Copy)]
+pub struct Shortcut(pub Activation);
+
+impl Passes for Shortcut {
+    fn forward(
+        &self,
+        pass: &mut Forward,
+        plan: &mut Plan,
+        layer: usize,
+        x: Tensor,
+    ) -> Result<Trace> {
+        let (Self(activation), y) = (*self, pass.output(plan, layer));
+        if pass.is_written(layer) {
+            return Ok(Trace::Nothing);
+        }
+        let from = pass.output(plan, pass.wiring.network.nodes[layer].sources[1]);
+        let sum = if activation.keeps_slope() { y } else { plan.tensor(y.batch, y.shape()) };
+        let added = pass.traces[layer - 1].adds();
+        match pass.training.and(pass.wiring.dropout_into_shortcut(layer - 1)) {
+            Some(dropout) => dropout.apply(plan, x, Some(from), sum),
+            None if added => {}
+            None => shortcut::forward(plan, x, from, sum),
+        }
+        if activation == Activation::Linear {
+            return Ok(Trace::Nothing);
+        }
+        if !added {
+            activation::forward(plan, activation, sum, y);
+        }
+        Ok(Trace::Activation(sum))
+    }
+
+    fn backward(
+        &self,
+        pass: &mut Backward,
+        plan: &mut Plan,
+        layer: usize,
+        dy: Tensor,
+    ) -> Result<()> {
+        let sources = &pass.forward.wiring.network.nodes[layer].sources;
+        let (previous, from, mut dy) = (sources[0], sources[1], dy);
+        if let Trace::Activation(z) = pass.forward.traces[layer] {
+            let dz = plan.tensor(z.batch, z.shape());
+            activation::backward(plan, self.0, z, dy, dz);
+            dy = dz;
+        }
+        // Both terms have the δ `dy`, so one of them can take over its memory. The other can share it
+        // if it is a batch norm, which reads its δ before any later pass adds to it.
+        let only_reads = pass.forward.wiring.readers[previous] == 1
+            && matches!(
+                pass.forward.traces[previous],
+                Trace::Conv { after: After::BatchNorm(..), .. }
+                    | Trace::FusedConv { conv: Fused { x_norm: Some(_), .. }, .. }
+            );
+        let taken = pass.wanted[from] && previous != from && pass.deltas.adopt(from, dy);
+        let dropout = pass.forward.wiring.dropout_into_shortcut(previous);
+        let shared = pass.wanted[previous]
+            && previous != from
+            && dropout.is_none()
+            && (only_reads || !taken)
+            && pass.deltas.adopt(previous, dy);
+        for (term, done) in [(previous, shared), (from, taken)] {
+            if pass.wanted[term] && !done {
+                let (dx, accumulate) = pass.deltas.claim(plan, term);
+                match dropout.filter(|_| term == previous) {
+                    Some(dropout) => dropout.apply(plan, dy, accumulate.then_some(dx), dx),
+                    None => shortcut::backward(plan, dy, dx, accumulate),
+                }
+            }
+        }
+        Ok(())
+    }
+}
