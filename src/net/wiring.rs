@@ -103,16 +103,18 @@ impl<'a> Wiring<'a> {
         wiring
     }
 
+    /// The layer whose own tensor holds this layer's output.
+    pub fn host(&self, layer: usize) -> usize {
+        match self.homes[layer] {
+            Home::Own => layer,
+            Home::Within { layer, .. } => self.host(layer),
+        }
+    }
+
     /// The layer whose own tensor is exactly this layer's output, if there is one.
     pub fn owner(&self, layer: usize) -> Option<usize> {
         let channels = |layer: usize| self.network.nodes[layer].output.channels;
-        match self.homes[layer] {
-            Home::Own => Some(layer),
-            Home::Within { layer: host, .. } if channels(host) == channels(layer) => {
-                self.owner(host)
-            }
-            Home::Within { .. } => None,
-        }
+        Some(self.host(layer)).filter(|&host| channels(host) == channels(layer))
     }
 
     /// The dropout at `layer`, if nothing sees it but a shortcut that can apply it while adding.

@@ -210,6 +210,13 @@ fn every_layer_has_its_true_gradient() {
     NETWORKS.iter().for_each(|layers| Trial::new([10, 6, 3], layers, "auto").check());
 }
 
+#[test]
+fn a_shortcut_may_add_a_part_of_its_own_input() {
+    let layers = "[conv] filters=8 activation=leaky [conv] filters=24 activation=leaky
+        [route] layers=0,1 [shortcut] from=1 HEAD";
+    Trial::new([10, 6, 3], layers, "auto").check();
+}
+
 /// Depthwise and 1x1 layers in chains, after other layers, and around shortcuts.
 const MOBILE: &str = "[conv] filters=8 size=3 pad=1 BN activation=leaky
     [conv] filters=20 BN activation=leaky [conv] filters=20 groups=20 size=3 pad=1 BN activation=leaky

@@ -62,10 +62,12 @@ impl Passes for Shortcut {
                 Trace::Conv { after: After::BatchNorm(..), .. }
                     | Trace::FusedConv { conv: Fused { x_norm: Some(_), .. }, .. }
             );
-        let taken = pass.wanted[from] && previous != from && pass.deltas.adopt(from, dy);
+        // Adding to a term that lies within the other would change `dy` while it is being read.
+        let apart = pass.forward.wiring.host(previous) != pass.forward.wiring.host(from);
+        let taken = pass.wanted[from] && apart && pass.deltas.adopt(from, dy);
         let dropout = pass.forward.wiring.dropout_into_shortcut(previous);
         let shared = pass.wanted[previous]
-            && previous != from
+            && apart
             && dropout.is_none()
             && (only_reads || !taken)
             && pass.deltas.adopt(previous, dy);
