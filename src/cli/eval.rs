@@ -6,7 +6,7 @@ use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
 
-use super::predict::{ModelArgs, fraction, log_rate};
+use super::predict::{ModelArgs, Opened, fraction, log_rate};
 use super::print;
 use crate::data::{self, Request, Task};
 use crate::eval::{CocoExport, Evaluation, Rules, Validator};
@@ -78,8 +78,8 @@ pub fn evaluate(args: &Args) -> Result<Evaluation> {
     }
     let request = Request { task: Some(task), train: false };
     let load = || data::load(&model.config.data, request);
-    let (dataset, target) = threads::beside(load, || args.model.open(&model));
-    let (mut dataset, target) = (dataset?, target?);
+    let (dataset, opened) = threads::beside(load, || args.model.open(&model));
+    let (mut dataset, Opened { target, weights }) = (dataset?, opened?);
     if model.is_named() || dataset.classes.len() != model.names.len() {
         dataset.align_classes(&model.names)?;
     }
@@ -90,7 +90,7 @@ pub fn evaluate(args: &Args) -> Result<Evaluation> {
     let (bar, started) = (progress::bar("scoring", dataset.valid.len()), Instant::now());
     let mut score = |writer: Option<&mut (dyn Write + Send)>| {
         let mut export = writer.map(|writer| CocoExport::new(&dataset, writer)).transpose()?;
-        let evaluation = validator.run(&model.weights, |index, detections| {
+        let evaluation = validator.run(&weights, |index, detections| {
             bar.inc(1);
             export.as_mut().map_or(Ok(()), |export| export.add(index, detections))
         })?;

@@ -13,9 +13,10 @@ use super::{Options, print, print_and_go_on};
 use crate::data;
 use crate::eval::{Detection, Filter, Prediction, Predictor};
 use crate::format::{Model, ModelOptions};
+use crate::net::Folded;
 use crate::ops::Target;
 use crate::report::pictures::Canvas;
-use crate::{progress, threads};
+use crate::{progress, threads, tune};
 
 /// Holds each image's line of JSON, and marks a folder whose results may be replaced.
 const RESULTS: &str = "results.jsonl";
@@ -45,6 +46,12 @@ pub struct Subject {
     pub inputs: Vec<PathBuf>,
 }
 
+/// A device, and a model's weights ready for it.
+pub struct Opened {
+    pub target: Target,
+    pub weights: Folded,
+}
+
 impl ModelArgs {
     pub fn load(&self) -> Result<Model> {
         let (weights, names) = (self.weights.clone(), self.names.clone());
@@ -52,9 +59,11 @@ impl ModelArgs {
         Model::load(&self.path, &ModelOptions { weights, names, overrides })
     }
 
-    pub fn open(&self, model: &Model) -> Result<Target> {
-        let job = crate::tune::Job { config: &model.config, batch: 1, training: false };
-        crate::tune::open(&self.options.device, job)
+    pub fn open(&self, model: &Model) -> Result<Opened> {
+        let job = tune::Job { config: &model.config, batch: 1, training: false };
+        let fold = || Folded::new(&model.config.network()?, &model.weights);
+        let (weights, target) = threads::beside(fold, || tune::open(&self.options.device, job));
+        Ok(Opened { target: target?, weights: weights? })
     }
 }
 
@@ -65,7 +74,7 @@ pub fn fraction(text: &str) -> Result<f32, &'static str> {
 /// Passes over image files as [`Predictor::run`] does. One that cannot be read is an error only
 /// after the others have had their turn.
 pub fn each_image<T: Send>(
-    target: &Target,
+    Opened { target, weights }: &Opened,
     model: &Model,
     paths: &[PathBuf],
     filter: Filter,
@@ -75,7 +84,7 @@ pub fn each_image<T: Send>(
     let mut predictor = Predictor::new(target, &model.config, paths.into(), filter, false)?;
     let (started, mut unreadable) = (Instant::now(), 0);
     let work = |index, read: Result<Prediction>| read.map(|prediction| work(index, prediction));
-    predictor.run(&model.weights, work, |read| match read {
+    predictor.run(weights, work, |read| match read {
         Ok(worked) => sink(worked?),
         Err(error) => {
             log::error!("{error:#}");
@@ -121,8 +130,8 @@ impl Job<'_> {
     pub fn run(&self) -> Result<()> {
         let Subject { model: args, inputs } = self.subject;
         let find = || data::find_images(inputs);
-        let (paths, target) = threads::beside(find, || args.open(self.model));
-        let (paths, target, as_json) = (paths?, target?, args.options.json);
+        let (paths, opened) = threads::beside(find, || args.open(self.model));
+        let (paths, opened, as_json) = (paths?, opened?, args.options.json);
         let folder = self.out.map(|out| Folder::create(out, &paths, self.save)).transpose()?;
         let mut results = folder.as_ref().map(Folder::results).transpose()?;
 
@@ -141,7 +150,7 @@ impl Job<'_> {
         if console::Term::stdout().is_term() {
             bar.finish_and_clear();
         }
-        let outcome = each_image(&target, self.model, &paths, self.filter, work, |(text, json)| {
+        let outcome = each_image(&opened, self.model, &paths, self.filter, work, |(text, json)| {
             bar.inc(1);
             results.as_mut().map_or(Ok(()), |file| writeln!(file, "{json}"))?;
             let print = if results.is_some() { print_and_go_on } else { print };

@@ -14,8 +14,7 @@ use super::nms::{Candidate, Nms};
 use crate::config::{Config, Network};
 use crate::data::Bounds;
 use crate::feed::{Images, Placed};
-use crate::format::Weights;
-use crate::net::{self, Arena, Parameters};
+use crate::net::{self, Folded, Parameters};
 use crate::opencl::{Event, Queue};
 use crate::ops::head::{self, Boxes, Candidates};
 use crate::ops::{Batch, Clock, Plan, Pool, Replay, Target};
@@ -121,11 +120,11 @@ impl Predictor {
     /// be read, on any thread. `sink` takes the results of that in order.
     pub fn run<T: Send>(
         &mut self,
-        weights: &Weights,
+        weights: &Folded,
         work: impl Fn(usize, Result<Prediction>) -> T + Sync,
         sink: impl FnMut(T) -> Result<()> + Send,
     ) -> Result<()> {
-        self.parameters.upload(Arena::Values, weights)?;
+        self.parameters.upload_folded(weights)?;
         let (filter, nms) = (self.filter, self.nms);
         let finish = &|first: usize, boxes: Boxes, places: Vec<Result<Placed>>| {
             let images = boxes.by_image(places.len()).into_par_iter().zip(places).enumerate();

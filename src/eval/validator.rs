@@ -6,7 +6,7 @@ use super::evaluation::{Judged, Scorer, TOP};
 use super::{Detection, Evaluation, Filter, Prediction, Predictor, Rules, coco};
 use crate::config::Config;
 use crate::data::{Dataset, Object, Task};
-use crate::format::Weights;
+use crate::net::Folded;
 use crate::ops::Target;
 
 /// Builds its kernels once, and then scores any number of weights.
@@ -46,7 +46,7 @@ impl Validator {
     /// `each` sees every image's place in the data set, and its detections.
     pub fn run(
         &mut self,
-        weights: &Weights,
+        weights: &Folded,
         mut each: impl FnMut(usize, &[Detection]) -> Result<()> + Send,
     ) -> Result<Evaluation> {
         let Self { predictor, task, rules, names, images } = self;

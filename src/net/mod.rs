@@ -12,4 +12,4 @@ mod wiring;
 pub use forward::{infer, sketch_inference};
 pub use layout::Layout;
 pub use learner::{Learner, Memory, RING_LEN, Setup};
-pub use parameters::{Arena, Parameters};
+pub use parameters::{Arena, Folded, Parameters};

@@ -1,6 +1,6 @@
 //! A network's parameters and optimiser state on the device.
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use half::bf16;
 use half::vec::HalfFloatVecExt;
 
@@ -41,16 +41,28 @@ pub(super) struct Views {
     pub stored: Slice,
 }
 
+/// Weights as inference wants them. They need no device, so they can be made while one is opening.
+pub struct Folded {
+    values: Vec<f32>,
+    rounded: Vec<bf16>,
+}
+
+impl Folded {
+    pub fn new(network: &Network, weights: &Weights) -> Result<Self> {
+        let values = Layout::new(network, true).pack(&weights.folded())?;
+        Ok(Self { rounded: Vec::from_f32_slice(&values), values })
+    }
+}
+
 pub struct Parameters {
     pub layout: Layout,
     device: Device,
-    folded: bool,
     arenas: Vec<(Arena, Buffer)>,
     shadow: Option<Buffer>,
 }
 
 impl Parameters {
-    /// Room for the values alone. [`Self::upload`] folds batch norm into them.
+    /// Room for the values alone, with batch norm folded into them.
     pub fn for_inference(target: &Target, network: &Network) -> Result<Self> {
         Self::new(target, network, true, &[Arena::Values])
     }
@@ -68,7 +80,7 @@ impl Parameters {
             .map(|&arena| Ok((arena, zeros(size_of::<f32>())?)))
             .collect::<Result<_>>()?;
         let shadow = target.is_bf16().then(|| zeros(size_of::<bf16>())).transpose()?;
-        Ok(Self { layout, device, folded, arenas, shadow })
+        Ok(Self { layout, device, arenas, shadow })
     }
 
     /// The device memory that they take.
@@ -82,18 +94,19 @@ impl Parameters {
     }
 
     pub fn upload(&self, arena: Arena, weights: &Weights) -> Result<()> {
-        let values = if self.folded {
-            self.layout.pack(&weights.folded())
-        } else {
-            self.layout.pack(weights)
-        }?;
+        let values = self.layout.pack(weights)?;
         self.device.queue().write(self.buffer(arena)?, 0, &values)?;
-        match &self.shadow {
-            Some(shadow) if arena == Arena::Values => {
-                self.device.queue().write(shadow, 0, &Vec::<bf16>::from_f32_slice(&values))
-            }
-            _ => Ok(()),
-        }
+        let shadow = self.shadow.as_ref().filter(|_| arena == Arena::Values);
+        shadow.map_or(Ok(()), |to| {
+            self.device.queue().write(to, 0, &Vec::<bf16>::from_f32_slice(&values))
+        })
+    }
+
+    /// Fills the values of [`Self::for_inference`].
+    pub fn upload_folded(&self, Folded { values, rounded }: &Folded) -> Result<()> {
+        ensure!(values.len() == self.layout.len, "the weights are for another network");
+        self.device.queue().write(self.buffer(Arena::Values)?, 0, values)?;
+        self.shadow.as_ref().map_or(Ok(()), |to| self.device.queue().write(to, 0, rounded))
     }
 
     /// Waits for the device, and reads an arena.

@@ -14,7 +14,7 @@ use super::start::Start;
 use crate::data::Dataset;
 use crate::eval::{Evaluation, Rules, Validator};
 use crate::format::{BEST, Checkpoint, LAST, Weights, darknet, write_atomically};
-use crate::net::{Arena, Layout, Parameters};
+use crate::net::{Arena, Folded, Layout, Parameters};
 use crate::opencl::{Device, Pinned};
 use crate::ops::Target;
 use crate::report::pictures;
@@ -116,7 +116,9 @@ impl Keeper<'_> {
             _ = spent.send(snapshot);
             let (mut scores, mut is_best) = (Vec::new(), false);
             if let Some(validator) = validator.as_mut().filter(|_| duty.validate) {
-                let evaluation = validator.run(self.weights(), |_, _| Ok(()))?;
+                let network = self.checkpoint.model.config.network()?;
+                let evaluation =
+                    validator.run(&Folded::new(&network, self.weights())?, |_, _| Ok(()))?;
                 let state = &mut self.checkpoint.state;
                 is_best = state.best_score.is_none_or(|best| evaluation.fitness() >= best);
                 state.best_score =

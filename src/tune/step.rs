@@ -10,7 +10,7 @@ use rand_chacha::ChaCha8Rng;
 use super::Job;
 use crate::config::Network;
 use crate::format::Weights;
-use crate::net::{self, Arena, Learner, Parameters};
+use crate::net::{self, Arena, Folded, Learner, Parameters};
 use crate::ops::update::Record;
 use crate::ops::{Batch, Clock, Launch, Plan, Pool, Replay, Step, Target, Truth, padded_input};
 
@@ -71,7 +71,7 @@ impl Steps {
         let batch = Batch::new(target, size, network.input, 1)?;
         let mut weights = Weights::random(&network, 1);
         weights.layers.iter_mut().for_each(|layer| layer.rolling_variance.fill(1.0 / 3.0));
-        parameters.upload(Arena::Values, &weights)?;
+        parameters.upload_folded(&Folded::new(&network, &weights)?)?;
         fill(target, &network, &batch)?;
         let images = batch.images(&mut plan, network.input);
         net::infer(&mut plan, &network, &parameters, images)?;

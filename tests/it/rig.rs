@@ -4,7 +4,7 @@ use std::path::Path;
 
 use trainer::config::{Config, Network, Precision};
 use trainer::format::Weights;
-use trainer::net::{self, Arena, Learner, Parameters, Setup};
+use trainer::net::{self, Arena, Folded, Learner, Parameters, Setup};
 use trainer::opencl::test_device;
 use trainer::ops::head::{self, Head, LOSS_PARTS};
 use trainer::ops::{Batch, Clock, Plan, Replay, Target, Tensor, Truth};
@@ -130,7 +130,7 @@ impl Rig {
     /// Each head's input in inference, for one mini-batch.
     pub fn infer(&self, weights: &Weights, examples: &[Example]) -> Vec<Vec<f32>> {
         let parameters = Parameters::for_inference(&self.target, &self.network).unwrap();
-        parameters.upload(Arena::Values, weights).unwrap();
+        parameters.upload_folded(&Folded::new(&self.network, weights).unwrap()).unwrap();
         let mut plan = Plan::new(&self.target);
         let images = self.learner.batch.images(&mut plan, self.network.input);
         let heads = net::infer(&mut plan, &self.network, &parameters, images).unwrap();

@@ -10,12 +10,11 @@ use anyhow::{Context, Result, ensure};
 use serde_json::json;
 
 use super::Darknet;
-use crate::cli::predict::each_image;
+use crate::cli::predict::{Opened, each_image};
 use crate::cli::{print, print_and_go_on};
 use crate::data::{self, Bounds, DataFile, Dataset, Sample};
 use crate::eval::{CocoExport, Detection, Filter, Prediction, Rules};
 use crate::format::{Model, write_atomically};
-use crate::ops::Target;
 use crate::progress;
 use crate::report::{pictures::Canvas, printable};
 
@@ -25,14 +24,14 @@ const PICTURE: &str = "predictions.jpg";
 
 /// Hands `each` every image's detections in order.
 fn predict(
-    (model, target): &(Model, Target),
+    (model, opened): &(Model, Opened),
     images: &[PathBuf],
     threshold: f32,
     mut each: impl FnMut(&Path, Prediction) -> Result<()> + Send,
 ) -> Result<()> {
     let filter = Filter::Boxes { threshold, nms: Rules::default().nms };
     let work = |index: usize, found| Ok((&images[index], found));
-    each_image(target, model, images, filter, work, |(image, found)| each(image, found))
+    each_image(opened, model, images, filter, work, |(image, found)| each(image, found))
 }
 
 /// A box's left, top, right and bottom edges in pixels.
@@ -42,15 +41,15 @@ fn pixels(bounds: Bounds, image: &Prediction) -> [f32; 4] {
 }
 
 impl Darknet {
-    fn open(&self, data: &DataFile) -> Result<(Model, Target)> {
+    fn open(&self, data: &DataFile) -> Result<(Model, Opened)> {
         let args = self.model(data);
         let model = args.load()?;
         ensure!(
             !model.config.is_classifier(),
             "this model is a classifier; use `trainer classify`"
         );
-        let target = args.open(&model)?;
-        Ok((model, target))
+        let opened = args.open(&model)?;
+        Ok((model, opened))
     }
 
     pub(super) fn test(&self, data: &DataFile) -> Result<()> {
