@@ -110,7 +110,8 @@ fn bench_times_steps_launches_and_variants() {
     );
     let forward = bench("--layers --forward-only --batch 3").succeeds();
     assert!(forward.stdout.contains("TFLOP/s") && !forward.stdout.contains("backward"));
-    assert!(!forward.stderr.contains("before their first use"), "the verdict is remembered");
+    let is_same = !forward.stdout.contains("conv_chain");
+    assert_eq!(!forward.stderr.contains("before their first use"), is_same, "verdicts are kept");
 
     let result = bench("--json --variants").args(["--only", "conv forward"]).succeeds().json();
     let rows = result["variants"].as_array().unwrap();

@@ -22,7 +22,7 @@ pub(super) use wgmma::chain::Chain;
 
 use super::batchnorm::{Moments, Upstream};
 use super::resample::Resample;
-use super::{Plan, Slice, Tensor, Tiling, Variant, pool, shortcut, sum_parts};
+use super::{Plan, Slice, Target, Tensor, Tiling, Variant, pool, shortcut, sum_parts};
 use crate::config::{Activation, Kernels, MaxPool};
 
 /// One pass of one convolution.
@@ -99,11 +99,12 @@ pub(super) fn suits_bf16(kernels: &Kernels) -> bool {
     kernels.layers.conv.as_deref().is_none_or(|name| name.starts_with("tensor"))
 }
 
-/// Whether an inference with these convolutions is [`Problem::light`].
-pub fn is_light(shapes: impl Iterator<Item = ConvShape>) -> bool {
+/// Whether an inference with these convolutions is [`Problem::light`], where that matters.
+pub fn is_light(target: &Target, shapes: impl Iterator<Item = ConvShape>) -> bool {
     /// An H200 does about this much in the time of a launch.
     const MEAN_FLOPS: i64 = 600_000_000;
-    shapes.map(|shape| shape.flops() as i64 - MEAN_FLOPS).sum::<i64>() < 0
+    (wgmma::chain::VARIANT.runs_on)(target).is_ok()
+        && shapes.map(|shape| shape.flops() as i64 - MEAN_FLOPS).sum::<i64>() < 0
 }
 
 /// Lets `launch` write a weight gradient in `parts` parts: one straight into `gradient`, or more

@@ -61,7 +61,8 @@ impl Forward<'_> {
             let (then, trace) = self.then(plan, layer).unzip();
             let shapes =
                 self.wiring.network.nodes.iter().filter_map(|node| conv_shape(node, x.batch));
-            conv.infer(plan, then, is_light(shapes))?;
+            let light = is_light(&plan.target, shapes);
+            conv.infer(plan, then, light)?;
             return Ok(trace.unwrap_or(Trace::Nothing));
         }
         if norm.is_none() && activation.keeps_slope() {
