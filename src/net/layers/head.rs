@@ -9,30 +9,18 @@ use crate::ops::{Plan, Tensor, channels, head};
 pub struct Head;
 
 impl Passes for Head {
-    fn forward(
-        &self,
-        pass: &mut Forward,
-        plan: &mut Plan,
-        layer: usize,
-        x: Tensor,
-    ) -> Result<Trace> {
-        pass.heads.push((layer, x));
-        let y = pass.output(plan, layer);
-        if pass.wiring.readers[layer] > 0 || pass.wiring.homes[layer] != Home::Own {
-            head::activate(plan, &pass.wiring.network.nodes[layer], x, y);
+    fn forward(&self, pass: &mut Forward, plan: &mut Plan, at: usize, x: Tensor) -> Result<Trace> {
+        pass.heads.push((at, x));
+        let y = pass.output(plan, at);
+        if pass.wiring.readers[at] > 0 || pass.wiring.homes[at] != Home::Own {
+            head::activate(plan, &pass.wiring.network.nodes[at], x, y);
         }
         Ok(Trace::Nothing)
     }
 
-    fn backward(
-        &self,
-        pass: &mut Backward,
-        plan: &mut Plan,
-        layer: usize,
-        dy: Tensor,
-    ) -> Result<()> {
+    fn backward(&self, pass: &mut Backward, plan: &mut Plan, at: usize, dy: Tensor) -> Result<()> {
         // A head hands on its readers' δ as it is.
-        if let Some(source) = pass.source(layer) {
+        if let Some(source) = pass.source(at) {
             let (dx, accumulate) = pass.deltas.claim(plan, source);
             channels::copy(plan, (dy, 0), (dx, 0), dy.channels, accumulate);
         }

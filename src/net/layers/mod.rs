@@ -18,24 +18,13 @@ use crate::ops::dropout::Dropout;
 use crate::ops::resample::Resample;
 use crate::ops::{Plan, Tensor};
 
+/// `at` is the index of the layer.
 pub(super) trait Passes {
     /// Writes the layer's output. `x` is that of its first source, or the images.
-    fn forward(
-        &self,
-        pass: &mut Forward,
-        plan: &mut Plan,
-        layer: usize,
-        x: Tensor,
-    ) -> Result<Trace>;
+    fn forward(&self, pass: &mut Forward, plan: &mut Plan, at: usize, x: Tensor) -> Result<Trace>;
 
     /// Hands `dy`, the δ of the layer's output, on to those of its sources that want one.
-    fn backward(
-        &self,
-        pass: &mut Backward,
-        plan: &mut Plan,
-        layer: usize,
-        dy: Tensor,
-    ) -> Result<()>;
+    fn backward(&self, pass: &mut Backward, plan: &mut Plan, at: usize, dy: Tensor) -> Result<()>;
 }
 
 pub(super) fn of(network: &Network, layer: usize) -> Box<dyn Passes> {

@@ -7,20 +7,14 @@ use crate::config::MaxPool;
 use crate::ops::{Plan, Tensor, pool};
 
 impl Passes for MaxPool {
-    fn forward(
-        &self,
-        pass: &mut Forward,
-        plan: &mut Plan,
-        layer: usize,
-        x: Tensor,
-    ) -> Result<Trace> {
-        let (y, mut done) = (pass.output(plan, layer), Vec::new());
-        if pass.wiring.network.nodes[layer].sources.is_empty() {
+    fn forward(&self, pass: &mut Forward, plan: &mut Plan, at: usize, x: Tensor) -> Result<Trace> {
+        let (y, mut done) = (pass.output(plan, at), Vec::new());
+        if pass.wiring.network.nodes[at].sources.is_empty() {
             pool::forward(plan, *self, x, y, false);
         }
-        for part in pass.wiring.pooled_parts(layer) {
+        for part in pass.wiring.pooled_parts(at) {
             let trace = &pass.traces[part.source];
-            if !trace.pools() && !trace.has_written(layer, part.to) {
+            if !trace.pools() && !trace.has_written(at, part.to) {
                 let (x, y) = (pass.output(plan, part.source), y.view(part.to, part.count));
                 let winners = pool::forward(plan, *self, x, y, pass.training.is_some());
                 done.extend(winners.map(|winners| (part, winners)));
@@ -29,14 +23,8 @@ impl Passes for MaxPool {
         Ok(Trace::Pool(done))
     }
 
-    fn backward(
-        &self,
-        pass: &mut Backward,
-        plan: &mut Plan,
-        layer: usize,
-        dy: Tensor,
-    ) -> Result<()> {
-        let Trace::Pool(parts) = &pass.forward.traces[layer] else { return Ok(()) };
+    fn backward(&self, pass: &mut Backward, plan: &mut Plan, at: usize, dy: Tensor) -> Result<()> {
+        let Trace::Pool(parts) = &pass.forward.traces[at] else { return Ok(()) };
         for &(part, winners) in parts.iter().filter(|(part, _)| pass.wanted[part.source]) {
             let (dx, accumulate) = pass.deltas.claim(plan, part.source);
             pool::backward(plan, *self, winners, dy.view(part.to, part.count), dx, accumulate);

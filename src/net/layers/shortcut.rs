@@ -12,21 +12,15 @@ use crate::ops::{Plan, Tensor, activation, shortcut};
 pub struct Shortcut(pub Activation);
 
 impl Passes for Shortcut {
-    fn forward(
-        &self,
-        pass: &mut Forward,
-        plan: &mut Plan,
-        layer: usize,
-        x: Tensor,
-    ) -> Result<Trace> {
-        let (Self(activation), y) = (*self, pass.output(plan, layer));
-        if pass.is_written(layer) {
+    fn forward(&self, pass: &mut Forward, plan: &mut Plan, at: usize, x: Tensor) -> Result<Trace> {
+        let (Self(activation), y) = (*self, pass.output(plan, at));
+        if pass.is_written(at) {
             return Ok(Trace::Nothing);
         }
-        let from = pass.output(plan, pass.wiring.network.nodes[layer].sources[1]);
+        let from = pass.output(plan, pass.wiring.network.nodes[at].sources[1]);
         let sum = if activation.keeps_slope() { y } else { plan.tensor(y.batch, y.shape()) };
-        let added = pass.traces[layer - 1].adds();
-        match pass.training.and(pass.wiring.dropout_into_shortcut(layer - 1)) {
+        let added = pass.traces[at - 1].adds();
+        match pass.training.and(pass.wiring.dropout_into_shortcut(at - 1)) {
             Some(dropout) => dropout.apply(plan, x, Some(from), sum),
             None if added => {}
             None => shortcut::forward(plan, x, from, sum),
@@ -40,16 +34,10 @@ impl Passes for Shortcut {
         Ok(Trace::Activation(sum))
     }
 
-    fn backward(
-        &self,
-        pass: &mut Backward,
-        plan: &mut Plan,
-        layer: usize,
-        dy: Tensor,
-    ) -> Result<()> {
-        let sources = &pass.forward.wiring.network.nodes[layer].sources;
+    fn backward(&self, pass: &mut Backward, plan: &mut Plan, at: usize, dy: Tensor) -> Result<()> {
+        let sources = &pass.forward.wiring.network.nodes[at].sources;
         let (previous, from, mut dy) = (sources[0], sources[1], dy);
-        if let Trace::Activation(z) = pass.forward.traces[layer] {
+        if let Trace::Activation(z) = pass.forward.traces[at] {
             let dz = plan.tensor(z.batch, z.shape());
             activation::backward(plan, self.0, z, dy, dz);
             dy = dz;

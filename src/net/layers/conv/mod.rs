@@ -22,35 +22,21 @@ pub enum After {
 }
 
 impl Passes for Weighted {
-    fn forward(
-        &self,
-        pass: &mut Forward,
-        plan: &mut Plan,
-        layer: usize,
-        x: Tensor,
-    ) -> Result<Trace> {
-        if !matches!(pass.wiring.network.nodes[layer].layer.kind, LayerKind::Connected(_)) {
-            return pass.conv(plan, layer, x, self.0);
+    fn forward(&self, pass: &mut Forward, plan: &mut Plan, at: usize, x: Tensor) -> Result<Trace> {
+        if !matches!(pass.wiring.network.nodes[at].layer.kind, LayerKind::Connected(_)) {
+            return pass.conv(plan, at, x, self.0);
         }
         let dense = if x.stride == x.padded { x } else { dense_copy(plan, x) };
-        pass.conv(plan, layer, dense.flattened(), self.0)
+        pass.conv(plan, at, dense.flattened(), self.0)
     }
 
-    fn backward(
-        &self,
-        pass: &mut Backward,
-        plan: &mut Plan,
-        layer: usize,
-        dy: Tensor,
-    ) -> Result<()> {
-        let source = pass.source(layer);
-        match &pass.forward.traces[layer] {
-            Trace::Conv { conv, after } => pass.conv(plan, layer, *conv, after, dy, source),
-            Trace::FusedConv { conv, after } => {
-                pass.fused_conv(plan, layer, conv, after, dy, source)
-            }
+    fn backward(&self, pass: &mut Backward, plan: &mut Plan, at: usize, dy: Tensor) -> Result<()> {
+        let source = pass.source(at);
+        match &pass.forward.traces[at] {
+            Trace::Conv { conv, after } => pass.conv(plan, at, *conv, after, dy, source),
+            Trace::FusedConv { conv, after } => pass.fused_conv(plan, at, conv, after, dy, source),
             Trace::Stem(planned) => {
-                planned.backward(plan, dy, pass.gradients_of(layer)?.1);
+                planned.backward(plan, dy, pass.gradients_of(at)?.1);
                 Ok(())
             }
             _ => unreachable!("a convolution leaves its trace"),
