@@ -222,7 +222,7 @@ impl Case {
     }
 
     /// Only `new-coords` and `no-bn` are held to a cosine of 0.98 in each array. The other nine
-    /// cases fall short of that, and are held to a weaker bar: 0.95 over the whole update.
+    /// cases miss that or barely meet it, and are held to a weaker bar: 0.95 over the whole update.
     ///
     /// These networks are so small that one flipped pool contest or leaky input turns an array's
     /// update. Rounding just the weights to bf16, with f32 arithmetic, takes some array's cosine
