@@ -3,12 +3,12 @@
 use anyhow::{Context, Result};
 
 use super::layers::{self, After};
-use super::layout::{Layout, padded_channels};
+use super::layout::{Layout, conv_shape, padded_channels};
 use super::parameters::{Parameters, Views};
 use super::wiring::{Part, Tensors, Wiring};
 use crate::config::{LayerKernels, LayerKind, Network, Node};
-use crate::ops::conv::Conv;
 use crate::ops::conv::fused::{Fused, Norm};
+use crate::ops::conv::{Conv, is_light};
 use crate::ops::{Plan, Slice, Target, Tensor, channels, stem};
 
 /// Adds the forward pass to `plan`, and returns each head's layer and input.
@@ -103,6 +103,8 @@ pub(super) struct Forward<'a> {
     pub traces: Vec<Trace>,
     pub views: Views,
     pub training: Option<Training<'a>>,
+    /// Whether this is an inference that [`is_light`].
+    pub light: bool,
     outputs: Tensors,
 }
 
@@ -136,6 +138,8 @@ impl<'a> Forward<'a> {
     ) -> Result<Self> {
         let wiring = Wiring::new(network);
         let outputs = Tensors::new(&wiring, images.batch);
+        let shapes = network.nodes.iter().filter_map(|node| conv_shape(node, images.batch));
+        let light = training.is_none() && is_light(&plan.target, shapes);
         let mut pass = Self {
             wiring,
             layout,
@@ -143,6 +147,7 @@ impl<'a> Forward<'a> {
             traces: Vec::new(),
             views,
             training,
+            light,
             outputs,
         };
         for (layer, node) in network.nodes.iter().enumerate() {

@@ -8,7 +8,7 @@ use crate::net::forward::{Forward, Trace, Training};
 use crate::net::layout::conv_shape;
 use crate::ops::batchnorm::{self, BatchNorm, Moments};
 use crate::ops::conv::fused::Fused;
-use crate::ops::conv::{Conv, Pass, Then, is_light};
+use crate::ops::conv::{Conv, Pass, Then};
 use crate::ops::stem::Stem;
 use crate::ops::{Plan, Slice, Tensor, activation};
 
@@ -59,10 +59,7 @@ impl Forward<'_> {
         let mut conv = Conv { shape, x, y, weights, pass };
         if self.training.is_none() {
             let (then, trace) = self.then(plan, layer).unzip();
-            let shapes =
-                self.wiring.network.nodes.iter().filter_map(|node| conv_shape(node, x.batch));
-            let light = is_light(&plan.target, shapes);
-            conv.infer(plan, then, light)?;
+            conv.infer(plan, then, self.light)?;
             return Ok(trace.unwrap_or(Trace::Nothing));
         }
         if norm.is_none() && activation.keeps_slope() {
