@@ -68,7 +68,6 @@ impl Backward<'_> {
         conv: &Fused,
         after: &After,
         dy: Tensor,
-        source: Option<usize>,
     ) -> Result<()> {
         let (own, statistics, activation, sums) = match *after {
             After::Deferred(own, statistics) => {
@@ -86,7 +85,7 @@ impl Backward<'_> {
             After::Bias(_) => unreachable!("only layers with batch norm are fused"),
         };
         let coefficients = own.coefficients(plan, statistics, sums);
-        let (dx, accumulate) = match source {
+        let (dx, accumulate) = match self.source(layer) {
             Some(source) => self.deltas.claim(plan, source),
             None => (plan.tensor(conv.x.batch, conv.x.shape()), false),
         };
@@ -103,7 +102,6 @@ impl Backward<'_> {
         conv: Conv,
         after: &After,
         dy: Tensor,
-        source: Option<usize>,
     ) -> Result<()> {
         let (bias_gradient, gradient) = self.gradients_of(layer)?;
         let dz = match *after {
@@ -127,6 +125,7 @@ impl Backward<'_> {
             let x = self.input(plan, layer, conv.x);
             Conv { x, y: dz, pass: Pass::WeightGradient { gradient }, ..conv }.plan(plan)
         };
+        let source = self.source(layer);
         if source.is_some() { plan.aside(gradients) } else { gradients(plan) }?;
         let Some(source) = source else { return Ok(()) };
         let (dx, accumulate) = self.deltas.claim(plan, source);

@@ -31,10 +31,9 @@ impl Passes for Weighted {
     }
 
     fn backward(&self, pass: &mut Backward, plan: &mut Plan, at: usize, dy: Tensor) -> Result<()> {
-        let source = pass.source(at);
         match &pass.forward.traces[at] {
-            Trace::Conv { conv, after } => pass.conv(plan, at, *conv, after, dy, source),
-            Trace::FusedConv { conv, after } => pass.fused_conv(plan, at, conv, after, dy, source),
+            Trace::Conv { conv, after } => pass.conv(plan, at, *conv, after, dy),
+            Trace::FusedConv { conv, after } => pass.fused_conv(plan, at, conv, after, dy),
             Trace::Stem(planned) => {
                 planned.backward(plan, dy, pass.gradients_of(at)?.1);
                 Ok(())
