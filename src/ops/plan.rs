@@ -21,7 +21,7 @@ macro_rules! args {
 pub enum Arg {
     Tensor(Tensor),
     Slice(Slice),
-    /// Memory that the kernel reaches by a stored address, which needs [`Target::has_addresses`].
+    /// Memory that the kernel reaches by an address stored earlier, as in a tensor map.
     /// It takes no parameter, and only tells the plan that the memory is in use.
     Indirect(Slice),
     Value(Vec<u8>),
@@ -247,12 +247,11 @@ impl Plan {
             source = source.flag(PACKED, true);
         }
         let size = |arg: &Arg| match arg {
-            Arg::Tensor(tensor) => tensor.pixels() * tensor.padded * self.target.precision.bytes(),
-            Arg::Slice(slice) | Arg::Indirect(slice) => slice.len * slice.element_bytes,
+            Arg::Tensor(tensor) => self.bytes_of(*tensor),
+            Arg::Slice(slice) | Arg::Indirect(slice) => (slice.len * slice.element_bytes) as u64,
             Arg::Value(_) | Arg::Clock => 0,
         };
-        let (bytes, layer, phase) =
-            (args.iter().map(size).sum::<usize>() as u64, self.layer, self.phase);
+        let (bytes, layer, phase) = (args.iter().map(size).sum(), self.layer, self.phase);
         let launch = Launch {
             source,
             kernel,

@@ -149,8 +149,8 @@ pub fn link(plan: &mut Plan, conv: &Conv, then: Option<Then>) {
     let mut args = args![chain.table, chain.links, chain.tiles];
     let held = earlier.iter().flat_map(|launch| &launch.args[3..]).cloned();
     args.extend(held.chain([span(x), weights, bias, span(to), span(other)].map(Arg::Indirect)));
+    let bytes = plan.bytes_of(x) + 2 * weights.len as u64 + plan.bytes_of(to);
     let launch = plan.launch(&source, "conv_chain", grid, args);
-    let bytes = 2 * (x.pixels() * x.padded + weights.len + to.pixels() * to.padded) as u64;
     let (flops, moved) = earlier.map_or((0, 0), |earlier| (earlier.flops, earlier.bytes));
     (launch.flops, launch.bytes) = (flops + shape.flops(), moved + bytes);
     plan.chain = Some(chain);
