@@ -101,7 +101,7 @@ fn checkpoints_are_also_saved_by_time() {
     job.wait_until(|| project.rows("run") > 0 && project.last("run").state.step > 0);
 }
 
-/// On a CPU device the memory that the process has allocated includes the device's.
+/// On a CPU device the process's resident memory includes the device's.
 #[test]
 #[cfg(target_os = "linux")]
 #[ignore = "takes minutes unoptimised; CI runs it on the installed binary"]
@@ -116,7 +116,7 @@ fn memory_stays_flat_over_100_000_steps() {
             project.rows("run") >= step
         });
         let status = fs::read_to_string(&status).unwrap();
-        let line = status.lines().find(|line| line.starts_with("RssAnon")).unwrap();
+        let line = status.lines().find(|line| line.starts_with("VmRSS")).unwrap();
         line.split_whitespace().nth(1).unwrap().parse::<usize>().unwrap()
     });
     println!("{early} KiB at step 10,000 and {late} KiB at step 110,000");
