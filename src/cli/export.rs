@@ -11,6 +11,7 @@ use crate::{
     config::{Config, LayerKind, has_any_extension, has_extension, limits, read_text},
     data,
     format::{self, Checkpoint, Model, ModelOptions, TrainState, write_atomically},
+    net,
 };
 
 /// The first line of an exported `.cfg`, by which a later export knows that it may replace it.
@@ -62,7 +63,7 @@ pub fn run(args: Args) -> Result<()> {
     if has_extension(&to, "weights") {
         format::darknet::write(&to, &model.config.network()?, &model.weights, model.seen)?;
     } else if has_extension(&to, "onnx") {
-        format::onnx::write(&to, &model)?;
+        net::write_onnx(&to, &model)?;
     } else {
         Checkpoint { model, state: TrainState::default() }.save(&to)?;
     }

@@ -1,4 +1,5 @@
-//! The activations. `kernels/common.cl` has two macros for each, under its name.
+//! The table of activations. `kernels/common.cl` has two macros for each, under its name.
+//! What may be fused with one follows from its formula.
 
 use strum::{EnumIter, IntoStaticStr};
 
@@ -21,22 +22,24 @@ impl Activation {
 
     /// Whether it never falls, so that a pool can compare its inputs.
     pub fn is_monotonic(self) -> bool {
-        match self {
-            Self::Linear | Self::Leaky | Self::Relu | Self::Logistic => true,
-            Self::Swish | Self::Mish => false,
-        }
+        samples().all(|x| activate(self, x).1 >= 0.0)
     }
 
     /// Whether its slope at its output is that at its input, so that the input need not be kept.
     pub fn keeps_slope(self) -> bool {
         let slope = |x| activate(self, x).1;
-        [-2.0, 0.0, 2.0].into_iter().all(|x| slope(activate(self, x).0) == slope(x))
+        samples().all(|x| slope(activate(self, x).0) == slope(x))
     }
 
     /// Whether it takes zero to zero, and so leaves padding as it is.
     pub fn keeps_zero(self) -> bool {
         activate(self, 0.0).0 == 0.0
     }
+}
+
+/// Inputs that span the bends of any usual activation.
+fn samples() -> impl Iterator<Item = f64> {
+    (-16..=16).map(|halves| f64::from(halves) / 2.0)
 }
 
 /// An activation and its derivative at `x`: the reference that its kernels answer to.

@@ -1,9 +1,10 @@
-//! The heads' fields, and their keys with their defaults.
+//! The heads' fields, their keys with their defaults, and their `.cfg` spellings.
 
 use std::ops::RangeInclusive;
 
 use strum::{EnumIter, IntoStaticStr};
 
+use super::darknet::{Key, Type::*};
 use super::schema::{FACTOR, SHARE};
 use super::{keys::Keys, limits, rule::*};
 
@@ -98,6 +99,20 @@ impl Softmax {
 }
 
 impl Region {
+    pub(super) const DARKNET: &[Key] = &[
+        ("classes", "classes", Int, "20"),
+        ("num", "", Int, ""),
+        ("anchors", "anchors", Floats, ""),
+        ("softmax", "softmax", Int, "0"),
+        ("bias_match", "bias_match", Int, "0"),
+        ("rescore", "rescore", Int, "0"),
+        ("thresh", "thresh", Float, ".5"),
+        ("object_scale", "object_scale", Float, "1"),
+        ("noobject_scale", "noobject_scale", Float, ""),
+        ("class_scale", "class_scale", Float, ""),
+        ("coord_scale", "coord_scale", Float, ""),
+    ];
+
     pub(super) fn keys(&mut self, k: &mut Keys) {
         k.key("classes", &mut self.classes, None, CLASSES);
         k.required("anchors", &mut self.anchors, Anchors);
@@ -114,6 +129,28 @@ impl Region {
 }
 
 impl Yolo {
+    pub(super) const DARKNET: &[Key] = &[
+        ("classes", "classes", Int, "20"),
+        ("num", "", Int, ""),
+        ("anchors", "anchors", Floats, ""),
+        ("mask", "mask", Ints, ""),
+        ("ignore_thresh", "ignore_thresh", Float, ".5"),
+        ("truth_thresh", "truth_thresh", Float, ""),
+        ("iou_thresh", "iou_thresh", Float, ""),
+        ("iou_loss", "iou_loss", Word, "mse"),
+        ("iou_normalizer", "iou_normalizer", Float, ".75"),
+        ("obj_normalizer", "obj_normalizer", Float, ""),
+        ("cls_normalizer", "cls_normalizer", Float, ""),
+        ("max_delta", "max_delta", Float, ""),
+        ("scale_x_y", "scale_x_y", Float, ""),
+        ("new_coords", "new_coords", Int, ""),
+        ("objectness_smooth", "objectness_smooth", Int, ""),
+        ("label_smooth_eps", "label_smoothing", Float, ""),
+        ("counters_per_class", "counters_per_class", Ints, ""),
+        ("nms_kind", "nms_kind", Word, ""),
+        ("beta_nms", "beta_nms", Float, ""),
+    ];
+
     pub(super) fn keys(&mut self, k: &mut Keys, earlier_anchors: Option<&[[f32; 2]]>) {
         k.key("classes", &mut self.classes, None, CLASSES);
         match earlier_anchors {

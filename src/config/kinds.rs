@@ -1,10 +1,12 @@
-//! The table of layer types: each one's fields, its keys with their defaults, and its shape.
+//! The table of layer types: each one's fields, its keys with their defaults, its `.cfg` spelling
+//! and its shape. What it does is in `net::layers`.
 
 use std::ops::RangeInclusive;
 
 use anyhow::{Result, ensure};
 use strum::{EnumIter, IntoStaticStr};
 
+use super::darknet::{Key, Type::*};
 use super::{keys::Keys, rule::*, schema::BELOW_ONE, shapes::Place, *};
 
 const CHANNELS: RangeInclusive<usize> = 1..=limits::CHANNELS;
@@ -148,6 +150,75 @@ impl LayerKind {
         }
     }
 
+    /// Darknet's names for the layer's section, and its keys there.
+    pub(super) fn darknet(&self) -> (&'static [&'static str], &'static [Key]) {
+        match self {
+            Self::Conv(_) => (
+                &["convolutional", "conv"],
+                &[
+                    ("batch_normalize", "batch_norm", Int, "0"),
+                    ("filters", "filters", Int, "1"),
+                    ("size", "size", Int, "1"),
+                    ("stride", "stride", Int, ""),
+                    ("pad", "", Int, ""),
+                    ("padding", "padding", Int, "0"),
+                    ("groups", "groups", Int, ""),
+                    ("dilation", "dilation", Int, ""),
+                    ("activation", "activation", Word, "logistic"),
+                ],
+            ),
+            Self::Connected(_) => (
+                &["connected", "conn"],
+                &[
+                    ("batch_normalize", "batch_norm", Int, ""),
+                    ("output", "outputs", Int, "1"),
+                    ("activation", "activation", Word, "logistic"),
+                ],
+            ),
+            Self::MaxPool(_) => (
+                &["maxpool", "max"],
+                &[
+                    ("size", "size", Int, ""),
+                    ("stride", "stride", Int, "1"),
+                    ("padding", "padding", Int, ""),
+                ],
+            ),
+            Self::AvgPool => (&["avgpool", "avg"], &[]),
+            Self::Dropout { .. } => (&["dropout"], &[("probability", "probability", Float, "")]),
+            Self::Route { .. } => (
+                &["route"],
+                &[
+                    ("layers", "layers", Ints, ""),
+                    ("groups", "groups", Int, ""),
+                    ("group_id", "group_id", Int, ""),
+                ],
+            ),
+            Self::Shortcut { .. } => (
+                &["shortcut"],
+                &[("from", "from", Int, ""), ("activation", "activation", Word, "")],
+            ),
+            Self::Upsample { .. } => {
+                (&["upsample"], &[("stride", "stride", Int, ""), ("scale", "scale", Float, "")])
+            }
+            Self::Reorg { .. } => (&["reorg"], &[("stride", "stride", Int, "1")]),
+            Self::Softmax(_) => (
+                &["softmax", "soft"],
+                &[("groups", "groups", Int, ""), ("temperature", "temperature", Float, "")],
+            ),
+            Self::Region(_) => (&["region"], Region::DARKNET),
+            Self::Yolo(_) => (&["yolo"], Yolo::DARKNET),
+        }
+    }
+
+    /// If the layer reads others than the one before it: the key that names them, and all it reads.
+    pub(super) fn sources(&self) -> Option<(&'static str, Vec<isize>)> {
+        match self {
+            Self::Route { layers, .. } => Some(("layers", layers.clone())),
+            Self::Shortcut { from, .. } => Some(("from", vec![-1, *from])),
+            _ => None,
+        }
+    }
+
     /// `sources` are the layers read, and `input` is the first one's shape or the image's.
     pub(super) fn output(
         &self,
@@ -171,10 +242,16 @@ impl LayerKind {
             }
             Self::AvgPool => Shape { width: 1, height: 1, channels },
             &Self::Route { groups, .. } => {
+                sources.array_windows().try_for_each(|&pair| place.join("layers", pair, 1))?;
                 let shares = sources.iter().map(|(source, shape)| {
                     place.share(groups, shape.channels, &format!("channels from layer {source}"))
                 });
                 Shape { channels: shares.sum::<Result<_>>()?, ..input }
+            }
+            // `from` may be a whole number of times larger, as in a ResNet.
+            Self::Shortcut { .. } => {
+                let factor = (sources[1].1.width / width).max(1);
+                place.join("from", [sources[0], sources[1]], factor).map(|()| input)?
             }
             &Self::Upsample { stride, .. } => {
                 Shape { width: width * stride, height: height * stride, channels }
@@ -192,7 +269,7 @@ impl LayerKind {
             Self::Softmax(softmax) => {
                 place.share(softmax.groups, channels, "classes").map(|_| input)?
             }
-            Self::Dropout { .. } | Self::Shortcut { .. } | Self::Region(_) | Self::Yolo(_) => input,
+            Self::Dropout { .. } | Self::Region(_) | Self::Yolo(_) => input,
         })
     }
 }

@@ -87,41 +87,36 @@ impl Place<'_> {
         format!("layer {} ({})", self.index, self.config.layers[self.index].kind.name())
     }
 
-    /// The layers read, which must all be as wide and as high as each other. Only a shortcut's
-    /// `from` may be a whole number of times larger, as in a ResNet.
-    fn sources(&self, network: &Network) -> Result<Vec<usize>> {
-        let (key, listed) = match &self.config.layers[self.index].kind {
-            LayerKind::Route { layers, .. } => ("layers", layers.clone()),
-            LayerKind::Shortcut { from, .. } => ("from", vec![*from, -1]),
-            _ => return Ok(self.index.checked_sub(1).into_iter().collect()),
+    fn sources(&self) -> Result<Vec<usize>> {
+        let Some((key, listed)) = self.config.layers[self.index].kind.sources() else {
+            return Ok(self.index.checked_sub(1).into_iter().collect());
         };
-        let resolve = |&source: &isize| {
-            absolute_index(source, self.index).with_context(|| {
+        let resolve = |source| {
+            let blame = || {
                 format!(
                     "{} reads layer {source}; expected one of the layers before it",
                     self.at(key)
                 )
-            })
+            };
+            absolute_index(source, self.index).with_context(blame)
         };
-        let mut sources = listed.iter().map(resolve).collect::<Result<Vec<_>>>()?;
-        if key == "from" {
-            sources.reverse();
-        }
-        for &[first, second] in sources.array_windows() {
-            let [a, b] = [first, second].map(|source| network.nodes[source].output);
-            let step = if key == "from" { (b.width / a.width).max(1) } else { 1 };
-            ensure!(
-                (a.width * step, a.height * step) == (b.width, b.height),
-                "{} joins layer {first} ({a}) and layer {second} ({b}), whose sizes differ",
-                self.at(key)
-            );
-        }
-        Ok(sources)
+        listed.into_iter().map(resolve).collect()
+    }
+
+    /// Checks that the second of two layers is `factor` times as wide and as high as the first.
+    pub fn join(&self, key: &str, layers: [(usize, Shape); 2], factor: usize) -> Result<()> {
+        let [(first, a), (second, b)] = layers;
+        ensure!(
+            (a.width * factor, a.height * factor) == (b.width, b.height),
+            "{} joins layer {first} ({a}) and layer {second} ({b}), whose sizes differ",
+            self.at(key)
+        );
+        Ok(())
     }
 
     fn node(&self, network: &Network) -> Result<Node> {
         let layer = &self.config.layers[self.index];
-        let sources = self.sources(network)?;
+        let sources = self.sources()?;
         let input = sources.first().map_or(network.input, |&first| network.nodes[first].output);
         let shapes = sources.iter().map(|&source| (source, network.nodes[source].output));
         let output = layer.kind.output(self, input, &Vec::from_iter(shapes))?;

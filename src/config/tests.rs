@@ -227,25 +227,6 @@ fn toml_and_cfg_both_say_whatever_a_cfg_says() {
     }
 }
 
-/// One for each type of layer.
-fn one_layer_configs() -> impl Iterator<Item = Config> {
-    <LayerKind as strum::IntoEnumIterator>::iter().map(|kind| {
-        let needed = match kind {
-            LayerKind::Route { .. } => "layers = 0",
-            LayerKind::Shortcut { .. } => "from = 0",
-            LayerKind::Region(_) | LayerKind::Yolo(_) => "anchors = [1, 1]",
-            _ => "",
-        };
-        let text = format!("[[layers]]\ntype = '{}'\n{needed}", kind.name());
-        Config::from_document(Document::from_toml(&text, "a".as_ref()).unwrap()).unwrap()
-    })
-}
-
-#[test]
-fn every_type_of_layer_can_be_written_to_a_cfg() {
-    assert!(one_layer_configs().all(|config| config.to_cfg().matches('[').count() == 2));
-}
-
 #[test]
 fn a_preset_stands_for_its_layers_and_takes_anchors_in_pixels() {
     for (name, text) in presets::PRESETS {
@@ -268,8 +249,12 @@ fn the_reference_lists_every_key() {
     let reference = include_str!("../../docs/config.md");
     let mut keys = Vec::from_iter(Policy::all_keys().into_iter().map(|key| ("train", key)));
     keys.extend(["preset", "classes", "anchors"].map(|key| ("net", key.into())));
-    for config in one_layer_configs() {
-        let types = config.layers.iter().map(|layer| layer.kind.name());
+    for kind in <LayerKind as strum::IntoEnumIterator>::iter() {
+        let types = [kind.name()];
+        let document =
+            Document::from_toml(&format!("[[layers]]\ntype = {:?}", kind.name()), "a".as_ref());
+        let mut config = Config { layers: vec![Layer::default()], ..Config::default() };
+        config.layer_keys(0, Some(&document.unwrap()));
         for (section, written) in SECTIONS.into_iter().chain(types).zip(config.written()) {
             keys.extend(written.into_iter().map(|written| (section, written.key)));
         }

@@ -82,12 +82,7 @@ impl Backward<'_> {
         let pooled = wiring.only_pool(layer).filter(|_| trace.pools());
         let (host, first) = pooled.unwrap_or((layer + usize::from(dropped), 0));
         let Some(delta) = self.deltas.read(plan, host) else { return Ok(()) };
-        layers::of(wiring.network, layer).backward(
-            self,
-            plan,
-            layer,
-            delta.view(first, node.output.channels),
-        )
+        layers::backward(self, plan, layer, delta.view(first, node.output.channels))
     }
 
     /// The layer's first source, if that wants a δ.

@@ -60,8 +60,8 @@ pub(super) enum Trace {
     Ahead(usize, usize),
     /// The parts of a max pool that their sources did not pool, each with its winners.
     Pool(Vec<(Part, Slice)>),
-    /// The input of a shortcut's activation, or values with the same slopes.
-    Activation(Tensor),
+    /// Tensors that the layer's backward pass reads.
+    Kept(Vec<Tensor>),
 }
 
 impl Trace {
@@ -157,7 +157,7 @@ impl<'a> Forward<'a> {
                 None if images.padded == padded_channels(node) => images,
                 None => dense_copy(plan, images),
             };
-            let trace = layers::of(network, layer).forward(&mut pass, plan, layer, x);
+            let trace = layers::forward(&mut pass, plan, layer, x);
             pass.traces.push(trace.with_context(|| format!("layer {layer}"))?);
         }
         (plan.layer, plan.layer_kernels) = Default::default();

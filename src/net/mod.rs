@@ -2,6 +2,7 @@
 
 mod backward;
 mod deltas;
+mod export;
 mod forward;
 mod layers;
 mod layout;
@@ -9,6 +10,7 @@ mod learner;
 mod parameters;
 mod wiring;
 
+pub use export::write_onnx;
 pub use forward::{infer, sketch_inference};
 pub use layout::Layout;
 pub use learner::{Learner, Memory, RING_LEN, Setup};

@@ -28,7 +28,7 @@ mod target;
 mod tensor;
 pub mod update;
 mod variant;
-mod walk;
+pub mod walk;
 
 pub use clock::Clock;
 pub use memory::Pool;

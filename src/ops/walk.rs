@@ -9,7 +9,7 @@ use crate::opencl::{Grid, Source};
 /// A number that kernels divide by with one multiplication.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
-pub(super) struct Divisor {
+pub struct Divisor {
     value: u32,
     multiplier: u32,
     shift: u32,
@@ -43,13 +43,13 @@ pub(super) fn program() -> Source {
 }
 
 /// A tensor's `Extent`.
-pub(super) fn extent(tensor: Tensor) -> Arg {
+pub fn extent(tensor: Tensor) -> Arg {
     Arg::value([tensor.height as u32, tensor.width as u32])
 }
 
 impl Plan {
     /// Launches a kernel whose last argument, after `args`, is the `Walk` over `tensor`.
-    pub(super) fn walk(
+    pub fn walk(
         &mut self,
         source: &Source,
         kernel: &'static str,

@@ -112,9 +112,8 @@ pub fn forward(
                     to += count;
                 }
             }
-            LayerKind::Softmax(_) | LayerKind::Region(_) | LayerKind::Yolo(_) => {
-                heads.push(x.to_vec())
-            }
+            _ if node.is_head() => heads.push(x.to_vec()),
+            _ => panic!("{} has no reference", node.layer.kind.name()),
         }
         let activation = match &node.layer.kind {
             LayerKind::Conv(conv) => conv.activation,

@@ -7,19 +7,20 @@ mod write;
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
-use names::{Key, Type};
+pub(super) use names::{Key, Type};
+use strum::IntoEnumIterator;
 use syntax::Section;
 use toml::Value;
 
 use super::{
-    Document,
+    Document, LayerKind,
     document::{Entry, Origin},
     expected_one_of, limits,
 };
 
 /// Our name for a key that someone spelt Darknet's way in `section`.
 pub(super) fn our_name(section: &str, darknet: &str) -> Option<&'static str> {
-    let layers = names::LAYERS.iter().flat_map(|layer| layer.2).chain(names::ANY_LAYER);
+    let layers = LayerKind::iter().flat_map(|kind| kind.darknet().1).chain(names::ANY_LAYER);
     let mut keys: Vec<&Key> = match section.starts_with("layers") {
         true => layers.collect(),
         false => names::NET.iter().collect(),
@@ -179,8 +180,8 @@ impl Reader<'_> {
 
     fn layer(&mut self, last_head: Option<&Section>) -> Result<()> {
         let name = self.section.name.as_str();
-        let Some(&(kind, _, keys)) = names::LAYERS.iter().find(|row| row.1.contains(&name)) else {
-            let known: Vec<&str> = names::LAYERS.iter().map(|row| row.1[0]).collect();
+        let Some(kind) = LayerKind::iter().find(|kind| kind.darknet().0.contains(&name)) else {
+            let known: Vec<&str> = LayerKind::iter().map(|kind| kind.darknet().0[0]).collect();
             let advice = match name {
                 "cost" => "delete it, as [softmax] has its own loss".into(),
                 _ => expected_one_of(name, &known),
@@ -188,7 +189,8 @@ impl Reader<'_> {
             bail!("{}: unknown or unsupported section [{name:.60}]; {advice}", self.at(""));
         };
         let prefix = format!("layers.{}.", self.document.add_layer(self.section.line)?);
-        let head = last_head.filter(|_| ["region", "yolo"].contains(&kind));
+        let head = last_head.filter(|_| kind.anchors_per_cell().is_some());
+        let (kind, (_, keys)) = (kind.name(), kind.darknet());
         self.vet(kind, &[keys, names::ANY_LAYER, head.map_or(&[], |_| names::LAST_HEAD)])?;
         self.put(&format!("{prefix}type"), "", kind);
         self.copy(&prefix, keys)?;

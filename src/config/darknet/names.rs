@@ -1,4 +1,5 @@
 //! Darknet's `.cfg` keys: what each is called here, and its default where ours differs.
+//! Those of single types of layer are in the table of layer types.
 
 use Type::*;
 
@@ -78,93 +79,6 @@ pub const LAST_HEAD: &[Key] = &[
     ("resize", "augment.resize", Float, ""),
     ("max", "augment.max_boxes", Int, ""),
     ("random", "", Float, ""),
-];
-
-/// Our layer type, Darknet's names for the section, and its keys.
-pub type LayerType = (&'static str, &'static [&'static str], &'static [Key]);
-
-pub const LAYERS: &[LayerType] = &[
-    ("conv", &["convolutional", "conv"], CONV),
-    ("connected", &["connected", "conn"], CONNECTED),
-    ("maxpool", &["maxpool", "max"], MAXPOOL),
-    ("avgpool", &["avgpool", "avg"], &[]),
-    ("dropout", &["dropout"], &[("probability", "probability", Float, "")]),
-    ("route", &["route"], ROUTE),
-    (
-        "shortcut",
-        &["shortcut"],
-        &[("from", "from", Int, ""), ("activation", "activation", Word, "")],
-    ),
-    ("upsample", &["upsample"], &[("stride", "stride", Int, ""), ("scale", "scale", Float, "")]),
-    ("reorg", &["reorg"], &[("stride", "stride", Int, "1")]),
-    ("softmax", &["softmax", "soft"], SOFTMAX),
-    ("region", &["region"], REGION),
-    ("yolo", &["yolo"], YOLO),
-];
-
-const CONV: &[Key] = &[
-    ("batch_normalize", "batch_norm", Int, "0"),
-    ("filters", "filters", Int, "1"),
-    ("size", "size", Int, "1"),
-    ("stride", "stride", Int, ""),
-    ("pad", "", Int, ""),
-    ("padding", "padding", Int, "0"),
-    ("groups", "groups", Int, ""),
-    ("dilation", "dilation", Int, ""),
-    ("activation", "activation", Word, "logistic"),
-];
-
-const CONNECTED: &[Key] = &[
-    ("batch_normalize", "batch_norm", Int, ""),
-    ("output", "outputs", Int, "1"),
-    ("activation", "activation", Word, "logistic"),
-];
-
-const MAXPOOL: &[Key] =
-    &[("size", "size", Int, ""), ("stride", "stride", Int, "1"), ("padding", "padding", Int, "")];
-
-const ROUTE: &[Key] = &[
-    ("layers", "layers", Ints, ""),
-    ("groups", "groups", Int, ""),
-    ("group_id", "group_id", Int, ""),
-];
-
-const SOFTMAX: &[Key] = &[("groups", "groups", Int, ""), ("temperature", "temperature", Float, "")];
-
-const REGION: &[Key] = &[
-    ("classes", "classes", Int, "20"),
-    ("num", "", Int, ""),
-    ("anchors", "anchors", Floats, ""),
-    ("softmax", "softmax", Int, "0"),
-    ("bias_match", "bias_match", Int, "0"),
-    ("rescore", "rescore", Int, "0"),
-    ("thresh", "thresh", Float, ".5"),
-    ("object_scale", "object_scale", Float, "1"),
-    ("noobject_scale", "noobject_scale", Float, ""),
-    ("class_scale", "class_scale", Float, ""),
-    ("coord_scale", "coord_scale", Float, ""),
-];
-
-const YOLO: &[Key] = &[
-    ("classes", "classes", Int, "20"),
-    ("num", "", Int, ""),
-    ("anchors", "anchors", Floats, ""),
-    ("mask", "mask", Ints, ""),
-    ("ignore_thresh", "ignore_thresh", Float, ".5"),
-    ("truth_thresh", "truth_thresh", Float, ""),
-    ("iou_thresh", "iou_thresh", Float, ""),
-    ("iou_loss", "iou_loss", Word, "mse"),
-    ("iou_normalizer", "iou_normalizer", Float, ".75"),
-    ("obj_normalizer", "obj_normalizer", Float, ""),
-    ("cls_normalizer", "cls_normalizer", Float, ""),
-    ("max_delta", "max_delta", Float, ""),
-    ("scale_x_y", "scale_x_y", Float, ""),
-    ("new_coords", "new_coords", Int, ""),
-    ("objectness_smooth", "objectness_smooth", Int, ""),
-    ("label_smooth_eps", "label_smoothing", Float, ""),
-    ("counters_per_class", "counters_per_class", Ints, ""),
-    ("nms_kind", "nms_kind", Word, ""),
-    ("beta_nms", "beta_nms", Float, ""),
 ];
 
 /// Keys that change no result in Darknet, by our name for the section.

@@ -41,8 +41,7 @@ impl Config {
             _ = writeln!(text, "label_smooth_eps={}", softmax.label_smoothing);
         }
         for (layer, mut keys) in self.layers.iter().zip(layers) {
-            let row = names::LAYERS.iter().find(|row| row.0 == layer.kind.name());
-            let (_, sections, own) = row.expect("Darknet has every type of layer");
+            let (sections, own) = layer.kind.darknet();
             _ = writeln!(text, "\n[{}]", sections[0]);
             let anchors = match &layer.kind {
                 LayerKind::Conv(conv) if conv.padding == conv.size / 2 => {

@@ -13,7 +13,7 @@ use crate::ops::stem::Stem;
 use crate::ops::{Plan, Slice, Tensor, activation};
 
 impl Forward<'_> {
-    pub(super) fn conv(
+    pub fn conv(
         &mut self,
         plan: &mut Plan,
         layer: usize,

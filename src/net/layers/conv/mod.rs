@@ -5,13 +5,11 @@ mod forward;
 
 use anyhow::Result;
 
-use super::{Backward, Forward, Passes, Trace};
-use crate::config::{Activation, LayerKind};
+use super::{Backward, Forward, Trace};
+use crate::config::Activation;
 use crate::net::forward::dense_copy;
 use crate::ops::batchnorm::{BatchNorm, Saved};
 use crate::ops::{Plan, Slice, Tensor};
-
-pub struct Weighted(pub Activation);
 
 /// What follows a convolution.
 pub enum After {
@@ -21,24 +19,26 @@ pub enum After {
     Deferred(BatchNorm, Slice),
 }
 
-impl Passes for Weighted {
-    fn forward(&self, pass: &mut Forward, plan: &mut Plan, at: usize, x: Tensor) -> Result<Trace> {
-        if !matches!(pass.wiring.network.nodes[at].layer.kind, LayerKind::Connected(_)) {
-            return pass.conv(plan, at, x, self.0);
-        }
-        let dense = if x.stride == x.padded { x } else { dense_copy(plan, x) };
-        pass.conv(plan, at, dense.flattened(), self.0)
-    }
+/// A connected layer is a convolution over its flattened input.
+pub fn connected(
+    pass: &mut Forward,
+    plan: &mut Plan,
+    at: usize,
+    x: Tensor,
+    activation: Activation,
+) -> Result<Trace> {
+    let dense = if x.stride == x.padded { x } else { dense_copy(plan, x) };
+    pass.conv(plan, at, dense.flattened(), activation)
+}
 
-    fn backward(&self, pass: &mut Backward, plan: &mut Plan, at: usize, dy: Tensor) -> Result<()> {
-        match &pass.forward.traces[at] {
-            Trace::Conv { conv, after } => pass.conv(plan, at, *conv, after, dy),
-            Trace::FusedConv { conv, after } => pass.fused_conv(plan, at, conv, after, dy),
-            Trace::Stem(planned) => {
-                planned.backward(plan, dy, pass.gradients_of(at)?.1);
-                Ok(())
-            }
-            _ => unreachable!("a convolution leaves its trace"),
+pub fn backward(pass: &mut Backward, plan: &mut Plan, at: usize, dy: Tensor) -> Result<()> {
+    match &pass.forward.traces[at] {
+        Trace::Conv { conv, after } => pass.conv(plan, at, *conv, after, dy),
+        Trace::FusedConv { conv, after } => pass.fused_conv(plan, at, conv, after, dy),
+        Trace::Stem(planned) => {
+            planned.backward(plan, dy, pass.gradients_of(at)?.1);
+            Ok(())
         }
+        _ => unreachable!("a convolution leaves its trace"),
     }
 }
