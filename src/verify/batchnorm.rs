@@ -1,13 +1,11 @@
 //! The reference for batch norm with its activation and pool, forward and backward.
 
-use std::fmt::Display;
-
 use anyhow::Result;
 use rayon::prelude::*;
 
 use super::channel::{self, Channel, SUMS, total};
-use super::rig::{Extent, Noise, sample};
-use super::{Candidate, Case, Expected, Rig, activate, notes, tolerances};
+use super::expected::sample;
+use super::{Candidate, Case, Expected, Extent, Noise, Rig, activate, notes};
 use crate::config::{Activation, Shape, Tuning};
 use crate::ops::batchnorm::{self, BatchNorm, Problem};
 use crate::ops::{Target, padded};
@@ -55,27 +53,11 @@ impl BatchNormCase {
         self.batch * self.shape.height * self.shape.width
     }
 
-    fn output(&self) -> Shape {
-        let side = |len| if self.pool { len / 2 } else { len };
-        Shape { width: side(self.shape.width), height: side(self.shape.height), ..self.shape }
-    }
-
-    /// The noise of z, δy, the scales (some of them negative), the biases and the old sums.
-    fn noises(&self, target: &Target) -> [Noise; 5] {
-        // Coarse values tie in the pool, and keep clear of the bend of an activation.
-        let (bits, centre, spread) =
-            if self.large_mean { (23, 1000.0, 3.0_f32.sqrt()) } else { (7, 0.5, 2.0) };
-        let z = Noise { bits, centre, spread, ..Noise::stored(target, 1) };
-        let dy =
-            Noise { centre: if self.large_mean { 0.0 } else { 0.25 }, ..Noise::stored(target, 2) };
-        [z, dy, Noise { centre: 0.5, ..Noise::new(3) }, Noise::new(4), Noise::new(5)]
-    }
-
     /// Adds one channel to `all`: y and δz at the `windows` given, [`SUMS`] and [`PLAIN_SUM`].
     /// Nothing if rounding could decide the side of the activation's bend, or a contest in the pool.
-    fn reference(&self, noises: [Noise; 5], at: usize, windows: &[usize], all: &mut [Expected]) {
-        let [z, dy] = [0, 1].map(|i| move |pixel| noises[i].at(pixel * self.shape.channels + at));
-        let [scale, bias, old] = [2, 3, 4].map(|i| noises[i].at(at));
+    fn reference(&self, rig: &Rig, at: usize, windows: &[usize], all: &mut [Expected]) {
+        let [z, dy] = [rig["dz"], rig["dy"]].map(|array| move |pixel| array.at(pixel, at));
+        let [scale, bias] = ["scales", "biases"].map(|name| rig[name].at(0, at));
         let z: Vec<_> = (0..self.pixels()).into_par_iter().map(z).collect();
         let pooled = self.pool.then_some(self.shape.width);
         let channel @ Channel { mean, deviation, .. } =
@@ -97,57 +79,53 @@ impl BatchNormCase {
         let plain = |at| dy(at) * activate(self.shortcut.unwrap_or_default(), dy(at)).1;
         let sums = sums.into_iter().chain([total(channel.windows(), plain)]);
         for (expected, sum) in all[2..].iter_mut().zip(sums) {
-            expected.push(0, at, sum + if self.awkward { old } else { 0.0 });
+            expected.push(0, at, sum + rig[expected.name].old(0, at));
         }
-    }
-}
-
-impl Display for BatchNormCase {
-    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
-        write!(f, "batchnorm {}x{}, {}", self.batch, self.shape, self.activation.name())?;
-        let all = [
-            (self.pool, "pool"),
-            (self.shortcut.is_some(), "shortcut"),
-            (self.awkward, "adding, views"),
-            (self.large_mean, "large mean"),
-        ];
-        f.write_str(&notes(all))?;
-        match self.tuning {
-            Some(Tuning::Items(items)) => write!(f, ", tuning {items}")?,
-            Some(Tuning::QuarterOfFilters) => write!(f, ", tuning filters/4")?,
-            None => {}
-        }
-        self.groups.iter().try_for_each(|groups| write!(f, ", groups {groups}"))
     }
 }
 
 impl Case for BatchNormCase {
+    fn name(&self) -> String {
+        let tuning = match self.tuning {
+            Some(Tuning::Items(items)) => format!("tuning {items}"),
+            _ => "tuning filters/4".into(),
+        };
+        let notes = notes([
+            (self.pool, "pool"),
+            (self.shortcut.is_some(), "shortcut"),
+            (self.awkward, "adding, views"),
+            (self.large_mean, "large mean"),
+            (self.tuning.is_some(), &tuning),
+            (self.groups.is_some(), &format!("groups {}", self.groups.unwrap_or(0))),
+        ]);
+        format!("batchnorm {}x{}, {}{notes}", self.batch, self.shape, self.activation.name())
+    }
+
     fn candidates(&self, target: &Target) -> Vec<Candidate> {
         let (pixels, channels, moments) = (self.pixels(), self.shape.channels, self.moments);
         let mut all =
             Candidate::all(batchnorm::VARIANTS, target, &Problem { pixels, channels, moments });
-        let configured = self.tuning.is_some() || self.groups.is_some();
-        all.retain(|one| {
-            if configured {
-                one.variant == "fast"
-            } else {
-                !(self.large_mean && one.variant == "serial")
-            }
-        });
+        if self.tuning.is_some() || self.groups.is_some() {
+            all.retain(|one| one.variant == "fast");
+        }
+        all.retain(|one| !(self.large_mean && one.variant == "serial"));
         all
     }
 
     fn stage(&self, rig: &mut Rig) -> Result<()> {
         let Self { batch, shape, activation, pool, awkward, .. } = *self;
-        let ([z, dy, scales, biases, old], padded) =
-            (self.noises(&rig.plan.target), padded(shape.channels));
+        // Coarse values tie in the pool, and keep clear of the bend of an activation.
+        let (bits, centre, spread) =
+            if self.large_mean { (23, 1000.0, 3.0_f32.sqrt()) } else { (7, 0.5, 2.0) };
+        let (z, padded) = (Noise { bits, centre, spread, ..rig.stored(1) }, padded(shape.channels));
+        let dy = Noise { centre: if self.large_mean { 0.0 } else { 0.25 }, ..rig.stored(2) };
         let z = rig.input("dz", Extent::pixels(batch, shape, padded, false), z).tensor();
-        let (output, row) = (self.output(), Extent::row(shape.channels, padded));
-        let extent = Extent::pixels(batch, output, padded, awkward);
+        let extent = Extent::pixels(batch, channel::output(shape, pool), padded, awkward);
         let y = rig.output("y", extent, dy.or_poison(false)).tensor();
         let dy = rig.input("dy", extent, dy).tensor();
-        let plain = rig.output(PLAIN_SUM, row, old.or_poison(awkward)).slice();
-        let norm = channel::stage(rig, z, [scales, biases, old], awkward);
+        let plain =
+            rig.output(PLAIN_SUM, extent.planes(1), Noise::new(5).or_poison(awkward)).slice();
+        let norm = channel::stage(rig, z, 3, awkward);
         let shortcut = self.shortcut.map(|after| (dy, after));
         let norm = BatchNorm { activation, pool, shortcut, ..norm };
         (rig.plan.layer_kernels.tuning, rig.plan.layer_kernels.groups) = (self.tuning, self.groups);
@@ -159,16 +137,15 @@ impl Case for BatchNormCase {
         })
     }
 
-    fn expected(&self, target: &Target, effort: usize) -> Vec<Expected> {
+    fn expected(&self, rig: &Rig, effort: usize) -> Vec<Expected> {
         let channels = sample(self.shape.channels, (effort / (8 * self.pixels())).max(2));
-        let outputs = self.batch * self.output().height * self.output().width;
-        let windows = sample(outputs, (1 << 16) / channels.len());
+        let windows = sample(rig["y"].extent.rows.0, (1 << 16) / channels.len());
         // At 1,000, f32 holds a value to 3e-5 of the deviation, and running sums are coarser still.
-        let (sum, stored) = if self.large_mean { (5e-4, 1e-3) } else { tolerances(target) };
+        let (sum, stored) = if self.large_mean { (5e-4, 1e-3) } else { rig.tolerances() };
         let mut all = Vec::from(["y", "dz"].map(|name| Expected::new(name, stored)));
         all.extend(SUMS.into_iter().chain([PLAIN_SUM]).map(|name| Expected::new(name, sum)));
         for channel in channels {
-            self.reference(self.noises(target), channel, &windows, &mut all);
+            self.reference(rig, channel, &windows, &mut all);
         }
         all
     }

@@ -2,9 +2,8 @@
 
 use rayon::prelude::*;
 
-use super::rig::{Extent, Noise};
-use super::{Rig, activate};
-use crate::config::Activation;
+use super::{Extent, Noise, Rig, activate};
+use crate::config::{Activation, Shape};
 use crate::format::BATCH_NORM_EPSILON;
 use crate::ops::Tensor;
 use crate::ops::batchnorm::BatchNorm;
@@ -13,17 +12,18 @@ use crate::ops::batchnorm::BatchNorm;
 pub const SUMS: [&str; 4] = ["scale gradient", "bias gradient", "rolling mean", "rolling variance"];
 const ROLLING_WEIGHT: f32 = 0.75;
 
-/// A linear batch norm of `z` between guards, from the noise of its scales, biases and old sums.
-pub fn stage(rig: &mut Rig, z: Tensor, [scales, biases, old]: [Noise; 3], adds: bool) -> BatchNorm {
+/// A linear batch norm of `z` between guards. Its noises take three seeds from `seed` on, and some
+/// of its scales are negative.
+pub fn stage(rig: &mut Rig, z: Tensor, seed: u32, adds: bool) -> BatchNorm {
     let row = Extent::row(z.channels, z.padded);
     let [scale_gradient, bias_gradient, mean_sum, variance_sum] =
-        SUMS.map(|name| rig.output(name, row, old.or_poison(adds)).slice());
+        SUMS.map(|name| rig.output(name, row, Noise::new(seed + 2).or_poison(adds)).slice());
     rig.clock.accumulate = adds.into();
     rig.clock.rolling_weight[usize::from(adds)] = ROLLING_WEIGHT;
     BatchNorm {
         z,
-        scales: rig.input("scales", row, scales).slice(),
-        biases: rig.input("biases", row, biases).slice(),
+        scales: rig.input("scales", row, Noise { centre: 0.5, ..Noise::new(seed) }).slice(),
+        biases: rig.input("biases", row, Noise::new(seed + 1)).slice(),
         scale_gradient,
         bias_gradient,
         mean_sum,
@@ -33,6 +33,11 @@ pub fn stage(rig: &mut Rig, z: Tensor, [scales, biases, old]: [Noise; 3], adds: 
         pool: false,
         shortcut: None,
     }
+}
+
+/// The shape of y.
+pub fn output(z: Shape, pool: bool) -> Shape {
+    if pool { Shape { width: z.width / 2, height: z.height / 2, ..z } } else { z }
 }
 
 pub fn total(len: usize, term: impl Fn(usize) -> f64 + Send + Sync) -> f64 {

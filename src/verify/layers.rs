@@ -1,16 +1,14 @@
 //! The layers without weights. Near any input each is a linear map, so one list of links gives both
 //! its output and its gradient. Values are in batch, row, column, channel order, without padding.
 
-use std::fmt::Display;
-
 use anyhow::Result;
 
-use super::rig::{Extent, Noise, scramble};
-use super::{Expected, Plain, Rig, activate, notes, tolerances};
+use super::array::scramble;
+use super::{Case, Expected, Extent, Noise, Rig, activate, notes};
 use crate::config::{Activation, MaxPool, Shape};
 use crate::ops::dropout::Dropout;
 use crate::ops::resample::Resample;
-use crate::ops::{Clock, Target, activation, channels, padded, pool, shortcut};
+use crate::ops::{Clock, activation, channels, padded, pool, shortcut};
 
 #[derive(Clone, Copy, Debug)]
 pub enum Operation {
@@ -115,7 +113,7 @@ impl Operation {
 
 /// One operation, forward and then backward.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct LayerCase {
+struct LayerCase {
     operation: Operation,
     input: Shape,
     output: Shape,
@@ -124,7 +122,7 @@ pub(super) struct LayerCase {
 
 const BATCH: usize = 3;
 
-pub(super) fn cases() -> Vec<LayerCase> {
+pub(super) fn cases() -> impl Iterator<Item = impl Case> {
     let pool = |size, stride, padding| Operation::MaxPool(MaxPool { size, stride, padding });
     let upsample = |stride, scale| Operation::Resample(Resample::Upsample { stride, scale });
     let reorg = |stride| Operation::Resample(Resample::Reorg { stride });
@@ -155,56 +153,45 @@ pub(super) fn cases() -> Vec<LayerCase> {
         (Operation::Activation(Activation::Swish), [2, 3, 16], [2, 3, 16]),
     ];
     let shape = |[width, height, channels]: [usize; 3]| Shape { width, height, channels };
-    let mut cases = Vec::new();
-    for (operation, input, output) in shapes {
-        let case =
-            LayerCase { operation, input: shape(input), output: shape(output), accumulate: false };
-        cases.push(case);
-        let can_add = !matches!(operation, Operation::Activation(_));
-        cases.extend(can_add.then_some(LayerCase { accumulate: true, ..case }));
-    }
-    cases
+    let both = move |(operation, input, output)| {
+        let (input, output) = (shape(input), shape(output));
+        [false, true].map(|accumulate| LayerCase { operation, input, output, accumulate })
+    };
+    let cases = shapes.into_iter().flat_map(both);
+    cases.filter(|case| !(case.accumulate && matches!(case.operation, Operation::Activation(_))))
 }
 
-impl LayerCase {
-    /// What x, y, dy and dx start as. x is coarse, so that a pool's contests have ties.
-    fn noises(&self, target: &Target) -> [Noise; 4] {
-        let [x, y, dy, dx] = [1, 2, 3, 4].map(|seed| Noise::stored(target, seed));
-        let x = Noise { bits: 5, spread: 4.0, ..x };
-        match self.operation {
-            Operation::Dropout(..) => [x, x, dy, dx.or_poison(self.accumulate)],
-            Operation::Copy { .. } => [x, y, dy, dx],
-            _ => [x, y.or_poison(false), dy, dx.or_poison(self.accumulate)],
-        }
+impl Case for LayerCase {
+    fn name(&self) -> String {
+        let name = match self.operation {
+            Operation::MaxPool(pool) => &format!("maxpool {}/{}", pool.size, pool.stride),
+            Operation::Resample(Resample::AvgPool) => "avgpool",
+            Operation::Resample(Resample::Upsample { .. }) => "upsample",
+            Operation::Resample(Resample::Reorg { .. }) => "reorg",
+            Operation::Shortcut => "shortcut",
+            Operation::Copy { .. } => "route",
+            Operation::Dropout(..) => "dropout",
+            Operation::Activation(activation) => &format!("activation {}", activation.name()),
+        };
+        format!("{name} {} to {}{}", self.input, self.output, notes([(self.accumulate, "adding")]))
     }
-}
 
-impl Display for LayerCase {
-    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
-        match self.operation {
-            Operation::MaxPool(pool) => write!(f, "maxpool {}/{}", pool.size, pool.stride),
-            Operation::Resample(Resample::AvgPool) => write!(f, "avgpool"),
-            Operation::Resample(Resample::Upsample { .. }) => write!(f, "upsample"),
-            Operation::Resample(Resample::Reorg { .. }) => write!(f, "reorg"),
-            Operation::Shortcut => write!(f, "shortcut"),
-            Operation::Copy { .. } => write!(f, "route"),
-            Operation::Dropout(..) => write!(f, "dropout"),
-            Operation::Activation(activation) => write!(f, "activation {}", activation.name()),
-        }?;
-        write!(f, " {} to {}{}", self.input, self.output, notes([(self.accumulate, "adding")]))
-    }
-}
-
-impl Plain for LayerCase {
     fn stage(&self, rig: &mut Rig) -> Result<()> {
-        let ([x, y, dy, dx], accumulate) = (self.noises(&rig.plan.target), self.accumulate);
+        let ([x, y, dy, dx], accumulate) = ([1, 2, 3, 4].map(|n| rig.stored(n)), self.accumulate);
+        // x is coarse, so that a pool's contests have ties.
+        let x = Noise { bits: 5, spread: 4.0, ..x };
+        let (y, dx) = match self.operation {
+            Operation::Dropout(..) => (x, dx.or_poison(accumulate)),
+            Operation::Copy { .. } => (y, dx),
+            _ => (y.or_poison(false), dx.or_poison(accumulate)),
+        };
         let [from, to] = [self.input, self.output].map(|shape| Extent::view(BATCH, shape));
         let (x, dx) = (rig.input("x", from, x).tensor(), rig.output("dx", from, dx).tensor());
         let (dy, y) = (rig.input("dy", to, dy).tensor(), rig.output("y", to, y).tensor());
         if let Operation::Dropout(_, clock) = self.operation {
             rig.clock = clock;
         }
-        rig.operation(|plan| {
+        rig.plain(|plan| {
             match self.operation {
                 Operation::MaxPool(window) => {
                     let winners = pool::forward(plan, window, x, y, true).expect("it is training");
@@ -235,11 +222,8 @@ impl Plain for LayerCase {
         })
     }
 
-    fn expected(&self, target: &Target) -> Vec<Expected> {
-        let (noises, shapes) =
-            (self.noises(target), [self.input, self.output, self.output, self.input]);
-        let [x, mut y, dy, mut dx] =
-            [0, 1, 2, 3].map(|at| noises[at].first(BATCH * shapes[at].values() as usize));
+    fn expected(&self, rig: &Rig, _: usize) -> Vec<Expected> {
+        let [x, mut y, dy, mut dx] = ["x", "y", "dy", "dx"].map(|name| rig[name].values());
         let links = self.operation.links(&x, self.input, self.output);
         if let Operation::Copy { .. } = self.operation {
             for link in &links {
@@ -259,7 +243,7 @@ impl Plain for LayerCase {
             Operation::Activation(kind) => y = x.iter().map(|&x| activate(kind, x).0).collect(),
             _ => {}
         }
-        let tolerance = tolerances(target).1;
+        let tolerance = rig.tolerances().1;
         vec![
             Expected::whole("y", self.output.channels, y, tolerance),
             Expected::whole("dx", self.input.channels, dx, tolerance),

@@ -1,19 +1,16 @@
 //! The reference for the fused first layer, which goes the long way round: through z and δz.
 
-use std::fmt::Display;
-
 use anyhow::Result;
 use rayon::prelude::*;
 
 use super::channel::{self, Channel, SUMS};
-use super::rig::{Extent, Noise, sample};
-use super::{Candidate, Case, Expected, Rig, notes, tolerances};
-use crate::config::{Activation, Shape};
-use crate::ops::Target;
+use super::expected::sample;
+use super::{Candidate, Case, Expected, Extent, Noise, Rig, notes};
+use crate::config::Activation;
 use crate::ops::batchnorm::BatchNorm;
-use crate::ops::channels;
 use crate::ops::conv::ConvShape;
 use crate::ops::stem::{self, Problem, Stem};
+use crate::ops::{Target, channels};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct StemCase {
@@ -37,21 +34,6 @@ impl StemCase {
         Self { problem, activation: Activation::Leaky, awkward: false, faint: false }
     }
 
-    fn output(&self) -> Shape {
-        let (z, side) = (self.problem.shape.output(), if self.problem.pool { 2 } else { 1 });
-        Shape { width: z.width / side, height: z.height / side, ..z }
-    }
-
-    /// The noise of x, the weights, δy, the scales (some negative), the biases and the old sums.
-    fn noises(&self, target: &Target) -> [Noise; 6] {
-        // Coarse values make z exact in f32, so that rounding decides no contest in the pool.
-        let (centre, spread) = if self.faint { (0.875, 0.03125) } else { (0.5, 0.5) };
-        let x = Noise { bits: 5, centre, spread, ..Noise::stored(target, 1) };
-        let weights = Noise { bits: 5, spread: 0.5, ..Noise::stored(target, 2) };
-        let dy = Noise { centre: 0.25, ..Noise::stored(target, 3) };
-        [x, weights, dy, Noise { centre: 0.5, ..Noise::new(4) }, Noise::new(5), Noise::new(6)]
-    }
-
     /// Calls `visit` with the place in a filter and the value of each input of an output pixel.
     fn patch(&self, image: &[f32], pixel: usize, mut visit: impl FnMut(usize, f64)) {
         let (ConvShape { input, stride, .. }, z) =
@@ -69,35 +51,38 @@ impl StemCase {
         }
     }
 
-    /// Adds one filter to `all`: y at `windows`, its weights' δ, and [`SUMS`].
+    /// Adds one filter to `all`: y at the windows `at`, its weights' δ, and [`SUMS`].
     fn reference(
         &self,
-        (noises, image): ([Noise; 6], &[f32]),
+        rig: &Rig,
+        image: &[f32],
         filter: usize,
-        windows: &[usize],
+        at: &[usize],
         all: &mut [Expected],
     ) {
         let Problem { shape, pool, training } = self.problem;
         let (channels, length) = (shape.input.channels, 9 * shape.input.channels);
-        let weights: Vec<_> = (0..length).map(|k| noises[1].at(filter * length + k)).collect();
+        let weights: Vec<_> =
+            (0..length).map(|k| rig["weights"].noise.at(filter * length + k)).collect();
         let convolve = |pixel| {
             let mut sum = 0.0;
             self.patch(image, pixel, |k, value| sum += weights[k] * value);
             sum
         };
         let z: Vec<f64> = (0..shape.output_pixels()).into_par_iter().map(convolve).collect();
-        let (pooled, own) =
-            (pool.then(|| shape.output().width), [3, 4].map(|i| noises[i].at(filter)));
-        let mut channel = Channel::new(&z, pooled, self.activation, own);
+        let (pooled, bias) = (pool.then(|| shape.output().width), rig["biases"].at(0, filter));
+        let scale = if training { rig["scales"].at(0, filter) } else { 1.0 };
+        let mut channel = Channel::new(&z, pooled, self.activation, [scale, bias]);
         if !training {
-            (channel.scale, channel.mean, channel.deviation) = (1.0, 0.0, 1.0);
+            (channel.mean, channel.deviation) = (0.0, 1.0);
         }
-        windows.iter().for_each(|&window| all[0].push(window, filter, channel.winner(window).1));
+        at.iter().for_each(|&window| all[0].push(window, filter, channel.winner(window).1));
         if !training {
             return;
         }
 
-        let dy = |window| noises[2].at(window * shape.filters + filter);
+        let dy = rig["dy"];
+        let dy = |window| dy.at(window, filter);
         let sums = channel.sums(dy);
         let add_window = |mut gradient: Vec<f64>, window| {
             for (pixel, dz) in channel.dz(window, dy(window), sums) {
@@ -107,78 +92,78 @@ impl StemCase {
         };
         let parts: Vec<_> =
             (0..channel.windows()).into_par_iter().fold(|| vec![0.0; length], add_window).collect();
-        let old = |at| if self.awkward { noises[5].at(at) } else { 0.0 };
         for k in 0..length {
-            let (at, sum) = (filter * length + k, parts.iter().map(|part| part[k]).sum::<f64>());
-            all[1].push(at / channels, at % channels, sum + old(at));
+            let (row, column) = (9 * filter + k / channels, k % channels);
+            let sum: f64 = parts.iter().map(|part| part[k]).sum();
+            all[1].push(row, column, sum + rig[GRADIENT].old(row, column));
         }
-        all[2..].iter_mut().zip(sums).for_each(|(it, sum)| it.push(0, filter, sum + old(filter)));
-    }
-}
-
-impl Display for StemCase {
-    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
-        let notes = notes([(self.awkward, "adding, views"), (self.faint, "faint")]);
-        write!(f, "conv {}, {}{notes}", self.problem, self.activation.name())
+        for (expected, sum) in all[2..].iter_mut().zip(sums) {
+            expected.push(0, filter, sum + rig[expected.name].old(0, filter));
+        }
     }
 }
 
 impl Case for StemCase {
+    fn name(&self) -> String {
+        let notes = notes([(self.awkward, "adding, views"), (self.faint, "faint")]);
+        format!("conv {}, {}{notes}", self.problem, self.activation.name())
+    }
+
     fn candidates(&self, target: &Target) -> Vec<Candidate> {
         Candidate::all(stem::VARIANTS, target, &self.problem)
     }
 
     fn stage(&self, rig: &mut Rig) -> Result<()> {
         let Self { problem: Problem { shape, pool, training }, activation, awkward, .. } = *self;
-        let [x, weights, dy, scales, biases, old] = self.noises(&rig.plan.target);
+        // Coarse values make z exact in f32, so that rounding decides no contest in the pool.
+        let (centre, spread) = if self.faint { (0.875, 0.03125) } else { (0.5, 0.5) };
+        let x = Noise { bits: 5, centre, spread, ..rig.stored(1) };
+        let weights = Noise { bits: 5, spread: 0.5, ..rig.stored(2) };
+        let dy = Noise { centre: 0.25, ..rig.stored(3) };
         let (ConvShape { batch, input, filters, .. }, padded) = (shape, shape.padded_filters());
         let x = rig.input("x", Extent::pixels(batch, input, 4, false), x).tensor();
         let kernel = Extent::matrix((9 * filters, 9 * padded), (input.channels, 4));
         let weights = rig.input("weights", kernel, weights).slice();
-        let extent = Extent::pixels(batch, self.output(), padded, awkward);
-        let poison = dy.or_poison(false);
-        let y = rig.output("y", extent, poison).tensor();
+        let extent = Extent::pixels(batch, channel::output(shape.output(), pool), padded, awkward);
+        let y = rig.output("y", extent, dy.or_poison(false)).tensor();
         if !training {
-            let biases = rig.input("biases", extent.planes(1), biases).slice();
+            let biases = rig.input("biases", extent.planes(1), Noise::new(5)).slice();
             let stem = Stem { shape, x, weights, activation, pool, biases, norm: None };
             return rig.operation(|plan| stem.forward(plan, y).map(drop));
         }
 
-        let dy = rig.input("dy", extent, dy).tensor();
-        let gradient = rig.output(GRADIENT, kernel, old.or_poison(awkward)).slice();
+        let delta = rig.input("dy", extent, dy).tensor();
+        let gradient = rig.output(GRADIENT, kernel, Noise::new(6).or_poison(awkward)).slice();
         let z = rig.plan.tensor(batch, shape.output());
-        let norm = channel::stage(rig, z, [scales, biases, old], awkward);
+        let norm = channel::stage(rig, z, 4, awkward);
         let (biases, norm) = (norm.biases, Some(BatchNorm { activation, pool, ..norm }));
         let planned = rig.operation(|plan| {
             let planned =
                 Stem { shape, x, weights, activation, pool, biases, norm }.forward(plan, y)?;
-            planned.backward(plan, dy, gradient);
+            planned.backward(plan, delta, gradient);
             Ok(planned)
         })?;
         if awkward && !pool {
-            let to = rig.output(AGAIN, extent, poison).tensor();
+            let to = rig.output(AGAIN, extent, dy.or_poison(false)).tensor();
             let again = planned.recompute(&mut rig.plan);
             channels::copy(&mut rig.plan, (again, 0), (to, 0), filters, false);
         }
         Ok(())
     }
 
-    fn expected(&self, target: &Target, effort: usize) -> Vec<Expected> {
-        let (shape, noises) = (self.problem.shape, self.noises(target));
-        let (channels, area) = (shape.input.channels, shape.input.height * shape.input.width);
-        let image =
-            (0..shape.batch * area * channels).into_par_iter().map(|at| noises[0].at(at) as f32);
-        let image: Vec<_> = image.collect();
+    fn expected(&self, rig: &Rig, effort: usize) -> Vec<Expected> {
+        let (shape, x) = (self.problem.shape, rig["x"]);
+        let image = (0..shape.batch * shape.input.values() as usize).into_par_iter();
+        let image: Vec<_> = image.map(|at| x.noise.at(at) as f32).collect();
         let filters = sample(shape.filters, (effort / (16 * shape.output_pixels())).max(2));
-        let outputs = shape.batch * self.output().height * self.output().width;
-        let windows = sample(outputs, (1 << 16) / filters.len());
+        let windows = sample(rig["y"].extent.rows.0, (1 << 16) / filters.len());
         // The gradients are sums of g, which is rounded as a stored value is.
-        let (sum, stored) = tolerances(target);
+        let (sum, stored) = rig.tolerances();
         let names = ["y", GRADIENT].into_iter().chain(SUMS);
         let named = names.zip([stored, stored, stored, stored, sum, sum]);
         let mut all = Vec::from_iter(named.map(|(name, tolerance)| Expected::new(name, tolerance)));
         for filter in filters {
-            self.reference((noises, &image), filter, &windows, &mut all);
+            self.reference(rig, &image, filter, &windows, &mut all);
         }
         all.push(Expected { name: AGAIN, ..all[0].clone() });
         all

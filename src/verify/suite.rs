@@ -8,7 +8,7 @@ use crate::ops::reduce::{self, Operation};
 use crate::ops::stem::Stem;
 use crate::ops::{Chosen, Target, padded};
 
-fn boxed(cases: Vec<impl Case + 'static>) -> impl Iterator<Item = Box<dyn Case>> {
+fn boxed(cases: impl IntoIterator<Item: Case + 'static>) -> impl Iterator<Item = Box<dyn Case>> {
     cases.into_iter().map(|case| Box::new(case) as _)
 }
 
@@ -63,26 +63,23 @@ pub fn convolutions(target: &Target) -> Vec<ConvCase> {
         (grouped(13, dense([3, 6, 7, 13], 13, 5, 1)), Logistic),
     ];
     let mut cases = Vec::new();
+    let upstream = |case: ConvCase, activation| {
+        let is_input = case.problem.direction == Direction::InputGradient;
+        ConvCase { activation: is_input.then_some(activation), ..case }
+    };
     for (shape, activation) in shapes {
         for plain in passes(shape) {
-            let (direction, upstream) = (plain.problem.direction, Some(activation));
-            let awkward = match direction {
+            let awkward = match plain.problem.direction {
                 Direction::Forward => ConvCase::inference(shape, activation),
                 _ => ConvCase { accumulate: true, ..plain },
             };
-            let is_input = direction == Direction::InputGradient;
-            let plain = ConvCase { activation: upstream.filter(|_| is_input), ..plain };
-            cases.extend([plain, ConvCase { strided: true, ..awkward }]);
+            cases.extend([upstream(plain, activation), ConvCase { strided: true, ..awkward }]);
         }
     }
     // On a GPU, only these give each work-group several tiles.
     let long = [dense([9, 50, 46, 128], 136, 3, 1), dense([12, 90, 86, 32], 64, 3, 2)];
-    cases.extend(long.into_iter().filter(|_| target.info().is_gpu()).flat_map(passes).map(
-        |case| {
-            let is_input = case.problem.direction == Direction::InputGradient;
-            ConvCase { activation: is_input.then_some(Leaky), ..case }
-        },
-    ));
+    let long = long.into_iter().filter(|_| target.info().is_gpu()).flat_map(passes);
+    cases.extend(long.map(|case| upstream(case, Leaky)));
     // Only these have tiles that are dealt out by a schedule, with taps left out.
     let deep = [dense([64, 13, 11, 256], 520, 3, 1), dense([32, 30, 26, 192], 384, 3, 2)];
     let deep = deep.into_iter().filter(|_| target.has_tensor_cores()).flat_map(passes);

@@ -4,11 +4,25 @@ use crate::config::{Activation, Precision, Tuning};
 use crate::opencl::{Grid, Source, test_device};
 use crate::ops::conv::Direction;
 use crate::ops::reduce::{self, Operation};
-use crate::ops::{Clock, Plan};
+use crate::ops::{Clock, Plan, Replay};
 
 pub fn target(precision: Precision) -> Target {
     let kernels = Kernels { precision: Some(precision), ..Kernels::default() };
     Target::new(&test_device(), &kernels).unwrap()
+}
+
+impl Trials {
+    /// Fails unless each variant whose name contains `name` is right on `case`. Gives the number
+    /// of trials, so that a test can tell when there were none.
+    pub fn check(&self, target: &Target, case: &dyn Case, name: &str) -> Result<usize> {
+        let choices = self.choices(target, case, |variant| variant.contains(name));
+        let mut count = 0;
+        for Trial { choice, error, .. } in self.run(target, case, &choices)? {
+            let context = || format!("{} {} on {case}", choice.variant, choice.tiling);
+            count += usize::from(error.transpose().with_context(context)?.is_some());
+        }
+        Ok(count)
+    }
 }
 
 fn check(target: &Target, case: &dyn Case, name: &str) -> usize {
@@ -150,13 +164,11 @@ impl Sabotaged {
     };
 }
 
-impl Display for Sabotaged {
-    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
-        Self::SUM.fmt(f)
-    }
-}
-
 impl Case for Sabotaged {
+    fn name(&self) -> String {
+        Self::SUM.name()
+    }
+
     fn candidates(&self, target: &Target) -> Vec<Candidate> {
         Self::SUM.candidates(target)
     }
@@ -165,19 +177,14 @@ impl Case for Sabotaged {
         Self::SUM.stage(rig)?;
         if rig.plan.chosen[0].choice.variant == self.variant {
             let results = rig.plan.launches().last().unwrap().args[1].clone();
-            let (source, grid) = (faults(), Grid::linear(1, 1));
-            rig.plan.launch(
-                &source,
-                "plant",
-                grid,
-                args![results, self.at, self.factor, self.term],
-            );
+            let args = args![results, self.at, self.factor, self.term];
+            rig.plan.launch(&faults(), "plant", Grid::linear(1, 1), args);
         }
         Ok(())
     }
 
-    fn expected(&self, target: &Target, effort: usize) -> Vec<Expected> {
-        Self::SUM.expected(target, effort)
+    fn expected(&self, rig: &Rig, effort: usize) -> Vec<Expected> {
+        Self::SUM.expected(rig, effort)
     }
 
     /// As if the real case were a billion times larger.

@@ -1,15 +1,12 @@
 //! The optimisers, and the guard against values that are not finite.
 
-use std::fmt::Display;
-
 use anyhow::{Result, ensure};
 use bytemuck::Zeroable;
 
-use super::rig::{Extent, Noise};
-use super::{Expected, Plain, Rig, tolerances};
+use super::{Case, Expected, Extent, Noise, Rig};
 use crate::config::{Optimizer, Train};
+use crate::ops::Clock;
 use crate::ops::update::{self, Arenas, Record, Role, Segment};
-use crate::ops::{Clock, Target};
 
 const LEN: usize = 17_024;
 const NAMES: [&str; 5] = ["values", "first moment", "second moment", "average", "shadow"];
@@ -40,28 +37,18 @@ const CLOCK: Clock = Clock {
     rolling_keep: [0.9, 0.4],
 };
 
-pub(super) struct UpdateCase {
+struct UpdateCase {
     train: Train,
     /// A place in the gradient arena, and the value that spoils it.
     fault: Option<(usize, f32)>,
 }
 
-pub(super) fn cases() -> Vec<UpdateCase> {
-    let case = |optimizer, fault| {
-        let (momentum, decay, beta1, beta2, epsilon) = (0.9, 0.05, 0.8, 0.7, 0.01);
-        let train = Train {
-            batch: 6,
-            optimizer,
-            momentum,
-            decay,
-            beta1,
-            beta2,
-            epsilon,
-            ..Train::default()
-        };
-        UpdateCase { train, fault }
-    };
-    vec![
+pub(super) fn cases() -> [impl Case; 6] {
+    let sgd = Train { batch: 6, momentum: 0.9, decay: 0.05, ..Train::default() };
+    let train =
+        |optimizer| Train { optimizer, beta1: 0.8, beta2: 0.7, epsilon: 0.01, ..sgd.clone() };
+    let case = |optimizer, fault| UpdateCase { train: train(optimizer), fault };
+    [
         case(Optimizer::Sgd, None),
         case(Optimizer::Adam, None),
         case(Optimizer::AdamW, None),
@@ -72,12 +59,6 @@ pub(super) fn cases() -> Vec<UpdateCase> {
 }
 
 impl UpdateCase {
-    /// What each of [`NAMES`] starts as.
-    fn noises(target: &Target) -> [Noise; 5] {
-        let positive = Noise { centre: 1.0, ..Noise::new(3) };
-        [Noise::new(1), Noise::new(2), positive, Noise::new(4), Noise::stored(target, 5)]
-    }
-
     fn gradients(&self) -> Vec<f32> {
         let mut gradients: Vec<_> = (0..LEN).map(|at| Noise::new(6).at(at) as f32).collect();
         self.fault.into_iter().for_each(|(at, value)| gradients[at] = value);
@@ -110,35 +91,31 @@ impl UpdateCase {
     }
 }
 
-impl Display for UpdateCase {
-    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
-        write!(f, "update {}", format!("{:?}", self.train.optimizer).to_lowercase())?;
-        self.fault.iter().try_for_each(|(at, value)| write!(f, " with {value:e} at {at}"))
+impl Case for UpdateCase {
+    fn name(&self) -> String {
+        let fault = self.fault.map(|(at, value)| format!(" with {value:e} at {at}"));
+        format!("update {:?}", self.train.optimizer).to_lowercase() + &fault.unwrap_or_default()
     }
-}
 
-impl Plain for UpdateCase {
     fn stage(&self, rig: &mut Rig) -> Result<()> {
-        let (noises, gradients) = (Self::noises(&rig.plan.target), self.gradients());
+        let (positive, gradients) = (Noise { centre: 1.0, ..Noise::new(3) }, self.gradients());
+        let noises = [Noise::new(1), Noise::new(2), positive, Noise::new(4), rig.stored(5)];
         let [values, first, second, average, shadow] = std::array::from_fn(|at| {
             rig.output(NAMES[at], Extent::row(LEN, LEN), noises[at]).slice()
         });
+        let is_sgd = self.train.optimizer == Optimizer::Sgd;
         let arenas = Arenas {
             values,
             shadow: Some(shadow),
             gradients: rig.plan.constant(&gradients),
-            moments: if self.train.optimizer == Optimizer::Sgd {
-                vec![first]
-            } else {
-                vec![first, second]
-            },
+            moments: if is_sgd { vec![first] } else { vec![first, second] },
             average: Some(average),
         };
         let ring = rig.plan.constant(&[Record::zeroed(); 5]);
         let fault = self.fault.map_or(u32::MAX, |(at, _)| at as u32);
         let loss = gradients[3] / self.train.batch as f32;
         rig.clock = CLOCK;
-        rig.operation(|plan| update::update(plan, &self.train, &arenas, &SEGMENTS, ring))?;
+        rig.plain(|plan| update::update(plan, &self.train, &arenas, &SEGMENTS, ring))?;
         rig.require(move |replay| {
             let record = replay.read::<Record>(ring)?[CLOCK.step as usize % ring.len];
             let is_right = (record.step, record.fault) == (CLOCK.step, fault);
@@ -148,9 +125,8 @@ impl Plain for UpdateCase {
         Ok(())
     }
 
-    fn expected(&self, target: &Target) -> Vec<Expected> {
-        let (mut arenas, gradients) =
-            (Self::noises(target).map(|noise| noise.first(LEN)), self.gradients());
+    fn expected(&self, rig: &Rig, _: usize) -> Vec<Expected> {
+        let (mut arenas, gradients) = (NAMES.map(|name| rig[name].values()), self.gradients());
         let ([values, first, second, average, shadow], keep) = (&mut arenas, f64::from(CLOCK.ema));
         for segment in SEGMENTS.iter().filter(|_| self.fault.is_none()) {
             for at in segment.offset..segment.offset + segment.len {
@@ -160,7 +136,7 @@ impl Plain for UpdateCase {
                     (keep * average[at] + (1.0 - keep) * values[at], values[at]);
             }
         }
-        let tolerance = |name| if name == "shadow" { tolerances(target).1 } else { 1e-5 };
+        let tolerance = |name| if name == "shadow" { rig.tolerances().1 } else { 1e-5 };
         let each = NAMES.into_iter().zip(arenas);
         each.map(|(name, values)| Expected::whole(name, LEN, values, tolerance(name))).collect()
     }

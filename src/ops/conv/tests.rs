@@ -19,7 +19,7 @@ fn check(name: &str, every_tiling: bool, shapes: impl IntoIterator<Item = ConvSh
         for case in
             [plain, ConvCase { activation, accumulate: !is_forward, strided: true, ..plain }]
         {
-            assert!(trials.check(&target, &case, name).unwrap() > 0, "{name} skipped {case}");
+            assert!(trials.check(&target, &case, name).unwrap() > 0, "{name} skipped {case:?}");
         }
     }
 }

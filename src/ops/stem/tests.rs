@@ -1,7 +1,7 @@
 use super::*;
 use crate::config::Precision;
 use crate::verify::tests::target;
-use crate::verify::{Case, Rig, StemCase, Trials, suite};
+use crate::verify::{Rig, StemCase, Trials, suite};
 
 /// Each variant that runs here, with a target in its precision.
 fn variants() -> Vec<(&'static str, Target)> {
@@ -36,9 +36,8 @@ fn faint_images_keep_their_variance() {
 
 #[test]
 fn no_launch_moves_as_much_as_the_convolutions_output() {
-    let mut rig = Rig::new(&target(Precision::F32));
     let case = StemCase::new([8, 416, 416, 3], 16, 1, true);
-    case.stage(&mut rig).unwrap();
+    let rig = Rig::staged(&target(Precision::F32), &case).unwrap();
     let z_bytes = 4 * 16 * case.problem.shape.output_pixels() as u64;
     assert!(rig.plan.launches().all(|launch| launch.bytes < z_bytes));
 }

@@ -4,23 +4,19 @@ mod boxes;
 mod region;
 mod yolo;
 
-use std::fmt::Display;
-
 use anyhow::Result;
 
-use super::rig::{Extent, Noise};
-use super::{Expected, Plain, Rig, tolerances};
+use super::{Case, Expected, Extent, Noise, Rig};
 use crate::config::{IouLoss, Layer, LayerKind, Network, Node, Region, Shape, Softmax, Yolo};
 use crate::ops::head::{self, Head};
-use crate::ops::{Target, Truth, Truths};
+use crate::ops::{Truth, Truths};
 
 /// The truths in each image. The crowded one has many that share a slot.
 const COUNTS: [usize; 4] = [7, 0, 260, 1];
 const MAX_BOXES: usize = 261;
 const INPUT: Shape = Shape { width: 96, height: 64, channels: 3 };
-const OLD_LOSS: Noise = Noise { seed: 9, bits: 23, centre: 0.0, spread: 1.0, is_bf16: false };
 
-pub(super) struct HeadCase {
+struct HeadCase {
     label: &'static str,
     kind: LayerKind,
     shape: Shape,
@@ -39,7 +35,7 @@ struct Outcome {
     positives: usize,
 }
 
-pub(super) fn cases() -> Vec<HeadCase> {
+pub(super) fn cases() -> Vec<impl Case> {
     let case = |label, kind: LayerKind, [width, height]: [usize; 2], classes| {
         let channels = kind.anchors_per_cell().map_or(classes, |anchors| anchors * (5 + classes));
         let shape = Shape { width, height, channels };
@@ -126,16 +122,6 @@ fn classify(head: &Softmax, x: &[f64], truth: Option<&Truth>) -> Outcome {
 }
 
 impl HeadCase {
-    fn noise(&self, target: &Target) -> Noise {
-        let (bits, centre, spread) = match &self.kind {
-            // Probabilities of exactly 0.25 and 1, so that a present class can have a δ of zero.
-            LayerKind::Yolo(_) if self.label.contains("saturated") => (1, 0.625, 0.75),
-            LayerKind::Yolo(yolo) if yolo.new_coords => (23, 0.4, 0.39),
-            _ => (23, -0.5, 1.5),
-        };
-        Noise { bits, centre, spread, ..Noise::stored(target, 1) }
-    }
-
     /// `[images][MAX_BOXES]`, with one on the far edge and one without area.
     fn truths(&self) -> Vec<Truth> {
         let truth = |at: usize| {
@@ -150,21 +136,24 @@ impl HeadCase {
     }
 }
 
-impl Display for HeadCase {
-    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
-        write!(f, "{} {}", self.label, self.shape)
+impl Case for HeadCase {
+    fn name(&self) -> String {
+        format!("{} {}", self.label, self.shape)
     }
-}
 
-impl Plain for HeadCase {
     fn stage(&self, rig: &mut Rig) -> Result<()> {
-        let (noise, shape) = (self.noise(&rig.plan.target), self.shape);
+        let (bits, centre, spread) = match &self.kind {
+            // Probabilities of exactly 0.25 and 1, so that a present class can have a δ of zero.
+            LayerKind::Yolo(_) if self.label.contains("saturated") => (1, 0.625, 0.75),
+            LayerKind::Yolo(yolo) if yolo.new_coords => (23, 0.4, 0.39),
+            _ => (23, -0.5, 1.5),
+        };
+        let (noise, shape) = (Noise { bits, centre, spread, ..rig.stored(1) }, self.shape);
         let view = Extent::view(COUNTS.len(), shape);
         let x = rig.input("x", view, noise).tensor();
         let [y, dx] =
             ["y", "dx"].map(|name| rig.output(name, view, noise.or_poison(false)).tensor());
-        let loss =
-            rig.output("loss", Extent::row(4, 4), OLD_LOSS.or_poison(self.accumulate)).slice();
+        let loss = rig.output("loss", Extent::row(4, 4), Noise::new(9).or_poison(self.accumulate));
         let truths = Truths {
             boxes: rig.plan.constant(&self.truths()),
             counts: rig.plan.constant(&COUNTS.map(|count| count as u32)),
@@ -174,15 +163,14 @@ impl Plain for HeadCase {
         let nodes = vec![Node { layer, sources: vec![], input: shape, output: shape }];
         let network = Network { input: INPUT, classes: self.classes, nodes };
         (rig.clock.seen, rig.clock.accumulate) = (self.seen, self.accumulate.into());
-        rig.operation(|plan| {
+        rig.plain(|plan| {
             head::activate(plan, &network.nodes[0], x, y);
-            head::losses(plan, &network, &[Head { layer: 0, x, dx }], truths, loss)
+            head::losses(plan, &network, &[Head { layer: 0, x, dx }], truths, loss.slice())
         })
     }
 
-    fn expected(&self, target: &Target) -> Vec<Expected> {
-        let (len, truths) = (self.shape.values() as usize, self.truths());
-        let x = self.noise(target).first(COUNTS.len() * len);
+    fn expected(&self, rig: &Rig, _: usize) -> Vec<Expected> {
+        let (x, len, truths) = (rig["x"].values(), self.shape.values() as usize, self.truths());
         let outcome = |image: usize| {
             let (x, truths) =
                 (&x[image * len..][..len], &truths[image * MAX_BOXES..][..COUNTS[image]]);
@@ -198,16 +186,16 @@ impl Plain for HeadCase {
         let [boxes, objects, classes] =
             [0, 1, 2].map(|part| all.iter().map(|one| one.costs[part]).sum::<f64>());
         let boxes = boxes / all.iter().map(|one| one.positives).sum::<usize>().max(1) as f64;
-        let old = |part| if self.accumulate { OLD_LOSS.at(part) } else { 0.0 };
         let loss = [boxes + objects + classes, boxes, objects, classes];
+        let loss = (0..4).map(|part| loss[part] + rig["loss"].old(0, part)).collect();
 
-        let ((of_sum, of_value), channels) = (tolerances(target), self.shape.channels);
+        let ((of_sum, of_value), channels) = (rig.tolerances(), self.shape.channels);
         let joined =
             |array: fn(&Outcome) -> &Vec<f64>| all.iter().flat_map(array).copied().collect();
         vec![
             Expected::whole("y", channels, joined(|one| &one.activated), of_value),
             Expected::whole("dx", channels, joined(|one| &one.delta), of_value),
-            Expected::whole("loss", 4, (0..4).map(|part| loss[part] + old(part)).collect(), of_sum),
+            Expected::whole("loss", 4, loss, of_sum),
         ]
     }
 }

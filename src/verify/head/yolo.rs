@@ -24,17 +24,10 @@ pub fn outcome(head: &Yolo, grid: &Grid, input: Shape) -> Outcome {
     let relative = |&[w, h]: &[f32; 2]| {
         [f64::from(w) / input.width as f64, f64::from(h) / input.height as f64]
     };
-    let mut image = Image {
-        head,
-        grid,
-        anchors: head.anchors.iter().map(relative).collect(),
-        values: grid
-            .slots
-            .iter()
-            .map(|raw| raw.iter().enumerate().map(activate).collect())
-            .collect(),
-        deltas: grid.slots.iter().map(|raw| vec![0.0; raw.len()]).collect(),
-    };
+    let anchors = head.anchors.iter().map(relative).collect();
+    let values = grid.slots.iter().map(|raw| raw.iter().enumerate().map(activate).collect());
+    let deltas = grid.slots.iter().map(|raw| vec![0.0; raw.len()]).collect();
+    let mut image = Image { head, grid, anchors, values: values.collect(), deltas };
     (0..grid.slots.len()).for_each(|slot| image.background(slot));
     let shortfalls: Vec<_> = grid.truths.iter().flat_map(|&truth| image.assign(truth)).collect();
     for delta in image.deltas.iter_mut().filter(|_| head.iou_thresh < 1.0) {
@@ -133,11 +126,8 @@ impl Image<'_> {
             if anchor == best || fits[anchor] > head.iou_thresh.into() {
                 let weight = self.pull(slot, truth);
                 if !head.objectness_smooth || self.deltas[slot][4] == 0.0 {
-                    self.pull_object(
-                        slot,
-                        if head.rescore { grid.nearest(predicted).1 } else { 1.0 },
-                        weight,
-                    );
+                    let target = if head.rescore { grid.nearest(predicted).1 } else { 1.0 };
+                    self.pull_object(slot, target, weight);
                 }
                 let quality = if head.iou_loss == IouLoss::Giou { giou } else { iou };
                 shortfalls.push(1.0 - quality(predicted, wanted));

@@ -1,11 +1,11 @@
-//! The reference for convolution.
+//! Convolutions, with whatever they do for the layers around them.
 
-use std::fmt::Display;
+pub(super) mod reference;
 
 use anyhow::{Result, ensure};
+use reference::Reference;
 
-use super::rig::{Extent, Noise};
-use super::{Candidate, Case, Expected, Rig, activate, notes, tolerances};
+use super::{Candidate, Case, Expected, Extent, Noise, Rig, activate, notes};
 use crate::config::{Activation, Shape};
 use crate::ops::batchnorm::{self, Moments, Upstream};
 use crate::ops::conv::{self, Conv, ConvShape, Direction, Pass, Problem, Then};
@@ -50,17 +50,6 @@ impl ConvCase {
         ConvShape { size, stride, padding: size / 2, ..pointwise }
     }
 
-    /// The noise of x, the weights, y and the bias.
-    fn noises(&self, target: &Target) -> [Noise; 4] {
-        let shape = self.problem.shape;
-        let fan_in = shape.taps() * shape.input.channels / shape.groups;
-        let mut weights =
-            Noise { spread: 3.0 / (fan_in as f32).sqrt(), ..Noise::stored(target, 2) };
-        weights.is_bf16 &= self.problem.direction != Direction::WeightGradient;
-        let x = Noise { centre: self.centre, ..Noise::stored(target, 1) };
-        [x, weights, Noise::stored(target, 3), Noise::new(4)]
-    }
-
     /// The extents of x, the weights and y.
     pub(super) fn extents(&self) -> [Extent; 3] {
         let shape = self.problem.shape;
@@ -81,56 +70,55 @@ impl ConvCase {
     }
 }
 
-impl Display for ConvCase {
-    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
-        write!(f, "conv {}", self.problem)?;
-        self.activation.iter().try_for_each(|activation| write!(f, ", {}", activation.name()))?;
-        let all = [
+impl Case for ConvCase {
+    fn name(&self) -> String {
+        let notes = notes([
+            (self.activation.is_some(), self.activation.unwrap_or_default().name()),
             (self.accumulate, "adding"),
             (self.strided, "views"),
             (self.followed, "followed"),
             (self.centre != 0.0, "large mean"),
-        ];
-        f.write_str(&notes(all))
+        ]);
+        format!("conv {}{notes}", self.problem)
     }
-}
 
-impl Case for ConvCase {
     fn candidates(&self, target: &Target) -> Vec<Candidate> {
         Candidate::all(conv::VARIANTS, target, &self.problem)
     }
 
     fn stage(&self, rig: &mut Rig) -> Result<()> {
         let Problem { direction, shape, .. } = self.problem;
-        let (noises, extents) = (self.noises(&rig.plan.target), self.extents());
-        let written = written(direction);
-        let [x, weights, y] = std::array::from_fn(|at| match NAMES[at] {
-            name if at == written => {
-                rig.output(name, extents[at], noises[at].or_poison(self.accumulate))
-            }
-            name => rig.input(name, extents[at], noises[at]),
-        });
-        let (x, y) = (x.tensor(), y.tensor());
+        let [inputs, filters, outputs] = self.extents();
+        let (x_noise, y_noise) = (Noise { centre: self.centre, ..rig.stored(1) }, rig.stored(3));
+        let fan_in = shape.taps() * shape.input.channels / shape.groups;
+        let mut weights = Noise { spread: 3.0 / (fan_in as f32).sqrt(), ..rig.stored(2) };
+        weights.is_bf16 &= direction != Direction::WeightGradient;
+        let mut array = |name, extent, noise: Noise, writer| match direction == writer {
+            true => rig.output(name, extent, noise.or_poison(self.accumulate)),
+            false => rig.input(name, extent, noise),
+        };
+        let x = array("x", inputs, x_noise, Direction::InputGradient).tensor();
+        let weights = array("weights", filters, weights, Direction::WeightGradient).slice();
+        let y = array("y", outputs, y_noise, Direction::Forward).tensor();
         let pass = match direction {
             Direction::Forward => {
-                let extent = Extent::row(y.channels, y.padded);
-                let bias = self.activation.map(|_| rig.input("bias", extent, noises[3]).slice());
+                let bias = |_| rig.input("bias", outputs.planes(1), Noise::new(4)).slice();
+                let bias = self.activation.map(bias);
                 let activation = self.activation.unwrap_or_default();
                 Pass::Forward { bias, activation, moments: bias.is_none() }
             }
             Direction::InputGradient => {
                 let upstream = self.activation.map(|activation| {
-                    let z = rig.input("z", extents[0], Noise { seed: 5, ..noises[0] });
-                    let statistics =
-                        rig.input("statistics", extents[0].planes(4), noises[3]).slice();
-                    Upstream { z: z.tensor(), statistics, activation }
+                    let z = rig.input("z", inputs, Noise { seed: 5, ..x_noise }).tensor();
+                    let statistics = rig.input("statistics", inputs.planes(4), Noise::new(4));
+                    Upstream { z, statistics: statistics.slice(), activation }
                 });
                 Pass::InputGradient { accumulate: self.accumulate, upstream }
             }
-            Direction::WeightGradient => Pass::WeightGradient { gradient: weights.slice() },
+            Direction::WeightGradient => Pass::WeightGradient { gradient: weights },
         };
         rig.clock.accumulate = self.accumulate.into();
-        let conv = Conv { shape, x, y, weights: weights.slice(), pass };
+        let conv = Conv { shape, x, y, weights, pass };
         if self.problem.light {
             rig.operation(|plan| conv.infer(plan, None, true))?;
             return if self.followed { require_followers(rig, conv) } else { Ok(()) };
@@ -140,34 +128,32 @@ impl Case for ConvCase {
             require_sums(rig, moments.values, upstream, x);
             return Ok(());
         }
-        let tolerance = if self.centre == 0.0 { tolerances(&rig.plan.target).1 } else { 1e-3 };
+        let tolerance = if self.centre == 0.0 { rig.tolerances().1 } else { 1e-3 };
         require_moments(rig, moments, y, tolerance);
         Ok(())
     }
 
-    fn expected(&self, target: &Target, effort: usize) -> Vec<Expected> {
+    fn expected(&self, rig: &Rig, effort: usize) -> Vec<Expected> {
         let Problem { direction, shape, .. } = self.problem;
-        let (noises, written) = (self.noises(target), written(direction));
-        let extent = self.extents()[written];
-        let [x, weights, dy, _] = noises.map(|noise| move |at| noise.at(at));
-        let (reference, is_sum) = (Reference { shape, values: [&x, &weights, &dy] }, written == 1);
-        let value = |row, channel| {
-            let sum = match direction {
-                Direction::Forward => reference.forward(row, channel),
-                Direction::InputGradient => reference.input_gradient(row, channel),
-                Direction::WeightGradient => reference.weight_gradient(row, channel),
-            };
-            match self.activation.filter(|_| direction == Direction::Forward) {
-                Some(activation) => activate(activation, sum + noises[3].at(channel)).0,
-                None if self.accumulate => {
-                    sum + noises[written].at(row * extent.channels.0 + channel)
-                }
-                None => sum,
+        let arrays @ [x, weights, y] = ["x", "weights", "y"].map(|name| rig[name]);
+        let values = arrays.map(|array| move |at| array.noise.at(at));
+        let reference = Reference { shape, values: values.each_ref().map(|value| value as _) };
+        let (share, (sum, stored)) = (effort as f64 / (shape.flops() / 2) as f64, rig.tolerances());
+        vec![match direction {
+            Direction::Forward => {
+                let bias = self.activation.map(|activation| (activation, rig["bias"]));
+                Expected::sampled(y, share, stored, |pixel, filter| {
+                    let z = reference.forward(pixel, filter);
+                    bias.map_or(z, |(kind, bias)| activate(kind, z + bias.at(0, filter)).0)
+                })
             }
-        };
-        let tolerance = if is_sum { tolerances(target).0 } else { tolerances(target).1 };
-        let share = effort as f64 / (shape.flops() / 2) as f64;
-        vec![Expected::new(NAMES[written], tolerance).sampled(extent, share, value)]
+            Direction::InputGradient => {
+                Expected::sampled(x, share, stored, |row, at| reference.input_gradient(row, at))
+            }
+            Direction::WeightGradient => {
+                Expected::sampled(weights, share, sum, |row, at| reference.weight_gradient(row, at))
+            }
+        }]
     }
 
     fn preview(&self) -> Option<(Box<dyn Case>, usize)> {
@@ -184,17 +170,6 @@ pub(super) fn smaller(shape: ConvShape) -> Option<(ConvShape, usize)> {
     small.input.height = shape.input.height.min(rows * shape.stride + shape.size * shape.dilation);
     let is_large = shape.flops() > 1 << 28 || shape.output_pixels() > 1 << 14;
     is_large.then(|| (small, shape.output_pixels() / small.output_pixels()))
-}
-
-const NAMES: [&str; 3] = ["x", "weights", "y"];
-
-/// Which of [`NAMES`] a pass writes.
-fn written(direction: Direction) -> usize {
-    match direction {
-        Direction::InputGradient => 0,
-        Direction::WeightGradient => 1,
-        Direction::Forward => 2,
-    }
 }
 
 /// The values of `conv.y` are checked apart, and so are the kernels of the layers that follow here.
@@ -237,11 +212,10 @@ pub(super) fn require_moments(rig: &mut Rig, moments: Moments, y: Tensor, tolera
         let wanted = merge(&replay.read_floats(again)?, y.padded)?;
         let mut worst = 0.0_f64;
         for (at, name) in ["count", "mean plus deviation", "variance"].into_iter().enumerate() {
-            let places = (0..y.channels as u32).map(|channel| [0, channel]).collect();
             let values = wanted.iter().map(|merged| merged[at]).collect();
             let tolerance = if at == 0 { 1e-6 } else { tolerance / 2.0 };
-            let expected = Expected { name, places, values, tolerance };
-            worst = worst.max(expected.compare(given.iter().map(|merged| merged[at]))?);
+            let expected = Expected::whole(name, y.padded, values, tolerance);
+            worst = worst.max(expected.compare(given[..y.channels].iter().map(|one| one[at]))?);
         }
         Ok(worst)
     });
@@ -251,7 +225,7 @@ pub(super) fn require_moments(rig: &mut Rig, moments: Moments, y: Tensor, tolera
 pub(super) fn require_sums(rig: &mut Rig, given: Slice, upstream: Upstream, delta: Tensor) {
     let (again, _) = upstream.sums(&mut rig.plan, delta, None);
     let ([given, again], padded) = ([given, again].map(|sums| rig.copy(sums)), delta.padded);
-    let tolerance = tolerances(&rig.plan.target).1;
+    let tolerance = rig.tolerances().1;
     rig.require(move |replay| {
         let total = |parts: Vec<f32>| -> Vec<f64> {
             let sum = |at| parts[at..].iter().step_by(2 * padded).map(|&v| f64::from(v)).sum();
@@ -277,88 +251,4 @@ fn merge(moments: &[f32], padded: usize) -> Result<Vec<[f64; 3]>> {
         [count, mean + variance.sqrt(), variance]
     };
     Ok((0..padded).map(merged).collect())
-}
-
-pub(super) struct Reference<'a> {
-    pub shape: ConvShape,
-    /// Of x, the weights and δy, by their index without padding.
-    pub values: [&'a (dyn Fn(usize) -> f64 + Sync); 3],
-}
-
-impl Reference<'_> {
-    /// The input pixel that a tap of an output pixel reads, unless that is padding.
-    fn tapped(&self, output: Shape, pixel: usize, tap: usize) -> Option<usize> {
-        let ConvShape { input, size, stride, padding, dilation, .. } = self.shape;
-        let along = |at: usize, tap: usize, len: usize| {
-            (at * stride + tap * dilation).checked_sub(padding).filter(|at| *at < len)
-        };
-        let row = along(pixel / output.width % output.height, tap / size, input.height)?;
-        let column = along(pixel % output.width, tap % size, input.width)?;
-        Some((pixel / output.width / output.height * input.height + row) * input.width + column)
-    }
-
-    /// The channels and the filters of a group.
-    fn group(&self) -> (usize, usize) {
-        (self.shape.input.channels / self.shape.groups, self.shape.filters / self.shape.groups)
-    }
-
-    fn x(&self, pixel: usize, filter: usize, channel: usize) -> f64 {
-        let (channels, filters) = self.group();
-        self.values[0](pixel * self.shape.input.channels + filter / filters * channels + channel)
-    }
-
-    fn weight(&self, filter: usize, tap: usize, channel: usize) -> f64 {
-        self.values[1](match self.shape.groups {
-            1 => (filter * self.shape.taps() + tap) * self.group().0 + channel,
-            _ => (tap * self.group().0 + channel) * self.shape.filters + filter,
-        })
-    }
-
-    fn dy(&self, pixel: usize, filter: usize) -> f64 {
-        self.values[2](pixel * self.shape.filters + filter)
-    }
-
-    pub fn forward(&self, pixel: usize, filter: usize) -> f64 {
-        let mut sum = 0.0;
-        for tap in 0..self.shape.taps() {
-            let Some(source) = self.tapped(self.shape.output(), pixel, tap) else { continue };
-            for channel in 0..self.group().0 {
-                sum += self.x(source, filter, channel) * self.weight(filter, tap, channel);
-            }
-        }
-        sum
-    }
-
-    pub fn input_gradient(&self, pixel: usize, channel: usize) -> f64 {
-        let ConvShape { input, size, stride, padding, dilation, .. } = self.shape;
-        let ((channels, filters), output) = (self.group(), self.shape.output());
-        let along = |at: usize, tap: usize, len: usize| {
-            let reach = (at + padding).checked_sub(tap * dilation)?;
-            (reach.is_multiple_of(stride) && reach / stride < len).then_some(reach / stride)
-        };
-        let (image, mut sum) = (pixel / input.width / input.height, 0.0);
-        for tap in 0..self.shape.taps() {
-            let row = along(pixel / input.width % input.height, tap / size, output.height);
-            let column = along(pixel % input.width, tap % size, output.width);
-            let Some((row, column)) = row.zip(column) else { continue };
-            let reader = (image * output.height + row) * output.width + column;
-            for filter in (channel / channels * filters..).take(filters) {
-                sum += self.dy(reader, filter) * self.weight(filter, tap, channel % channels);
-            }
-        }
-        sum
-    }
-
-    /// Of the weight at this row and column of the device's layout.
-    pub fn weight_gradient(&self, row: usize, column: usize) -> f64 {
-        let (taps, channels, output) = (self.shape.taps(), self.group().0, self.shape.output());
-        let (filter, tap, channel) = match self.shape.groups {
-            1 => (row / taps, row % taps, column),
-            _ => (column, row / channels, row % channels),
-        };
-        let term = |pixel| {
-            Some(self.x(self.tapped(output, pixel, tap)?, filter, channel) * self.dy(pixel, filter))
-        };
-        (0..self.shape.output_pixels()).filter_map(term).sum()
-    }
 }
