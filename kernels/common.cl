@@ -83,7 +83,7 @@ INLINE void store8(__global stored *p, float8 v) { *(__global float8 *)p = v; }
 #endif
 
 // Activations, on a float or any float vector. `x` is evaluated more than once. A program defines
-// ACTIVATION as one of the names, and uses ACTIVATE(x) and SLOPE(x), the derivative at input x.
+// ACTIVATION as a prefix, such as `relu_`, and uses ACTIVATE(x) and SLOPE(x), the derivative at x.
 // In bf16, the hardware's approximations are far finer than the storage.
 #if BF16 && NVIDIA_SM // its `native_` functions take several more instructions, for denormals
 #define OVERLOAD INLINE __attribute__((overloadable))
@@ -124,5 +124,5 @@ APPROXIMATE(rcp)
 
 #define PASTE_(a, b) a##b
 #define PASTE(a, b) PASTE_(a, b)
-#define ACTIVATE(x) PASTE(ACTIVATION, _value)(x)
-#define SLOPE(x) PASTE(ACTIVATION, _slope)(x)
+#define ACTIVATE(x) PASTE(ACTIVATION, value)(x)
+#define SLOPE(x) PASTE(ACTIVATION, slope)(x)

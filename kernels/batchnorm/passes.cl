@@ -82,7 +82,7 @@ KERNEL batchnorm_forward(CONST_TENSOR(z), Divisor width, TENSOR(y), TENSOR(other
             EACH_OF_ROUND(u, FORWARD) {
                 floats best = winner(now, u, s).a, x = normalise(best, s), out = ACTIVATE(x);
                 if (LIFTS_ZERO) out = select((floats)0.0f, out, channel < (float)w.channels);
-                if (ADDS) out += unpack(addend.at[u]), out = PASTE(AFTER, _value)(out);
+                if (ADDS) out += unpack(addend.at[u]), out = PASTE(AFTER, value)(out);
                 STORE(AT(y, nth(share, n + u), share.channel), out);
                 if (POOL) STORE(AT(other, nth(share, n + u), share.channel), best);
             }

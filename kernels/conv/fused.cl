@@ -4,8 +4,8 @@
 //          X_ACTIVATION  activation. Then dx is the δ of that activation's input.
 //          ACTIVATION    what lies between this layer's batch norm and dy
 
-#define X_ACTIVATE(x) PASTE(X_ACTIVATION, _value)(x)
-#define X_SLOPE(x) PASTE(X_ACTIVATION, _slope)(x)
+#define X_ACTIVATE(x) PASTE(X_ACTIVATION, value)(x)
+#define X_SLOPE(x) PASTE(X_ACTIVATION, slope)(x)
 #define EACH(i, count) _Pragma("unroll") for (int i = 0; i < (count); i++)
 
 // normalised = gain z + shift, and δz = gain g + slope z + offset

@@ -20,6 +20,11 @@ impl Activation {
         self.into()
     }
 
+    /// What its macros' names start with. A bare name such as `tanh` may be a driver's own macro.
+    pub fn prefix(self) -> String {
+        format!("{}_", self.name())
+    }
+
     /// Whether it never falls, so that a pool can compare its inputs.
     pub fn is_monotonic(self) -> bool {
         samples().all(|x| activate(self, x).1 >= 0.0)

@@ -47,6 +47,6 @@ impl Source {
     /// Selects what `ACTIVATE` and `SLOPE` compute.
     #[must_use]
     pub fn activation(self, activation: Activation) -> Self {
-        self.define("ACTIVATION", activation.name())
+        self.define("ACTIVATION", activation.prefix())
     }
 }

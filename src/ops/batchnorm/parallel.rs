@@ -122,7 +122,7 @@ fn passes(activation: Activation, pool: bool) -> Source {
         .activation(activation)
         .flag("POOL", pool)
         .flag("ADDS", false)
-        .define("AFTER", Activation::Linear.name())
+        .define("AFTER", Activation::Linear.prefix())
         .flag("LIFTS_ZERO", !activation.keeps_zero())
         .flag("RISING", activation.is_monotonic())
 }
@@ -175,7 +175,7 @@ impl BatchNorm {
         let args = args![z, Divisor::new(y.width), y, other, partials, parts];
         let args = [args, self.forward_arrays(statistics)].concat();
         let source =
-            self.passes().flag("ADDS", self.shortcut.is_some()).define("AFTER", after.name());
+            self.passes().flag("ADDS", self.shortcut.is_some()).define("AFTER", after.prefix());
         let traffic = plan.bytes_of(z) + plan.bytes_of(y) * (1 + u64::from(other != z));
         walk.launch(plan, source, "batchnorm_forward", args).bytes = traffic;
         Saved { statistics, winners: Some(winners), tilings: tilings.map(Tiling::clone) }

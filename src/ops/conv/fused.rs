@@ -118,7 +118,7 @@ impl Fused {
     pub(super) fn define(&self, source: Source, activation: Activation) -> Source {
         let before = self.x_norm.map(|norm| norm.activation);
         (source.activation(activation).flag("X_NORM", before.is_some()))
-            .define("X_ACTIVATION", before.unwrap_or_default().name())
+            .define("X_ACTIVATION", before.unwrap_or_default().prefix())
     }
 
     /// Stands in for an argument that a kernel does not use.
