@@ -5,67 +5,82 @@ use std::ops::RangeInclusive;
 use strum::{EnumIter, IntoStaticStr};
 
 use super::darknet::{Key, Type::*};
-use super::schema::{FACTOR, SHARE};
-use super::{keys::Keys, limits, rule::*};
+use super::{keys::*, limits, rule::*};
 
 const PRIOR: RangeInclusive<f32> = 0.000_001..=0.999_999;
 pub(super) const CLASSES: Auto<RangeInclusive<usize>> = Auto(1..=limits::CLASSES);
 
-#[derive(Clone, Debug, Default, PartialEq)]
-pub struct Softmax {
-    pub groups: usize,
-    pub temperature: f32,
-    pub label_smoothing: f32,
+/// Indices into `anchors`. If those are missing, that is the error to report.
+fn indices(anchors: &[[f32; 2]]) -> List<RangeInclusive<usize>> {
+    List(0..=anchors.len().checked_sub(1).unwrap_or(limits::ANCHORS))
 }
 
-/// The YOLOv2 head.
-#[derive(Clone, Debug, Default, PartialEq)]
-pub struct Region {
-    pub classes: Option<usize>,
-    /// Width and height in grid cells.
-    pub anchors: Vec<[f32; 2]>,
-    pub softmax: bool,
-    pub bias_match: bool,
-    pub rescore: bool,
-    pub thresh: f32,
-    pub object_scale: f32,
-    pub noobject_scale: f32,
-    pub class_scale: f32,
-    pub coord_scale: f32,
-    /// The objectness that fresh weights predict.
-    pub initial_objectness: f32,
+keys! {
+    struct Softmax(k) {
+        groups: usize = key(1, 1..=limits::CHANNELS);
+        temperature: f32 = key(1.0, 0.001..=1000.0);
+        label_smoothing: f32 = key(0.0, SHARE);
+    }
 }
 
-/// The head of YOLOv3 and later.
-#[derive(Clone, Debug, Default, PartialEq)]
-pub struct Yolo {
-    pub classes: Option<usize>,
-    /// Width and height in input pixels, for all heads.
-    pub anchors: Vec<[f32; 2]>,
-    /// The anchors that this head predicts.
-    pub mask: Vec<usize>,
-    pub ignore_thresh: f32,
-    pub truth_thresh: f32,
-    pub iou_thresh: f32,
-    pub iou_loss: IouLoss,
-    pub iou_normalizer: f32,
-    pub obj_normalizer: f32,
-    pub cls_normalizer: f32,
-    pub max_delta: f32,
-    pub scale_x_y: f32,
-    pub new_coords: bool,
-    pub objectness_smooth: bool,
-    /// A positive learns its best IoU as objectness, in place of 1.
-    pub rescore: bool,
-    /// The two cells nearest to a box's centre answer for it as well as its own.
-    pub neighbours: bool,
-    pub label_smoothing: f32,
-    /// Empty, or one box count per class.
-    pub counters_per_class: Vec<u32>,
-    pub nms_kind: NmsKind,
-    pub beta_nms: f32,
-    /// The objectness that fresh weights predict.
-    pub initial_objectness: f32,
+keys! {
+    /// The YOLOv2 head.
+    struct Region(k) {
+        classes: Option<usize> = key(None, CLASSES);
+        /// Width and height in grid cells.
+        anchors: Vec<[f32; 2]> = required(Anchors);
+        softmax: bool = key(true, Flag);
+        bias_match: bool = key(true, Flag);
+        rescore: bool = key(true, Flag);
+        thresh: f32 = key(0.6, SHARE);
+        object_scale: f32 = key(5.0, FACTOR);
+        noobject_scale: f32 = key(1.0, FACTOR);
+        class_scale: f32 = key(1.0, FACTOR);
+        coord_scale: f32 = key(1.0, FACTOR);
+        /// The objectness that fresh weights predict.
+        initial_objectness: f32 = key(0.01, PRIOR);
+    }
+}
+
+keys! {
+    /// The head of YOLOv3 and later.
+    struct Yolo(k, earlier_anchors: Option<&[[f32; 2]]>) {
+        classes: Option<usize> = key(None, CLASSES);
+        /// Width and height in input pixels, for all heads.
+        anchors: Vec<[f32; 2]> = inherited(earlier_anchors.map(Vec::from), Anchors);
+        /// The anchors that this head predicts.
+        mask: Vec<usize> = key((0..anchors.len()).collect(), indices(anchors));
+        ignore_thresh: f32 = key(0.7, FACTOR);
+        truth_thresh: f32 = key(1.0, FACTOR);
+        iou_thresh: f32 = key(1.0, FACTOR);
+        iou_loss: IouLoss = key(IouLoss::Ciou, Named);
+        iou_normalizer: f32 = key(if *iou_loss == IouLoss::Mse { 0.75 } else { 0.07 }, FACTOR);
+        obj_normalizer: f32 = key(1.0, FACTOR);
+        cls_normalizer: f32 = key(1.0, FACTOR);
+        max_delta: f32 = key(f32::INFINITY, 0.0..=f32::INFINITY);
+        scale_x_y: f32 = key(1.0, 0.01..=100.0);
+        new_coords: bool = key(false, Flag);
+        objectness_smooth: bool = key(false, Flag);
+        /// A positive learns its best IoU as objectness, in place of 1.
+        rescore: bool = key(false, Flag);
+        /// The two cells nearest to a box's centre answer for it as well as its own.
+        neighbours: bool = key(false, Flag);
+        label_smoothing: f32 = key(0.0, SHARE);
+        /// Empty, or one box count per class.
+        counters_per_class: Vec<u32> = key(vec![], List(0..=u32::MAX));
+        nms_kind: NmsKind = key(NmsKind::Default, Named);
+        beta_nms: f32 = key(0.6, FACTOR);
+        /// The objectness that fresh weights predict.
+        initial_objectness: f32 = key(0.01, PRIOR);
+    } then {
+        k.ensure((1..=limits::ANCHORS).contains(&mask.len()), "mask", || {
+            format!("`mask` takes 1 to {} anchors", limits::ANCHORS)
+        });
+        k.ensure(!*neighbours || *scale_x_y >= 2.0, "neighbours", || {
+            "`neighbours` needs `scale_x_y = 2`, for a box to reach into the next cell".into()
+        });
+        counters_per_class.iter_mut().for_each(|count| *count = (*count).max(1));
+    }
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, EnumIter, IntoStaticStr)]
@@ -90,14 +105,6 @@ pub enum NmsKind {
     Diou,
 }
 
-impl Softmax {
-    pub(super) fn keys(&mut self, k: &mut Keys) {
-        k.key("groups", &mut self.groups, 1, 1..=limits::CHANNELS);
-        k.key("temperature", &mut self.temperature, 1.0, 0.001..=1000.0);
-        k.key("label_smoothing", &mut self.label_smoothing, 0.0, SHARE);
-    }
-}
-
 impl Region {
     pub(super) const DARKNET: &[Key] = &[
         ("classes", "classes", Int, "20"),
@@ -112,20 +119,6 @@ impl Region {
         ("class_scale", "class_scale", Float, ""),
         ("coord_scale", "coord_scale", Float, ""),
     ];
-
-    pub(super) fn keys(&mut self, k: &mut Keys) {
-        k.key("classes", &mut self.classes, None, CLASSES);
-        k.required("anchors", &mut self.anchors, Anchors);
-        k.key("softmax", &mut self.softmax, true, Flag);
-        k.key("bias_match", &mut self.bias_match, true, Flag);
-        k.key("rescore", &mut self.rescore, true, Flag);
-        k.key("thresh", &mut self.thresh, 0.6, SHARE);
-        k.key("object_scale", &mut self.object_scale, 5.0, FACTOR);
-        k.key("noobject_scale", &mut self.noobject_scale, 1.0, FACTOR);
-        k.key("class_scale", &mut self.class_scale, 1.0, FACTOR);
-        k.key("coord_scale", &mut self.coord_scale, 1.0, FACTOR);
-        k.key("initial_objectness", &mut self.initial_objectness, 0.01, PRIOR);
-    }
 }
 
 impl Yolo {
@@ -150,41 +143,4 @@ impl Yolo {
         ("nms_kind", "nms_kind", Word, ""),
         ("beta_nms", "beta_nms", Float, ""),
     ];
-
-    pub(super) fn keys(&mut self, k: &mut Keys, earlier_anchors: Option<&[[f32; 2]]>) {
-        k.key("classes", &mut self.classes, None, CLASSES);
-        match earlier_anchors {
-            Some(earlier) => k.key("anchors", &mut self.anchors, earlier.into(), Anchors),
-            None => _ = k.required("anchors", &mut self.anchors, Anchors),
-        }
-        let count = self.anchors.len();
-        let last = count.checked_sub(1).unwrap_or(limits::ANCHORS);
-        k.key("mask", &mut self.mask, (0..count).collect(), List(0..=last));
-        k.ensure((1..=limits::ANCHORS).contains(&self.mask.len()), "mask", || {
-            format!("`mask` takes 1 to {} anchors", limits::ANCHORS)
-        });
-        k.key("ignore_thresh", &mut self.ignore_thresh, 0.7, FACTOR);
-        k.key("truth_thresh", &mut self.truth_thresh, 1.0, FACTOR);
-        k.key("iou_thresh", &mut self.iou_thresh, 1.0, FACTOR);
-        k.key("iou_loss", &mut self.iou_loss, IouLoss::Ciou, Named);
-        let weight = if self.iou_loss == IouLoss::Mse { 0.75 } else { 0.07 };
-        k.key("iou_normalizer", &mut self.iou_normalizer, weight, FACTOR);
-        k.key("obj_normalizer", &mut self.obj_normalizer, 1.0, FACTOR);
-        k.key("cls_normalizer", &mut self.cls_normalizer, 1.0, FACTOR);
-        k.key("max_delta", &mut self.max_delta, f32::INFINITY, 0.0..=f32::INFINITY);
-        k.key("scale_x_y", &mut self.scale_x_y, 1.0, 0.01..=100.0);
-        k.key("new_coords", &mut self.new_coords, false, Flag);
-        k.key("objectness_smooth", &mut self.objectness_smooth, false, Flag);
-        k.key("rescore", &mut self.rescore, false, Flag);
-        k.key("neighbours", &mut self.neighbours, false, Flag);
-        k.ensure(!self.neighbours || self.scale_x_y >= 2.0, "neighbours", || {
-            "`neighbours` needs `scale_x_y = 2`, for a box to reach into the next cell".into()
-        });
-        k.key("label_smoothing", &mut self.label_smoothing, 0.0, SHARE);
-        k.key("counters_per_class", &mut self.counters_per_class, vec![], List(0..=u32::MAX));
-        self.counters_per_class.iter_mut().for_each(|count| *count = (*count).max(1));
-        k.key("nms_kind", &mut self.nms_kind, NmsKind::Default, Named);
-        k.key("beta_nms", &mut self.beta_nms, 0.6, FACTOR);
-        k.key("initial_objectness", &mut self.initial_objectness, 0.01, PRIOR);
-    }
 }

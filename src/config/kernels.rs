@@ -2,6 +2,8 @@
 
 use strum::{EnumIter, IntoStaticStr};
 
+use super::{keys::Keys, rule::*};
+
 /// How activations are stored. Sums, statistics and master weights are always f32.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, EnumIter, IntoStaticStr)]
 #[strum(serialize_all = "lowercase")]
@@ -52,4 +54,23 @@ pub enum Tuning {
     Items(usize),
     /// `"filters/4"`
     QuarterOfFilters,
+}
+
+impl Kernels {
+    pub(super) fn keys(&mut self, k: &mut Keys) {
+        k.key("portable", &mut self.portable, false, Flag);
+        k.key("precision", &mut self.precision, None, Auto(Named));
+        k.key("reduce", &mut self.reduce, None, Auto(Text));
+        self.layers.keys(k, "");
+    }
+}
+
+impl LayerKernels {
+    pub(super) fn keys(&mut self, k: &mut Keys, prefix: &str) {
+        k.key(&format!("{prefix}conv"), &mut self.conv, None, Auto(Text));
+        k.key(&format!("{prefix}connected"), &mut self.connected, None, Auto(Text));
+        k.key(&format!("{prefix}batchnorm"), &mut self.batchnorm, None, Auto(Text));
+        k.key(&format!("{prefix}tuning"), &mut self.tuning, None, Auto(TuningRule));
+        k.key(&format!("{prefix}groups"), &mut self.groups, None, Auto(1..=65_536));
+    }
 }

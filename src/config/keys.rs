@@ -11,6 +11,31 @@ use super::{
     rule::Rule,
 };
 
+/// Declares a struct whose fields are keys of the same names, and its `keys` function.
+///
+/// `size: usize = key(3, WINDOW);` is the field `size`, and the call
+/// `k.key("size", &mut self.size, 3, WINDOW)`. Later lines and the `then` block can use `*size`.
+macro_rules! keys {
+    ($(#[$attribute:meta])* struct $name:ident($k:ident $(, $input:ident: $input_type:ty)?) {
+        $($(#[$doc:meta])* $field:ident: $type:ty = $method:ident($($argument:expr),*);)*
+    } $(then $then:block)?) => {
+        $(#[$attribute])*
+        #[derive(Clone, Debug, Default, PartialEq)]
+        pub struct $name {
+            $($(#[$doc])* pub $field: $type,)*
+        }
+
+        impl $name {
+            pub(super) fn keys(&mut self, $k: &mut Keys $(, $input: $input_type)?) {
+                let Self { $($field),* } = self;
+                $($k.$method(stringify!($field), $field, $($argument),*);)*
+                $($then)?
+            }
+        }
+    };
+}
+pub(super) use keys;
+
 /// One pass over the keys of one section or layer.
 pub(super) struct Keys<'a> {
     /// Fields are filled from this; without it, they are only written out.
@@ -62,6 +87,20 @@ impl<'a> Keys<'a> {
         }
         self.visit(key, field, false, &rule);
         self.missing.is_none() && self.invalid.is_none()
+    }
+
+    /// A key that is required unless there is an `earlier` value.
+    pub fn inherited<T: PartialEq>(
+        &mut self,
+        key: &str,
+        field: &mut T,
+        earlier: Option<T>,
+        rule: impl Rule<T>,
+    ) {
+        match earlier {
+            Some(default) => self.key(key, field, default, rule),
+            None => _ = self.required(key, field, rule),
+        }
     }
 
     fn visit<T>(&mut self, key: &str, field: &mut T, is_default: bool, rule: &impl Rule<T>) {

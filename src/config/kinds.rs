@@ -7,7 +7,7 @@ use anyhow::{Result, ensure};
 use strum::{EnumIter, IntoStaticStr};
 
 use super::darknet::{Key, Type::*};
-use super::{keys::Keys, rule::*, schema::BELOW_ONE, shapes::Place, *};
+use super::{keys::*, rule::*, shapes::Place, *};
 
 const CHANNELS: RangeInclusive<usize> = 1..=limits::CHANNELS;
 const WINDOW: RangeInclusive<usize> = 1..=1024;
@@ -48,34 +48,45 @@ pub enum LayerKind {
     Yolo(Yolo),
 }
 
-#[derive(Clone, Debug, Default, PartialEq)]
-pub struct Conv {
-    /// `None` before a head, which determines it.
-    pub filters: Option<usize>,
-    pub size: usize,
-    pub stride: usize,
-    /// Zeros on each side, counted in taps: `padding * dilation` pixels.
-    pub padding: usize,
-    pub groups: usize,
-    pub dilation: usize,
-    pub batch_norm: bool,
-    pub activation: Activation,
+keys! {
+    struct Conv(k, for_head: Option<Activation>) {
+        /// `None` before a head, which determines it.
+        filters: Option<usize> = key(None, Auto(CHANNELS));
+        size: usize = key(if for_head.is_some() { 1 } else { 3 }, WINDOW);
+        stride: usize = key(1, WINDOW);
+        /// Zeros on each side, counted in taps: `padding * dilation` pixels.
+        padding: usize = key(*size / 2, PADDING);
+        groups: usize = key(1, CHANNELS);
+        dilation: usize = key(1, WINDOW);
+        batch_norm: bool = key(for_head.is_none(), Flag);
+        activation: Activation = key(for_head.unwrap_or(Activation::Leaky), Named);
+    } then {
+        if *size == 1 {
+            *dilation = 1;
+        }
+        k.ensure(*dilation == 1 || 2 * *padding + 1 == *size, "dilation", || {
+            "dilation needs an odd size and a padding of size / 2".into()
+        });
+    }
 }
 
-#[derive(Clone, Debug, Default, PartialEq)]
-pub struct Connected {
-    /// `None` before a head, which determines it.
-    pub outputs: Option<usize>,
-    pub batch_norm: bool,
-    pub activation: Activation,
+keys! {
+    struct Connected(k, for_head: Option<Activation>) {
+        /// `None` before a head, which determines it.
+        outputs: Option<usize> = key(None, Auto(CHANNELS));
+        batch_norm: bool = key(false, Flag);
+        activation: Activation = key(for_head.unwrap_or(Activation::Leaky), Named);
+    }
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub struct MaxPool {
-    pub size: usize,
-    pub stride: usize,
-    /// The total over both sides.
-    pub padding: usize,
+keys! {
+    #[derive(Copy)]
+    struct MaxPool(k) {
+        stride: usize = key(2, WINDOW);
+        size: usize = key(*stride, WINDOW);
+        /// The total over both sides.
+        padding: usize = key(*size - 1, 0..=2 * (*size - 1));
+    }
 }
 
 /// What a layer's defaults depend on.
@@ -93,38 +104,10 @@ impl LayerKind {
     }
 
     pub(super) fn keys(&mut self, k: &mut Keys, around: &Surroundings) {
-        let hidden = around.for_head.is_none();
-        let activation = around.for_head.unwrap_or(Activation::Leaky);
         match self {
-            Self::Conv(conv) => {
-                k.key("filters", &mut conv.filters, None, Auto(CHANNELS));
-                k.key("size", &mut conv.size, if hidden { 3 } else { 1 }, WINDOW);
-                k.key("stride", &mut conv.stride, 1, WINDOW);
-                k.key("padding", &mut conv.padding, conv.size / 2, PADDING);
-                k.key("groups", &mut conv.groups, 1, CHANNELS);
-                k.key("dilation", &mut conv.dilation, 1, WINDOW);
-                if conv.size == 1 {
-                    conv.dilation = 1;
-                }
-                k.ensure(
-                    conv.dilation == 1 || 2 * conv.padding + 1 == conv.size,
-                    "dilation",
-                    || "dilation needs an odd size and a padding of size / 2".into(),
-                );
-                k.key("batch_norm", &mut conv.batch_norm, hidden, Flag);
-                k.key("activation", &mut conv.activation, activation, Named);
-            }
-            Self::Connected(connected) => {
-                k.key("outputs", &mut connected.outputs, None, Auto(CHANNELS));
-                k.key("batch_norm", &mut connected.batch_norm, false, Flag);
-                k.key("activation", &mut connected.activation, activation, Named);
-            }
-            Self::MaxPool(pool) => {
-                k.key("stride", &mut pool.stride, 2, WINDOW);
-                k.key("size", &mut pool.size, pool.stride, WINDOW);
-                let most = 2 * (pool.size - 1);
-                k.key("padding", &mut pool.padding, pool.size - 1, 0..=most);
-            }
+            Self::Conv(conv) => conv.keys(k, around.for_head),
+            Self::Connected(connected) => connected.keys(k, around.for_head),
+            Self::MaxPool(pool) => pool.keys(k),
             Self::AvgPool => {}
             Self::Dropout { probability } => k.key("probability", probability, 0.2, BELOW_ONE),
             Self::Route { layers, groups, group_id } => {

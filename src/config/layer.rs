@@ -1,6 +1,6 @@
 //! A `[[layers]]` entry, and the keys that every type of layer has.
 
-use super::{LayerKernels, LayerKind, Surroundings, keys::Keys, limits, rule::*, schema::FACTOR};
+use super::{LayerKernels, LayerKind, Surroundings, keys::Keys, limits, rule::*};
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Layer {

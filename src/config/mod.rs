@@ -1,7 +1,7 @@
 //! TOML and Darknet `.cfg` files as plain structs. Knows nothing of OpenCL.
 //!
-//! Text becomes a [`Document`] of flat keys (`document`, `darknet`), the schemas turn that into a
-//! [`Config`] and back (`schema`, `kinds`), and `shapes` makes a [`Network`] of it.
+//! Text becomes a [`Document`] of flat keys (`document`, `darknet`), each struct's `keys` turns that
+//! into a [`Config`] and back (`recipe`, `kinds`), and `shapes` makes a [`Network`] of it.
 
 mod activation;
 mod classes;
@@ -18,7 +18,6 @@ mod network;
 mod presets;
 mod recipe;
 mod rule;
-mod schema;
 mod shapes;
 #[cfg(test)]
 mod tests;

@@ -1,52 +1,66 @@
 //! The `[data]`, `[train]`, `[augment]` and `[net]` sections.
 
-use std::path::PathBuf;
+use std::{collections::BTreeSet, ops::RangeInclusive, path::PathBuf};
 
-use strum::{EnumIter, IntoStaticStr};
+use strum::{EnumIter, IntoEnumIterator, IntoStaticStr};
 
-#[derive(Clone, Debug, Default, PartialEq)]
-pub struct Data {
-    pub path: Option<PathBuf>,
-    pub train_split: Option<String>,
-    pub valid_split: Option<String>,
-    /// Leave out images that have errors instead of stopping.
-    pub skip_bad: bool,
-    /// The most memory that decoded images may take, on the device and again on the host.
-    pub cache_mib: Option<usize>,
+use super::{keys::*, limits, rule::*};
+
+const RATIO: RangeInclusive<f32> = 0.01..=100.0;
+const SIDE: RangeInclusive<usize> = 1..=limits::SIDE;
+const STEPS: RangeInclusive<u64> = 0..=limits::STEPS;
+const PERIOD: RangeInclusive<u64> = 1..=limits::STEPS;
+
+keys! {
+    struct Data(k) {
+        path: Option<PathBuf> = key(None, Auto(Text));
+        train_split: Option<String> = key(None, Auto(Text));
+        valid_split: Option<String> = key(None, Auto(Text));
+        /// Leave out images that have errors instead of stopping.
+        skip_bad: bool = key(false, Flag);
+        /// The most memory that decoded images may take, on the device and again on the host.
+        cache_mib: Option<usize> = key(None, Auto(0..=1 << 24));
+    }
 }
 
-#[derive(Clone, Debug, Default, PartialEq)]
-pub struct Train {
-    pub steps: u64,
-    /// Images per update, over all devices.
-    pub batch: usize,
-    /// `None` takes the fewest that fit in memory.
-    pub subdivisions: Option<usize>,
-    pub seed: u64,
-    pub shuffle: bool,
-    pub learning_rate: f32,
-    /// Steps over which the rate rises as `(step / warmup) ^ warmup_power`.
-    pub warmup: u64,
-    pub warmup_power: f32,
-    pub policy: Policy,
-    pub optimizer: Optimizer,
-    pub momentum: f32,
-    pub decay: f32,
-    pub beta1: f32,
-    pub beta2: f32,
-    pub epsilon: f32,
-    /// The share of the weight average that a step keeps; 0 turns averaging off.
-    pub ema: f32,
-    /// Average from half way and swap the average in 1,000 steps before the end, as Darknet does.
-    pub ema_swap: bool,
-    /// The share of each mini-batch in batch norm's rolling statistics.
-    pub rolling_rate: f32,
-    /// Freezes this many layers from the start of the network.
-    pub freeze: usize,
-    /// Steps between validations; `None` chooses.
-    pub eval_every: Option<u64>,
-    pub save_every: Option<u64>,
-    pub save_seconds: f32,
+keys! {
+    struct Train(k) {
+        steps: u64 = key(1000, STEPS);
+        /// Images per update, over all devices.
+        batch: usize = key(32, 1..=limits::BATCH);
+        /// `None` takes the fewest that fit in memory.
+        subdivisions: Option<usize> = key(None, Auto(1..=limits::BATCH));
+        seed: u64 = key(1, 0..=i64::MAX as u64);
+        shuffle: bool = key(true, Flag);
+        learning_rate: f32 = key(0.001, 0.0..=f32::MAX);
+        /// Steps over which the rate rises as `(step / warmup) ^ warmup_power`.
+        warmup: u64 = key((*steps / 10).min(100), STEPS);
+        warmup_power: f32 = key(1.0, FACTOR);
+        policy: Policy = policy(*steps);
+        optimizer: Optimizer = key(Optimizer::Sgd, Named);
+        momentum: f32 = key(0.9, SHARE);
+        decay: f32 = key(0.0005, FACTOR);
+        beta1: f32 = key(0.9, BELOW_ONE);
+        beta2: f32 = key(0.999, BELOW_ONE);
+        epsilon: f32 = key(1e-8, 1e-12..=1.0);
+        /// The share of the weight average that a step keeps; 0 turns averaging off.
+        ema: f32 = key(0.0, BELOW_ONE);
+        /// Average from half way and swap the average in 1,000 steps before the end, as Darknet does.
+        ema_swap: bool = key(false, Flag);
+        /// The share of each mini-batch in batch norm's rolling statistics.
+        rolling_rate: f32 = key(0.01, SHARE);
+        /// Freezes this many layers from the start of the network.
+        freeze: usize = key(0, 0..=limits::LAYERS);
+        /// Steps between validations; `None` chooses.
+        eval_every: Option<u64> = key(None, Auto(STEPS));
+        save_every: Option<u64> = key(None, Auto(STEPS));
+        save_seconds: f32 = key(300.0, FACTOR);
+    } then {
+        let parts = subdivisions.unwrap_or(1);
+        k.ensure(batch.is_multiple_of(parts), "subdivisions", || {
+            format!("{parts} subdivisions do not divide a batch of {batch}; set train.subdivisions")
+        });
+    }
 }
 
 #[derive(Clone, Debug, Default, PartialEq, EnumIter, IntoStaticStr)]
@@ -82,6 +96,50 @@ pub enum Policy {
     },
 }
 
+impl Policy {
+    /// The `[train]` keys that only some policies read.
+    pub(super) fn all_keys() -> Vec<String> {
+        let mut k = Keys::new(None, "");
+        Self::iter().for_each(|mut policy| k.policy("policy", &mut policy, 0));
+        BTreeSet::from_iter(k.written.into_iter().map(|written| written.key)).into_iter().collect()
+    }
+}
+
+impl Keys<'_> {
+    /// The policy, and then its own keys.
+    fn policy(&mut self, key: &str, policy: &mut Policy, total: u64) {
+        self.key(key, policy, Policy::Cosine { final_share: 0.01 }, Named);
+        match policy {
+            Policy::Constant => {}
+            Policy::Cosine { final_share } => self.key("final_share", final_share, 0.01, SHARE),
+            Policy::Steps { steps, scales } => {
+                let most = limits::STEPS as i64;
+                let late = [8, 9].map(|tenths| total as i64 * tenths / 10);
+                self.key("milestones", steps, late.into(), List(-most..=most));
+                self.key("scales", scales, vec![0.1; steps.len()], List(FACTOR));
+                self.ensure(scales.len() == steps.len(), "scales", || {
+                    format!("{} scales for {} steps; expected one each", scales.len(), steps.len())
+                });
+            }
+            Policy::Step { step, scale } => {
+                self.key("step", step, 1, PERIOD);
+                self.key("scale", scale, 1.0, FACTOR);
+            }
+            Policy::Poly { power } => self.key("power", power, 4.0, FACTOR),
+            Policy::Exp { gamma } => self.key("gamma", gamma, 1.0, FACTOR),
+            Policy::Sigmoid { gamma, step } => {
+                self.key("gamma", gamma, 1.0, -1e6..=1e6);
+                self.key("step", step, 1, STEPS);
+            }
+            Policy::Sgdr { min, cycle, mult } => {
+                self.key("min_rate", min, 1e-5, FACTOR);
+                self.key("cycle", cycle, total.max(1), PERIOD);
+                self.key("cycle_mult", mult, 2, 1..=1000);
+            }
+        }
+    }
+}
+
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, EnumIter, IntoStaticStr)]
 #[strum(serialize_all = "lowercase")]
 pub enum Optimizer {
@@ -92,38 +150,40 @@ pub enum Optimizer {
     AdamW,
 }
 
-#[derive(Clone, Debug, Default, PartialEq)]
-pub struct Augment {
-    pub enabled: bool,
-    pub flip: bool,
-    pub flip_vertical: bool,
-    pub hue: f32,
-    pub saturation: f32,
-    pub exposure: f32,
-    pub jitter: f32,
-    pub resize: f32,
-    /// The share of images that are mosaics.
-    pub mosaic: f32,
-    /// The share of the schedule, at its end, that has no mosaics.
-    pub mosaic_off: f32,
-    /// The largest factor by which the input size varies; 1 keeps it fixed.
-    pub multi_scale: f32,
-    pub resize_step: usize,
-    /// Keeps at most this many boxes of an image, as Darknet's `max` does; `None` keeps all.
-    pub max_boxes: Option<usize>,
-    /// Drops a box of which a crop leaves less than this share.
-    pub min_visible: f32,
-    pub angle: f32,
-    pub aspect: f32,
-    pub min_crop: Option<usize>,
-    pub max_crop: Option<usize>,
+keys! {
+    struct Augment(k) {
+        enabled: bool = key(true, Flag);
+        flip: bool = key(true, Flag);
+        flip_vertical: bool = key(false, Flag);
+        hue: f32 = key(0.1, SHARE);
+        saturation: f32 = key(1.5, RATIO);
+        exposure: f32 = key(1.5, RATIO);
+        jitter: f32 = key(0.2, 0.0..=0.5);
+        resize: f32 = key(1.0, RATIO);
+        /// The share of images that are mosaics.
+        mosaic: f32 = key(0.0, SHARE);
+        /// The share of the schedule, at its end, that has no mosaics.
+        mosaic_off: f32 = key(0.1, SHARE);
+        /// The largest factor by which the input size varies; 1 keeps it fixed.
+        multi_scale: f32 = key(1.0, 1.0..=4.0);
+        resize_step: usize = key(32, SIDE);
+        /// Keeps at most this many boxes of an image, as Darknet's `max` does; `None` keeps all.
+        max_boxes: Option<usize> = key(None, Auto(1..=1_000_000));
+        /// Drops a box of which a crop leaves less than this share.
+        min_visible: f32 = key(0.0, SHARE);
+        angle: f32 = key(0.0, 0.0..=360.0);
+        aspect: f32 = key(1.0, RATIO);
+        min_crop: Option<usize> = key(None, Auto(SIDE));
+        max_crop: Option<usize> = key(None, Auto(SIDE));
+    }
 }
 
-#[derive(Clone, Debug, Default, PartialEq)]
-pub struct Net {
-    pub width: usize,
-    pub height: usize,
-    pub channels: usize,
-    /// Fit images inside the input and pad them, rather than stretch them.
-    pub letterbox: bool,
+keys! {
+    struct Net(k) {
+        width: usize = key(416, SIDE);
+        height: usize = key(416, SIDE);
+        channels: usize = key(3, 1..=limits::CHANNELS);
+        /// Fit images inside the input and pad them, rather than stretch them.
+        letterbox: bool = key(false, Flag);
+    }
 }

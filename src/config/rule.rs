@@ -1,12 +1,16 @@
 //! The kinds of value that a key can take.
 
-use std::{any::type_name, fmt::Display, ops::RangeInclusive};
+use std::{any::type_name, ffi::OsStr, fmt::Display, ops::RangeInclusive};
 
 use serde::de::DeserializeOwned;
 use strum::IntoEnumIterator;
 use toml::Value;
 
 use super::{Tuning, expected_one_of, limits};
+
+pub(super) const SHARE: RangeInclusive<f32> = 0.0..=1.0;
+pub(super) const BELOW_ONE: RangeInclusive<f32> = 0.0..=0.999_999;
+pub(super) const FACTOR: RangeInclusive<f32> = 0.0..=1e6;
 
 /// Converts between a TOML value and a field of type `T`.
 pub(super) trait Rule<T> {
@@ -63,13 +67,13 @@ impl Rule<bool> for Flag {
 
 pub(super) struct Text;
 
-impl Rule<String> for Text {
-    fn read(&self, value: &Value) -> Option<String> {
-        value.as_str().map(String::from)
+impl<T: From<String> + AsRef<OsStr>> Rule<T> for Text {
+    fn read(&self, value: &Value) -> Option<T> {
+        Some(value.as_str()?.to_owned().into())
     }
 
-    fn write(&self, field: &String) -> Value {
-        field.as_str().into()
+    fn write(&self, field: &T) -> Value {
+        (*field.as_ref().to_string_lossy()).into()
     }
 
     fn describe(&self) -> String {
