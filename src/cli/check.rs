@@ -45,13 +45,10 @@ pub fn run(args: Args) -> Result<()> {
 fn inspect(mut config: Config, args: &Args) -> Result<Report> {
     config.warn_of_test_batch();
     config.data.path = args.data.clone().or(config.data.path);
-    let mut report = match config.data.path {
-        Some(_) => {
-            data::check(&config.data, Request { task: Some(Task::of(&config)), train: true })?
-        }
-        None => Report::default(),
-    };
-    if config.data.path.is_none() {
+    let mut report = Report::default();
+    if config.data.path.is_some() {
+        report = data::check(&config.data, Request { task: Some(Task::of(&config)), train: true })?;
+    } else {
         let message = "names no data, so only the network is checked; give `--data DATA`";
         report.problems.push(Problem::warning(&args.config, None, message));
     }

@@ -5,7 +5,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
 
 use crate::{
     config::{Config, LayerKind, has_any_extension, has_extension, limits, read_text},
@@ -59,7 +59,8 @@ pub fn run(args: Args) -> Result<()> {
     }
     let beside =
         if has_extension(&to, "weights") { companions(&to, &model, &is_input)? } else { vec![] };
-    to.parent().map_or(Ok(()), fs::create_dir_all)?;
+    let folder = to.parent().unwrap_or(&to);
+    fs::create_dir_all(folder).with_context(|| format!("cannot create {}", folder.display()))?;
     if has_extension(&to, "weights") {
         format::darknet::write(&to, &model.config.network()?, &model.weights, model.seen)?;
     } else if has_extension(&to, "onnx") {

@@ -37,29 +37,25 @@ macro_rules! keys {
 pub(super) use keys;
 
 /// One pass over the keys of one section or layer.
+#[derive(Default)]
 pub(super) struct Keys<'a> {
     /// Fields are filled from this; without it, they are only written out.
     source: Option<&'a Document>,
     /// Such as `train` or `layers.3`.
     section: String,
-    pub written: Vec<Written>,
+    /// Each key so far, with its value.
+    pub written: Written,
+    /// Whether the keys from here on are written out only when they are set.
+    pub omits_defaults: bool,
     invalid: Option<String>,
     missing: Option<String>,
 }
 
-pub(super) struct Written {
-    pub key: String,
-    pub value: Value,
-    pub is_default: bool,
-}
+pub(super) type Written = Vec<(String, Value)>;
 
 impl<'a> Keys<'a> {
     pub fn new(source: Option<&'a Document>, section: impl Into<String>) -> Self {
-        Self { source, section: section.into(), written: Vec::new(), invalid: None, missing: None }
-    }
-
-    pub fn is_reading(&self) -> bool {
-        self.source.is_some()
+        Self { source, section: section.into(), ..Self::default() }
     }
 
     fn entry(&self, key: &str) -> Option<&'a Entry> {
@@ -72,20 +68,21 @@ impl<'a> Keys<'a> {
     }
 
     pub fn key<T: PartialEq>(&mut self, key: &str, field: &mut T, default: T, rule: impl Rule<T>) {
-        let is_default = *field == default;
-        if self.is_reading() {
+        if self.source.is_some() {
             *field = default;
+        } else if self.omits_defaults && *field == default {
+            return;
         }
-        self.visit(key, field, is_default, &rule);
+        self.visit(key, field, &rule);
     }
 
     /// A key with no default. Returns whether `field` now holds a value.
     pub fn required<T>(&mut self, key: &str, field: &mut T, rule: impl Rule<T>) -> bool {
-        if self.is_reading() && self.entry(key).is_none() {
+        if self.source.is_some() && self.entry(key).is_none() {
             let (at, expected) = (self.locate(key), rule.describe());
             self.missing.get_or_insert(format!("{at}: `{key}` is missing; expected {expected}"));
         }
-        self.visit(key, field, false, &rule);
+        self.visit(key, field, &rule);
         self.missing.is_none() && self.invalid.is_none()
     }
 
@@ -103,7 +100,7 @@ impl<'a> Keys<'a> {
         }
     }
 
-    fn visit<T>(&mut self, key: &str, field: &mut T, is_default: bool, rule: &impl Rule<T>) {
+    fn visit<T>(&mut self, key: &str, field: &mut T, rule: &impl Rule<T>) {
         if let Some(Entry { value, spelling, .. }) = self.entry(key) {
             match rule.read(value) {
                 Some(read) => *field = read,
@@ -115,7 +112,7 @@ impl<'a> Keys<'a> {
                 }
             }
         }
-        self.written.push(Written { key: key.into(), value: rule.write(field), is_default });
+        self.written.push((key.into(), rule.write(field)));
     }
 
     /// Fails at `key` unless a condition between several keys holds.
@@ -132,8 +129,7 @@ impl<'a> Keys<'a> {
         if let Some(message) = &self.invalid {
             bail!("{message}");
         }
-        let own = self.written.iter().map(|written| &written.key);
-        let known = own.clone().chain(also.iter().filter(|key| own.clone().all(|own| own != *key)));
+        let known = self.written.iter().map(|(key, _)| key).chain(also);
         let known: Vec<&str> = known.map(String::as_str).collect();
         let prefix = format!("{}.", self.section);
         let given = source.entries.range(prefix.clone()..);

@@ -89,24 +89,23 @@ keys! {
     }
 }
 
-/// What a layer's defaults depend on.
-pub(super) struct Surroundings<'a> {
-    /// The activation that the head wants, if this layer makes a head's input.
-    pub for_head: Option<Activation>,
-    /// The anchors of the yolo head before this one.
-    pub anchors: Option<&'a [[f32; 2]]>,
-}
-
 impl LayerKind {
     /// The layer's `type`.
     pub fn name(&self) -> &'static str {
         self.into()
     }
 
-    pub(super) fn keys(&mut self, k: &mut Keys, around: &Surroundings) {
+    /// `for_head` is the activation that a head wants, if this layer makes its input. `anchors` are
+    /// those of the yolo head before.
+    pub(super) fn keys(
+        &mut self,
+        k: &mut Keys,
+        for_head: Option<Activation>,
+        anchors: Option<&[[f32; 2]]>,
+    ) {
         match self {
-            Self::Conv(conv) => conv.keys(k, around.for_head),
-            Self::Connected(connected) => connected.keys(k, around.for_head),
+            Self::Conv(conv) => conv.keys(k, for_head),
+            Self::Connected(connected) => connected.keys(k, for_head),
             Self::MaxPool(pool) => pool.keys(k),
             Self::AvgPool => {}
             Self::Dropout { probability } => k.key("probability", probability, 0.2, BELOW_ONE),
@@ -129,7 +128,7 @@ impl LayerKind {
             Self::Reorg { stride } => k.key("stride", stride, 2, WINDOW),
             Self::Softmax(softmax) => softmax.keys(k),
             Self::Region(region) => region.keys(k),
-            Self::Yolo(yolo) => yolo.keys(k, around.anchors),
+            Self::Yolo(yolo) => yolo.keys(k, anchors),
         }
     }
 

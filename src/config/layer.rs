@@ -1,6 +1,6 @@
 //! A `[[layers]]` entry, and the keys that every type of layer has.
 
-use super::{LayerKernels, LayerKind, Surroundings, keys::Keys, limits, rule::*};
+use super::{Activation, Config, Document, LayerKernels, LayerKind, keys::Keys, limits, rule::*};
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Layer {
@@ -16,20 +16,31 @@ pub struct Layer {
     pub kernels: LayerKernels,
 }
 
-impl Layer {
-    /// The keys that every layer has, which are written out only when they are set.
-    pub(super) const COMMON_KEYS: [&str; 5] =
-        ["learning_rate", "stop_backward", "frozen_until", "dont_load", "kernels."];
-
-    pub(super) fn keys(&mut self, k: &mut Keys, around: &Surroundings) {
-        if !k.required("type", &mut self.kind, Named) {
-            return;
+impl Config {
+    pub(super) fn layer_keys<'a>(
+        &mut self,
+        index: usize,
+        source: Option<&'a Document>,
+    ) -> Keys<'a> {
+        let for_head = self.head_fed_by(index).map(|head| match &self.layers[head].kind {
+            LayerKind::Yolo(yolo) if yolo.new_coords => Activation::Logistic,
+            _ => Activation::Linear,
+        });
+        let (before, rest) = self.layers.split_at_mut(index);
+        let anchors = before.iter().rev().find_map(|layer| match &layer.kind {
+            LayerKind::Yolo(yolo) => Some(yolo.anchors.as_slice()),
+            _ => None,
+        });
+        let (layer, mut k) = (&mut rest[0], Keys::new(source, format!("layers.{index}")));
+        if k.required("type", &mut layer.kind, Named) {
+            layer.kind.keys(&mut k, for_head, anchors);
+            k.omits_defaults = true;
+            k.key("learning_rate", &mut layer.learning_rate, 1.0, FACTOR);
+            k.key("stop_backward", &mut layer.stop_backward, false, Flag);
+            k.key("frozen_until", &mut layer.frozen_until, 0, 0..=limits::STEPS);
+            k.key("dont_load", &mut layer.dont_load, false, Flag);
+            layer.kernels.keys(&mut k, "kernels.");
         }
-        self.kind.keys(k, around);
-        k.key("learning_rate", &mut self.learning_rate, 1.0, FACTOR);
-        k.key("stop_backward", &mut self.stop_backward, false, Flag);
-        k.key("frozen_until", &mut self.frozen_until, 0, 0..=limits::STEPS);
-        k.key("dont_load", &mut self.dont_load, false, Flag);
-        self.kernels.keys(k, "kernels.");
+        k
     }
 }

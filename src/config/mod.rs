@@ -103,8 +103,7 @@ impl Config {
                 bail!("{at}: unknown section `{section}`; {}", expected_one_of(section, &sections));
             }
         }
-        let (mut config, mut classes, mut anchors, mut idle) =
-            (Self::default(), None, vec![], vec![]);
+        let (mut config, mut classes, mut anchors) = (Self::default(), None, vec![]);
         for section in SECTIONS {
             let mut keys = Keys::new(Some(&document), section);
             config.section_keys(section, &mut keys);
@@ -113,15 +112,16 @@ impl Config {
                 keys.key("anchors", &mut anchors, vec![], rule::Anchors);
                 keys.key("preset", &mut String::new(), String::new(), rule::Text);
             }
-            let mut optional = if section == "train" { Policy::all_keys() } else { vec![] };
-            keys.finish(&optional)?;
-            optional.retain(|key| keys.written.iter().all(|read| read.key != *key));
-            idle.extend(optional.iter().map(|key| format!("{section}.{key}")));
-        }
-        for key in idle {
-            if document.states(&key) {
-                let (at, name) = (document.locate(&key), &document.entries[&key].spelling);
-                document.warnings.push(format!("{at}: `{name}` has no effect under this policy"));
+            let mut idle = if section == "train" { Policy::all_keys() } else { vec![] };
+            idle.retain(|key| keys.written.iter().all(|(read, _)| read != key));
+            keys.finish(&idle)?;
+            for key in idle.iter().map(|key| format!("{section}.{key}")) {
+                if document.states(&key) {
+                    let (at, name) = (document.locate(&key), &document.entries[&key].spelling);
+                    document
+                        .warnings
+                        .push(format!("{at}: `{name}` has no effect under this policy"));
+                }
             }
         }
         ensure!(!document.layers.is_empty(), "{}: there are no layers", document.file.display());
@@ -153,23 +153,8 @@ impl Config {
         }
     }
 
-    fn layer_keys<'a>(&mut self, index: usize, source: Option<&'a Document>) -> Keys<'a> {
-        let for_head = self.head_fed_by(index).map(|head| match &self.layers[head].kind {
-            LayerKind::Yolo(yolo) if yolo.new_coords => Activation::Logistic,
-            _ => Activation::Linear,
-        });
-        let (before, rest) = self.layers.split_at_mut(index);
-        let anchors = before.iter().rev().find_map(|layer| match &layer.kind {
-            LayerKind::Yolo(yolo) => Some(yolo.anchors.as_slice()),
-            _ => None,
-        });
-        let mut keys = Keys::new(source, format!("layers.{index}"));
-        rest[0].keys(&mut keys, &Surroundings { for_head, anchors });
-        keys
-    }
-
     /// Every key with its value: a list for each of `SECTIONS`, then one for each layer.
-    fn written(&self) -> Vec<Vec<Written>> {
+    fn written(&self) -> Vec<Written> {
         let mut config = self.clone();
         config.data.path = config.data.path.map(|path| std::path::absolute(&path).unwrap_or(path));
         let sections = SECTIONS.map(|section| {
@@ -183,21 +168,13 @@ impl Config {
 
     /// TOML that parses to this config from any folder, and whatever the defaults later become.
     pub fn to_toml(&self) -> String {
-        let is_idle = |written: &Written| {
-            written.is_default && Layer::COMMON_KEYS.iter().any(|key| written.key.starts_with(key))
-        };
         let mut text = String::new();
         for (place, keys) in self.written().iter().enumerate() {
-            let layer = place.checked_sub(SECTIONS.len());
-            _ = match layer {
+            _ = match place.checked_sub(SECTIONS.len()) {
                 Some(index) => writeln!(text, "\n[[layers]] # {index}"),
                 None => writeln!(text, "\n[{}]", SECTIONS[place]),
             };
-            for Written { key, value, .. } in
-                keys.iter().filter(|key| layer.is_none() || !is_idle(key))
-            {
-                _ = writeln!(text, "{key} = {value}");
-            }
+            text.extend(keys.iter().map(|(key, value)| format!("{key} = {value}\n")));
         }
         text.trim_start().into()
     }

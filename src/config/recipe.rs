@@ -101,7 +101,7 @@ impl Policy {
     pub(super) fn all_keys() -> Vec<String> {
         let mut k = Keys::new(None, "");
         Self::iter().for_each(|mut policy| k.policy("policy", &mut policy, 0));
-        BTreeSet::from_iter(k.written.into_iter().map(|written| written.key)).into_iter().collect()
+        BTreeSet::from_iter(k.written.into_iter().map(|(key, _)| key)).into_iter().collect()
     }
 }
 

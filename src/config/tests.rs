@@ -249,15 +249,15 @@ fn the_reference_lists_every_key() {
     let reference = include_str!("../../docs/config.md");
     let mut keys = Vec::from_iter(Policy::all_keys().into_iter().map(|key| ("train", key)));
     keys.extend(["preset", "classes", "anchors"].map(|key| ("net", key.into())));
-    for kind in <LayerKind as strum::IntoEnumIterator>::iter() {
-        let types = [kind.name()];
-        let document =
-            Document::from_toml(&format!("[[layers]]\ntype = {:?}", kind.name()), "a".as_ref());
+    let written = SECTIONS.into_iter().zip(parse(TOML, "").unwrap().written());
+    let layers = <LayerKind as strum::IntoEnumIterator>::iter().map(|kind| {
+        let text = format!("[[layers]]\ntype = '{}'", kind.name());
+        let document = Document::from_toml(&text, "a".as_ref()).unwrap();
         let mut config = Config { layers: vec![Layer::default()], ..Config::default() };
-        config.layer_keys(0, Some(&document.unwrap()));
-        for (section, written) in SECTIONS.into_iter().chain(types).zip(config.written()) {
-            keys.extend(written.into_iter().map(|written| (section, written.key)));
-        }
+        (kind.name(), config.layer_keys(0, Some(&document)).written)
+    });
+    for (section, written) in written.chain(layers) {
+        keys.extend(written.into_iter().map(|(key, _)| (section, key)));
     }
     for (section, key) in keys.into_iter().filter(|(_, key)| !key.starts_with("kernels.")) {
         let titles = [format!("`[{section}]`"), format!("`{section}`"), "Every layer".into()];
@@ -272,26 +272,9 @@ fn the_reference_lists_every_key() {
 
 /// Replaces values, and swaps, drops and cuts lines.
 fn mutated(text: &str, edits: &[(usize, usize, u8)]) -> String {
-    const VALUES: [&str; 18] = [
-        "0",
-        "1",
-        "2",
-        "3",
-        "-1",
-        "-7",
-        "1024",
-        "16384",
-        "1048576",
-        "9223372036854775807",
-        "1e39",
-        "nan",
-        "0.5",
-        "",
-        "[]",
-        "\"auto\"",
-        "1,2",
-        "é",
-    ];
+    let values =
+        r#"|0|1|2|3|-1|-7|1024|16384|1048576|9223372036854775807|1e39|nan|0.5|[]|"auto"|1,2|é"#;
+    let values: Vec<_> = values.split('|').collect();
     let mut lines: Vec<String> = text.lines().map(String::from).collect();
     for &(at, other, kind) in edits {
         let (at, count) = (at % lines.len(), lines.len());
@@ -300,7 +283,7 @@ fn mutated(text: &str, edits: &[(usize, usize, u8)]) -> String {
             0 => lines.swap(at, other % count),
             1 => lines[at].clear(),
             2 => lines[at] = lines[at].chars().take(other % 12).collect(),
-            _ => lines[at] = format!("{key}={}", VALUES[other % VALUES.len()]),
+            _ => lines[at] = format!("{key}={}", values[other % values.len()]),
         }
     }
     lines.join("\n")

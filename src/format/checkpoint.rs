@@ -138,13 +138,11 @@ impl Checkpoint {
 
     /// The model to run: the weight average where there is one.
     pub fn into_model(self) -> Model {
-        let mut model = self.model;
-        let average = self.state.average.unwrap_or_default();
-        for (layer, mut averaged) in model.weights.layers.iter_mut().zip(average.layers) {
-            let pairs = layer.arrays_mut().into_iter().zip(averaged.arrays_mut());
-            pairs
-                .filter(|pair| !pair.1.is_empty())
-                .for_each(|(own, other)| std::mem::swap(own, other));
+        let (mut model, mut average) = (self.model, self.state.average.unwrap_or_default());
+        let own = model.weights.layers.iter_mut().flat_map(LayerWeights::arrays_mut);
+        let averaged = average.layers.iter_mut().flat_map(LayerWeights::arrays_mut);
+        for (own, averaged) in own.zip(averaged).filter(|(_, averaged)| !averaged.is_empty()) {
+            std::mem::swap(own, averaged);
         }
         model
     }

@@ -62,17 +62,11 @@ impl Model {
         Ok(model)
     }
 
-    /// The checkpoint that `path` stands for: itself, or a run folder's best, or else its last.
-    pub fn checkpoint_in(path: &Path) -> Result<PathBuf> {
-        if !path.is_dir() {
-            return Ok(path.into());
-        }
-        let found = [BEST, LAST].map(|name| path.join(name)).into_iter().find(|file| file.exists());
-        found.with_context(|| format!("{} has no {BEST} or {LAST}", path.display()))
-    }
-
+    /// From a checkpoint, or from a run folder's best, or else its last.
     pub(super) fn from_checkpoint(path: &Path, overrides: &[String]) -> Result<Self> {
-        let mut model = Checkpoint::load(&Self::checkpoint_in(path)?, overrides)?.into_model();
+        let found = [BEST, LAST].map(|name| path.join(name)).into_iter().find(|file| file.exists());
+        ensure!(found.is_some() || !path.is_dir(), "{} has no {BEST} or {LAST}", path.display());
+        let mut model = Checkpoint::load(found.as_deref().unwrap_or(path), overrides)?.into_model();
         // The kernels that trained it were chosen for another job, and perhaps another device.
         model.config.kernels = Kernels::default();
         model.config.layers.iter_mut().for_each(|layer| layer.kernels = Default::default());

@@ -55,6 +55,7 @@ fn export_replaces_only_its_own_files() {
     assert!(!path("mine.weights").exists());
     fs::write(path("config.toml"), "").unwrap();
     export("last.safetensors").fails_with("belongs to a run");
+    export("mine.cfg/a.onnx").fails_with("cannot create mine.cfg");
     export("out.pt").exits(2);
 
     export("out.weights").succeeds();

@@ -162,20 +162,13 @@ impl Case {
             for (part, examples) in examples.chunks(size).enumerate() {
                 let clock = Clock { accumulate: u32::from(part > 0), ..clocks[part] };
                 for (index, state) in rig.pass(examples, &clock).iter().enumerate() {
+                    let head = &expected["heads"][index];
                     if done == 0 {
-                        assert_within(
-                            &state.delta,
-                            &share(&heads[index]["delta_file"], part),
-                            1e-4,
-                            "δ",
-                        );
+                        let delta = share(&heads[index]["delta_file"], part);
+                        assert_within(&state.delta, &delta, 1e-4, "δ");
                     }
                     let cost = rig.cost(rig.learner.heads[index].layer, &state.input, &clock);
-                    assert_cost(
-                        cost,
-                        &expected["heads"][index]["cost_per_subdivision"][part],
-                        "the cost",
-                    );
+                    assert_cost(cost, &head["cost_per_subdivision"][part], "the cost");
                 }
             }
             rig.learner.update.run(&clocks[0]).unwrap();

@@ -76,12 +76,9 @@ impl Trial {
         let mut config = Config::load(&repository("cfg/tiny.toml"), &[]).unwrap();
         let dataset = data::load(&config.data, Request { task: None, train: true }).unwrap();
         config.set_classes(dataset.classes.len()).unwrap();
-        let truth = |&Object { class, bounds: Bounds { x, y, w, h }, .. }: &Object| Truth {
-            x,
-            y,
-            w,
-            h,
-            class: class as u32,
+        let truth = |object: &Object| {
+            let Bounds { x, y, w, h } = object.bounds;
+            Truth { x, y, w, h, class: object.class as u32 }
         };
         let example = |sample: &Sample| {
             Example::read(&sample.image, sample.objects.iter().map(truth).collect())

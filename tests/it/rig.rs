@@ -2,12 +2,12 @@
 
 use std::path::Path;
 
-use trainer::config::{Config, Network, Precision};
+use trainer::config::{Config, Kernels, Network, Precision};
 use trainer::format::Weights;
 use trainer::net::{self, Arena, Folded, Learner, Parameters, Setup};
 use trainer::opencl::test_device;
 use trainer::ops::head::{self, Head, LOSS_PARTS};
-use trainer::ops::{Batch, Clock, Plan, Replay, Target, Tensor, Truth};
+use trainer::ops::{Clock, Plan, Replay, Target, Tensor, Truth};
 
 use crate::common::skip;
 
@@ -43,8 +43,7 @@ pub struct Rig {
 
 /// Whether the device trains in bf16 by default. If not, this reports the test as skipped.
 pub fn has_bf16() -> bool {
-    let config = Config::parse("[net]\nwidth=8\nheight=8\nchannels=3\n[avgpool]", "x.cfg", &[]);
-    let found = Target::new(&test_device(), &config.unwrap().kernels).unwrap().is_bf16();
+    let found = Target::new(&test_device(), &Kernels::default()).unwrap().is_bf16();
     if !found {
         skip("it needs a GPU with bf16 tensor cores");
     }
@@ -59,7 +58,7 @@ pub fn cosine(a: &[f32], b: &[f32]) -> f64 {
 }
 
 /// Binds `plan`, keeping `tensors` for the host.
-pub fn bind(mut plan: Plan, tensors: impl IntoIterator<Item = Tensor>) -> Replay {
+fn bind(mut plan: Plan, tensors: impl IntoIterator<Item = Tensor>) -> Replay {
     tensors.into_iter().for_each(|tensor| plan.keep(tensor.buffer));
     Replay::new(plan).unwrap()
 }
@@ -83,26 +82,17 @@ impl Rig {
     }
 
     fn feed(&self, examples: &[Example]) {
-        let (Batch { images, boxes, counts, .. }, queue) =
-            (&self.learner.batch, self.target.device.queue());
-        let channels = self.network.input.channels;
-        let padded = trainer::ops::padded_input(channels);
-        let mut values = Vec::new();
-        for (image, Example { pixels, truths }) in examples.iter().enumerate() {
-            let area = pixels.len() / channels;
-            let value = |at: usize| pixels.get(at % padded * area + at / padded).unwrap_or(&0.0);
-            values.extend((0..area * padded).map(value));
+        let (batch, queue) = (&self.learner.batch, self.target.device.queue());
+        for (image, Example { truths, .. }) in examples.iter().enumerate() {
             if !truths.is_empty() {
-                queue.write(boxes, image * MAX_BOXES * size_of::<Truth>(), truths).unwrap();
+                queue.write(&batch.boxes, image * MAX_BOXES * size_of::<Truth>(), truths).unwrap();
             }
-            queue.write(counts, image * size_of::<u32>(), &[truths.len() as u32]).unwrap();
+            queue.write(&batch.counts, image * size_of::<u32>(), &[truths.len() as u32]).unwrap();
         }
-        if self.target.is_bf16() {
-            let rounded: Vec<_> = values.into_iter().map(half::bf16::from_f32).collect();
-            queue.write(images, 0, &rounded).unwrap();
-        } else {
-            queue.write::<f32>(images, 0, &values).unwrap();
-        }
+        let mut plan = Plan::new(&self.target);
+        let images = batch.images(&mut plan, self.network.input);
+        let pixels: Vec<_> = examples.iter().flat_map(|example| example.pixels.clone()).collect();
+        Replay::new(plan).unwrap().write_tensor(images, &pixels).unwrap();
     }
 
     /// Runs forward and backward on one mini-batch.

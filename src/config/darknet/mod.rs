@@ -15,7 +15,8 @@ use toml::Value;
 use super::{
     Document, LayerKind,
     document::{Entry, Origin},
-    expected_one_of, limits,
+    expected_one_of,
+    limits::ANCHORS,
 };
 
 /// Our name for a key that someone spelt Darknet's way in `section`.
@@ -51,12 +52,8 @@ struct Reader<'a> {
 }
 
 impl Reader<'_> {
-    fn line(&self, key: &str) -> usize {
-        self.section.keys.get(key).map_or(self.section.line, |found| found.1)
-    }
-
     fn at(&self, key: &str) -> String {
-        self.document.at(self.line(key))
+        self.document.at(self.section.keys.get(key).map_or(self.section.line, |found| found.1))
     }
 
     fn warn(&mut self, key: &str, message: impl std::fmt::Display) {
@@ -66,6 +63,10 @@ impl Reader<'_> {
     /// The value of a numeric key that `copy` has checked.
     fn number(&self, key: &str) -> Option<f64> {
         syntax::value(&self.section.keys.get(key)?.0, Type::Float)?.0.as_float()
+    }
+
+    fn is_on(&self, key: &str) -> bool {
+        self.number(key).is_some_and(|number| number != 0.0)
     }
 
     /// Sets our key `ours`, blaming Darknet's `key` for it.
@@ -147,21 +148,17 @@ impl Reader<'_> {
         self.put("train.power", "", self.number("power").unwrap_or(4.0));
         self.put("train.ema_swap", "", true);
         self.put("augment.mosaic_off", "", 0);
-        if self.number("adam").is_some_and(|adam| adam != 0.0) {
+        if self.is_on("adam") {
             self.put("train.optimizer", "adam", "adam");
-        } else {
-            for key in
-                names::ADAM_ONLY.into_iter().filter(|key| self.section.keys.contains_key(*key))
-            {
+        }
+        for key in names::ADAM_ONLY {
+            if !self.is_on("adam") && self.section.keys.contains_key(key) {
                 self.warn(key, "has no effect without adam=1");
             }
         }
-        if self.number("mosaic").is_some_and(|mosaic| mosaic != 0.0) {
-            ensure!(
-                is_detector,
-                "{}: `mosaic` is not supported for classifiers",
-                self.at("mosaic")
-            );
+        if self.is_on("mosaic") {
+            let at = self.at("mosaic");
+            ensure!(is_detector, "{at}: `mosaic` is not supported for classifiers");
             self.put("augment.mosaic", "mosaic", 0.5);
         }
         if is_detector {
@@ -199,7 +196,7 @@ impl Reader<'_> {
             self.put(&format!("{prefix}stop_backward"), "stopbackward", false);
             self.put(&format!("{prefix}frozen_until"), "stopbackward", step as i64);
         }
-        if self.number("pad").is_some_and(|pad| pad != 0.0) {
+        if self.is_on("pad") {
             self.document.entries.remove(&format!("{prefix}padding"));
             if self.section.keys.contains_key("padding") {
                 self.warn("padding", "has no effect with pad=1");
@@ -210,12 +207,8 @@ impl Reader<'_> {
 
     fn head(&mut self, prefix: &str, last: &Section) -> Result<()> {
         self.put(&format!("{prefix}initial_objectness"), "", 0.5);
-        let (num, most) = (self.number("num").unwrap_or(1.0) as usize, limits::ANCHORS);
-        ensure!(
-            (1..=most).contains(&num),
-            "{}: `num` is {num}; expected 1 to {most}",
-            self.at("num")
-        );
+        let (num, at) = (self.number("num").unwrap_or(1.0) as usize, self.at("num"));
+        ensure!((1..=ANCHORS).contains(&num), "{at}: `num` is {num}; expected 1 to {ANCHORS}");
         let key = format!("{prefix}anchors");
         let listed = self.document.entries.get(&key).and_then(|entry| entry.value.as_array());
         let mut sides = listed.cloned().unwrap_or_default();

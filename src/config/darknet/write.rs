@@ -22,11 +22,10 @@ impl Config {
         }
         let mut written = config.written();
         let layers = written.split_off(SECTIONS.len());
-        let recipe = SECTIONS.iter().zip(written).flat_map(|(section, keys)| {
-            keys.into_iter()
-                .map(move |key| Written { key: format!("{section}.{}", key.key), ..key })
-        });
-        let recipe: Vec<_> = recipe.collect();
+        let mut recipe = Written::new();
+        for (section, keys) in SECTIONS.iter().zip(written) {
+            recipe.extend(keys.into_iter().map(|(key, value)| (format!("{section}.{key}"), value)));
+        }
         let is_detector = !self.is_classifier();
         let is_adam = self.train.optimizer != Optimizer::Sgd;
         let mut text = String::from("[net]\n");
@@ -45,7 +44,7 @@ impl Config {
             _ = writeln!(text, "\n[{}]", sections[0]);
             let anchors = match &layer.kind {
                 LayerKind::Conv(conv) if conv.padding == conv.size / 2 => {
-                    keys.retain(|key| key.key != "padding");
+                    keys.retain(|(key, _)| key != "padding");
                     text += "pad=1\n";
                     None
                 }
@@ -56,9 +55,8 @@ impl Config {
                 LayerKind::Yolo(yolo) => Some(yolo.anchors.len()),
                 _ => None,
             };
-            table(&mut text, own.iter(), &keys);
-            keys.retain(|key| !key.is_default && key.key != "dont_load");
-            table(&mut text, names::ANY_LAYER.iter(), &keys);
+            keys.retain(|(key, _)| key != "dont_load");
+            table(&mut text, own.iter().chain(names::ANY_LAYER), &keys);
             if layer.frozen_until > 1 && !layer.stop_backward {
                 _ = writeln!(text, "stopbackward={}", layer.frozen_until);
             }
@@ -73,9 +71,9 @@ impl Config {
     }
 }
 
-fn table<'a>(text: &mut String, keys: impl Iterator<Item = &'a Key>, written: &[Written]) {
+fn table<'a>(text: &mut String, keys: impl Iterator<Item = &'a Key>, written: &Written) {
     for (darknet, ours, ..) in keys {
-        let value = written.iter().find(|key| key.key == *ours).map(|key| spell(&key.value));
+        let value = written.iter().find(|(key, _)| key == ours).map(|(_, value)| spell(value));
         if let Some(value) = value.filter(|value| !["", "auto", "inf"].contains(&value.as_str())) {
             _ = writeln!(text, "{darknet}={value}");
         }
