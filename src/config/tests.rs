@@ -141,7 +141,7 @@ fn overrides_reach_any_key_of_either_dialect() {
         assert_eq!(config.layers[0].kernels.conv.as_deref(), Some("naive"));
         assert_eq!(config.locate("layers.0.kernels.conv"), "--set layers.0.kernels.conv=naive");
         assert_eq!(config.network().unwrap().nodes.last().unwrap().input.channels, 12);
-        assert_eq!(Config::parse(&config.to_toml(), "b.toml", &[]).unwrap(), config);
+        assert_round_trips(&config);
     }
 }
 
@@ -228,14 +228,17 @@ fn toml_and_cfg_both_say_whatever_a_cfg_says() {
 }
 
 #[test]
+fn a_policy_with_no_milestones_is_exported_as_constant() {
+    let config = parse(TOML, "net.classes=1 train.policy=steps train.milestones=[]").unwrap();
+    assert_eq!(parse(&config.to_cfg(), "").unwrap().train.policy, Policy::Constant);
+}
+
+#[test]
 fn a_preset_stands_for_its_layers_and_takes_anchors_in_pixels() {
     for (name, text) in presets::PRESETS {
         let named = parse(&format!("[net]\npreset = '{name}'"), "net.classes=4").unwrap();
         assert_eq!(named.layers, parse(text, "net.classes=4").unwrap().layers);
-        let exported = Config::parse(&named.to_cfg(), "b.cfg", &[]).unwrap();
-        let outputs =
-            |c: &Config| c.network().unwrap().nodes.iter().map(|n| n.output).collect::<Vec<_>>();
-        assert_eq!(outputs(&exported), outputs(&named));
+        assert_round_trips(&named);
     }
     let text = "[net]\npreset = 'yolov2-tiny'\nanchors = [[32, 16], [64, 96]]\nclasses = 1";
     let config = parse(text, "layers.0.filters=8").unwrap();
@@ -270,6 +273,15 @@ fn the_reference_lists_every_key() {
     }
 }
 
+/// TOML keeps everything, and a `.cfg` at least the shapes, once the classes are known.
+fn assert_round_trips(config: &Config) {
+    assert_eq!(&Config::parse(&config.to_toml(), "b.toml", &[]).unwrap(), config);
+    let Ok(network) = config.network() else { return };
+    let exported = Config::parse(&config.to_cfg(), "b.cfg", &[]).unwrap().network().unwrap();
+    let shapes = |node: &Node| (node.output, node.filters());
+    assert!(exported.nodes.iter().map(shapes).eq(network.nodes.iter().map(shapes)));
+}
+
 /// Replaces values, and swaps, drops and cuts lines.
 fn mutated(text: &str, edits: &[(usize, usize, u8)]) -> String {
     let values =
@@ -302,7 +314,7 @@ fn mutated_configs_give_an_error_or_a_config_that_round_trips() {
     };
     proptest!(settings, |((text, name) in prop::sample::select(sources), edits in edits)| {
         match Config::parse(&mutated(&text, &edits), name, &[]) {
-            Ok(config) => prop_assert_eq!(Config::parse(&config.to_toml(), "b.toml", &[]).unwrap(), config),
+            Ok(config) => assert_round_trips(&config),
             Err(error) => prop_assert!(error.to_string().starts_with(name), "{error}"),
         }
     });

@@ -127,6 +127,7 @@ fn init_knows_class_folders_and_the_toy_set() {
         std::os::unix::fs::symlink("set", folder.path().join("link")).unwrap();
         assert!(trainer(&folder, "init link").succeeds().stdout.starts_with("cfg/link.toml"));
     }
+    trainer(&folder, "init --set kernels.conv=nope").fails_with("unknown variant");
     trainer(&folder, "init").succeeds();
     let written = fs::read(folder.path().join("cfg/tiny.toml")).unwrap();
     assert_eq!(written, fs::read(repository("cfg/tiny.toml")).unwrap());

@@ -122,7 +122,9 @@ impl Draft<'_> {
 
     /// Writes the user's settings in, and makes sure that the text is a config.
     fn finish(mut self) -> Result<String> {
-        for (key, value) in self.config()?.source.overrides() {
+        let config = self.config()?;
+        crate::ops::check_names(&config)?;
+        for (key, value) in config.source.overrides() {
             ensure!(!key.starts_with("layers."), "`init` cannot set `{key}`; give it to `train`");
             self.set(key, value.clone());
         }

@@ -12,13 +12,15 @@ impl Config {
     pub fn to_cfg(&self) -> String {
         let mut config = self.clone();
         let train = &mut config.train;
-        if let Policy::Cosine { final_share } = train.policy {
-            let (min, cycle) = (final_share * train.learning_rate, train.steps.max(1));
-            train.policy = Policy::Sgdr { min, cycle, mult: 2 };
-        }
-        // Darknet has one `power` for the warm-up and the policy.
-        if let Policy::Poly { power } = train.policy {
-            train.warmup_power = power;
+        match train.policy {
+            Policy::Cosine { final_share } => {
+                let (min, cycle) = (final_share * train.learning_rate, train.steps.max(1));
+                train.policy = Policy::Sgdr { min, cycle, mult: 2 };
+            }
+            // Darknet has one `power` for the warm-up and the policy.
+            Policy::Poly { power } => train.warmup_power = power,
+            Policy::Steps { ref steps, .. } if steps.is_empty() => train.policy = Policy::Constant,
+            _ => {}
         }
         let mut written = config.written();
         let layers = written.split_off(SECTIONS.len());
