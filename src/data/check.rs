@@ -1,9 +1,10 @@
 //! Checks a whole data set, in parallel, and reports all that is wrong with it.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{BTreeSet, HashMap};
 use std::path::Path;
 
 use anyhow::{Context, Result, bail};
+use itertools::Itertools;
 use rayon::prelude::*;
 
 use super::read::Source;
@@ -36,15 +37,13 @@ impl Report {
 
     /// The repairs, counted: "2 boxes with no area dropped".
     pub fn repairs(&self) -> Vec<String> {
-        let mut counts = BTreeMap::new();
-        let repairs = self.problems.iter().filter_map(|problem| problem.repair);
-        repairs.for_each(|repair| *counts.entry(repair).or_insert(0) += 1);
+        let counts = self.problems.iter().filter_map(|problem| problem.repair).counts();
         let say = |(repair, count): (Repair, usize)| {
             let nouns =
                 if repair == Repair::NoLabels { ["image", "images"] } else { ["box", "boxes"] };
             format!("{count} {} {}", nouns[usize::from(count > 1)], repair.summary())
         };
-        counts.into_iter().map(say).collect()
+        counts.into_iter().sorted().map(say).collect()
     }
 
     /// Logs the warnings, and fails with the errors if there are any.
@@ -61,11 +60,8 @@ impl Report {
             abridged(list, 5).iter().for_each(|warning| log::warn!("{warning}"));
         }
         if !errors.is_empty() {
-            let mut lines = abridged(errors.iter().collect(), 100);
-            if self.bad_images > 0 {
-                lines.push(SKIP_HINT.into());
-            }
-            bail!("{}", lines.join("\n"));
+            let hint = (self.bad_images > 0).then(|| SKIP_HINT.into());
+            bail!(abridged(errors.iter().collect(), 100).into_iter().chain(hint).join("\n"));
         }
         if !self.repairs().is_empty() {
             log::info!("repaired: {}", self.repairs().join(", "));
@@ -145,17 +141,16 @@ fn judge(
             }
             problems.extend(found.into_iter().filter(|_| is_news));
         }
-        let fault = if total == 0 {
-            let hint = if request.train { "" } else { "; `eval --split` scores another" };
-            Some(format!("the {name} split has no images{hint}")).filter(|_| needed)
-        } else if samples.iter().all(|sample| sample.objects.is_empty()) && needed {
-            let explained = problems.iter().any(Problem::is_error);
-            let what = if samples.is_empty() { "usable images" } else { "boxes at all" };
-            Some(format!("the {name} split has no {what}")).filter(|_| !explained)
-        } else {
-            None
-        };
-        problems.extend(fault.map(|message| Problem::error(path, None, message)));
+        let explained = total > 0 && problems.iter().any(Problem::is_error);
+        if needed && !explained && samples.iter().all(|sample| sample.objects.is_empty()) {
+            let what = match (total, samples.len()) {
+                (0, _) if !request.train => "images; `eval --split` scores another",
+                (0, _) => "images",
+                (_, 0) => "usable images",
+                _ => "boxes at all",
+            };
+            problems.push(Problem::error(path, None, format!("the {name} split has no {what}")));
+        }
         (samples, contents)
     });
     bar.finish_and_clear();

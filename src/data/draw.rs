@@ -133,16 +133,11 @@ impl Draw {
 
     /// The image at a place in the stream of all batches. Each epoch has every image once.
     fn image_at(&mut self, place: u64) -> usize {
-        let count = self.samples.len() as u64;
+        let (count, train) = (self.samples.len() as u64, &self.config.train);
         if self.epoch.replace(place / count) != self.epoch {
             self.order = (0..count as u32).collect();
-            if self.config.train.shuffle {
-                self.order.shuffle(&mut generator(
-                    self.config.train.seed,
-                    Purpose::Order,
-                    place / count,
-                    0,
-                ));
+            if train.shuffle {
+                self.order.shuffle(&mut generator(train.seed, Purpose::Order, place / count, 0));
             }
         }
         self.order[(place % count) as usize] as usize
@@ -156,9 +151,7 @@ impl Draw {
         let rng = &mut generator(train.seed, Purpose::Scene, step, index as u64);
         let (mut scene, sample) = (Scene::plain(image), &self.samples[image]);
         if self.task == Task::Classify {
-            scene
-                .objects
-                .extend(sample.objects.first().map(|object| (object.class, Bounds::WHOLE)));
+            scene.objects.extend(sample.objects.first().map(|one| (one.class, Bounds::WHOLE)));
             if augment.enabled {
                 scene.pieces[0] = self.piece(rng, image, input).0;
             }
@@ -170,9 +163,7 @@ impl Draw {
             let fit = Fit::new(self.task, net.letterbox);
             let frame = View::plain(fit, [sample.width, sample.height], input).frame_in(input);
             let objects = sample.objects.iter().filter(|object| !object.crowd);
-            scene
-                .objects
-                .extend(objects.map(|object| (object.class, object.bounds.placed_in(frame))));
+            scene.objects.extend(objects.map(|one| (one.class, one.bounds.placed_in(frame))));
         }
         scene.objects.truncate(self.max_boxes);
         scene

@@ -7,7 +7,6 @@ use rayon::prelude::*;
 use walkdir::WalkDir;
 
 use super::Problem;
-use super::problem::quote;
 use crate::config::{self, limits};
 
 pub(super) const MAX_CLASSES: usize = limits::CLASSES;
@@ -68,32 +67,6 @@ pub fn read_names(path: &Path) -> Result<Vec<String>, Problem> {
     Err(Problem::error(path, None, message))
 }
 
-/// Reads image paths, one a line, from the working folder or the list's own.
-pub fn read_list(path: &Path) -> Result<Vec<PathBuf>, Problem> {
-    let images = listed(path, &bases(path))?;
-    Ok(images.into_iter().map(|listed| listed.image).collect())
-}
-
-/// A line of an image list.
-pub(super) struct Listed {
-    pub image: PathBuf,
-    pub line: usize,
-    /// Why the image cannot be used, if it was not found.
-    pub problem: Option<Problem>,
-}
-
-pub(super) fn listed(list: &Path, bases: &[PathBuf]) -> Result<Vec<Listed>, Problem> {
-    let text = read_text(list, LARGE_FILE)?;
-    let lines: Vec<_> = lines(&text).filter(|(_, text)| !is_junk(&portable(text))).collect();
-    let find = |(line, text): (usize, &str)| {
-        let found = locate(text, bases);
-        let message = || format!("cannot find the image {}", quote(text));
-        let problem = found.is_none().then(|| Problem::error(list, Some(line), message()));
-        Listed { image: found.unwrap_or_else(|| portable(text)), line, problem }
-    };
-    Ok(lines.into_par_iter().map(find).collect())
-}
-
 /// Where a relative path in `file` may start: the working folder, the file's own, and the two
 /// above that (a Darknet project's lists lie in `data/` and name `data/…`).
 pub(super) fn bases(file: &Path) -> Vec<PathBuf> {
@@ -133,31 +106,28 @@ pub(super) fn is_image(path: &Path) -> bool {
 }
 
 /// What operating systems and editors leave lying about.
-fn is_junk(path: &Path) -> bool {
+pub(super) fn is_junk(path: &Path) -> bool {
     let name = name(path);
     name.starts_with('.') || ["thumbs.db", "desktop.ini", "__macosx", "@eadir"].contains(&&*name)
 }
 
-/// Everything down to `depth` levels below `folder` that is not junk, and whether it is a folder.
-fn walk(folder: &Path, depth: usize) -> impl Iterator<Item = Result<(PathBuf, bool), Problem>> {
+/// The folders, or else the files, down to `depth` levels below `folder`, in order and without junk.
+fn sorted(folder: &Path, depth: usize, folders: bool) -> Result<Vec<PathBuf>, Problem> {
     let start = if folder.as_os_str().is_empty() { Path::new(".") } else { folder };
     let walk = WalkDir::new(start).min_depth(1).max_depth(depth).follow_links(true);
-    walk.into_iter().filter_entry(|entry| !is_junk(entry.path())).filter_map(move |entry| {
+    let mut paths = Vec::new();
+    for entry in walk.into_iter().filter_entry(|entry| !is_junk(entry.path())) {
         match entry {
-            Ok(entry) => Some(Ok((entry.path().to_owned(), entry.file_type().is_dir()))),
-            Err(error) if error.loop_ancestor().is_some() => None,
-            // A broken link is reported by whatever tries to read it.
-            Err(error) => Some(match error.path().filter(|path| path.is_symlink()) {
-                Some(link) => Ok((link.to_owned(), false)),
-                None => Err(Problem::error(start, None, error)),
-            }),
+            Ok(entry) if entry.file_type().is_dir() == folders => paths.push(entry.into_path()),
+            Err(error) if error.loop_ancestor().is_none() => {
+                // A broken link is reported by whatever tries to read it.
+                let link = error.path().filter(|path| path.is_symlink());
+                let link = link.ok_or_else(|| Problem::error(start, None, &error))?;
+                paths.extend((!folders).then(|| link.to_owned()));
+            }
+            _ => {}
         }
-    })
-}
-
-fn sorted(folder: &Path, depth: usize, folders: bool) -> Result<Vec<PathBuf>, Problem> {
-    let entries = walk(folder, depth).collect::<Result<Vec<_>, _>>()?;
-    let mut paths: Vec<_> = entries.into_iter().filter(|e| e.1 == folders).map(|e| e.0).collect();
+    }
     paths.par_sort_unstable_by(|a, b| a.as_os_str().cmp(b.as_os_str()));
     Ok(paths)
 }
@@ -165,6 +135,11 @@ fn sorted(folder: &Path, depth: usize, folders: bool) -> Result<Vec<PathBuf>, Pr
 /// The files at any depth below `folder`.
 pub(super) fn files_below(folder: &Path) -> Result<Vec<PathBuf>, Problem> {
     sorted(folder, usize::MAX, false)
+}
+
+/// The images at any depth below `folder`.
+pub(super) fn images_below(folder: &Path) -> Result<Vec<PathBuf>, Problem> {
+    Ok(files_below(folder)?.into_iter().filter(|file| is_image(file)).collect())
 }
 
 /// The files directly in `folder`; none if it cannot be read.
@@ -181,13 +156,9 @@ pub(super) fn folders_in(folder: &Path) -> Vec<PathBuf> {
 pub fn find_images(inputs: &[PathBuf]) -> Result<Vec<PathBuf>> {
     let mut images = Vec::new();
     for input in inputs {
-        if input.is_dir() {
-            let before = images.len();
-            images.extend(files_below(input)?.into_iter().filter(|file| is_image(file)));
-            ensure!(images.len() > before, "{}: holds no images", input.display());
-        } else {
-            images.push(input.clone());
-        }
+        let found = if input.is_dir() { images_below(input)? } else { vec![input.clone()] };
+        ensure!(!found.is_empty(), "{}: holds no images", input.display());
+        images.extend(found);
     }
     Ok(images)
 }

@@ -25,9 +25,9 @@ use crate::config::Config;
 
 pub use check::{Report, SKIP_HINT, check, load};
 pub use decode::{Encoded, decode};
-pub use files::{find_images, read_list, read_names};
+pub use files::{find_images, read_names};
 pub use problem::{Level, Problem, Repair};
-pub use read::{DataFile, numbered};
+pub use read::{DataFile, numbered, read_list};
 pub use symmetry::harmless_flips;
 pub use view::{Fit, View};
 

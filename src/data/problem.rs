@@ -1,6 +1,6 @@
 //! What a check finds.
 
-use std::fmt;
+use std::fmt::Display;
 use std::path::{Path, PathBuf};
 
 use serde::{Serialize, Serializer};
@@ -14,7 +14,7 @@ pub enum Level {
 }
 
 /// A fault that is put right in memory, never in the files.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Repair {
     NoArea,
@@ -35,7 +35,8 @@ impl Repair {
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, thiserror::Error)]
+#[error("{}{}: {message}", file.display(), line.map_or(String::new(), |line| format!(":{line}")))]
 pub struct Problem {
     pub level: Level,
     #[serde(serialize_with = "lossy")]
@@ -52,13 +53,18 @@ fn lossy<S: Serializer>(path: &Path, serializer: S) -> Result<S::Ok, S::Error> {
 }
 
 impl Problem {
-    pub fn error(file: &Path, line: Option<usize>, message: impl fmt::Display) -> Self {
+    pub fn error(file: &Path, line: Option<usize>, message: impl Display) -> Self {
         let message = format!("{message:#}");
         Self { level: Level::Error, file: file.into(), line, message, repair: None }
     }
 
-    pub fn warning(file: &Path, line: Option<usize>, message: impl fmt::Display) -> Self {
+    pub fn warning(file: &Path, line: Option<usize>, message: impl Display) -> Self {
         Self { level: Level::Warning, ..Self::error(file, line, message) }
+    }
+
+    /// `error` as a problem with `file` as a whole, unless it knows its own place.
+    pub(super) fn about(file: &Path, error: anyhow::Error) -> Self {
+        error.downcast().unwrap_or_else(|error| Self::error(file, None, error))
     }
 
     pub(super) fn repaired(self, repair: Repair) -> Self {
@@ -69,18 +75,6 @@ impl Problem {
         self.level == Level::Error
     }
 }
-
-impl fmt::Display for Problem {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        write!(f, "{}", self.file.display())?;
-        if let Some(line) = self.line {
-            write!(f, ":{line}")?;
-        }
-        write!(f, ": {}", self.message)
-    }
-}
-
-impl std::error::Error for Problem {}
 
 /// Quotes a user's text in a message, cut short and with control characters blanked.
 pub(super) fn quote(text: &str) -> String {

@@ -23,7 +23,7 @@ impl Rules {
         entry: Entry,
         verdicts: &Verdicts,
     ) -> (Sample, Option<Verdict>, Vec<Problem>) {
-        let Entry { image, id, file, unit, mut labels, absent, mut problems } = entry;
+        let Entry { image, id, file, unit, mut labels, absent, mut problems, .. } = entry;
         let verdict = (!absent).then(|| verdicts.examine(&image)).and_then(|verdict| {
             verdict.map_err(|error| problems.push(Problem::error(&image, None, error))).ok()
         });
@@ -45,9 +45,8 @@ impl Rules {
         for (label, frame) in labels.iter().zip(frame.into_iter().cycle()) {
             let name = label.id.map(|id| format!("annotation {id}: ")).unwrap_or_default();
             let mut repair = |repair, message: &str| {
-                problems.push(
-                    Problem::warning(&file, label.line, name.clone() + message).repaired(repair),
-                );
+                let warning = Problem::warning(&file, label.line, name.clone() + message);
+                problems.push(warning.repaired(repair));
             };
             match self.bounds(label, frame) {
                 Err(message) => problems.push(Problem::error(&file, label.line, name + &message)),
@@ -93,12 +92,9 @@ impl Rules {
         }
         let bounds = Bounds { x, y, w, h };
         let inside = |edge: &f32| (-ROUNDING..=1.0 + ROUNDING).contains(edge);
-        Ok(Some(match bounds.corners().iter().all(inside) {
-            true => (bounds, false),
-            false => {
-                (Bounds::from_corners(bounds.corners().map(|edge| edge.clamp(0.0, 1.0))), true)
-            }
-        }))
+        let clipped = !bounds.corners().iter().all(inside);
+        let within = Bounds::from_corners(bounds.corners().map(|edge| edge.clamp(0.0, 1.0)));
+        Ok(Some((if clipped { within } else { bounds }, clipped)))
     }
 }
 

@@ -3,6 +3,7 @@
 use std::collections::HashSet;
 use std::path::Path;
 
+use itertools::Itertools;
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::read::{self, Entry, Query, Source};
@@ -35,9 +36,8 @@ pub(super) fn read(
         let last = source.labels().map(|label| label.class).max();
         source.classes = read::numbered(last.map_or(0, |last| last + 1));
     }
-    for (name, entries) in
-        [("training", &source.train), ("validation", source.valid.as_ref().unwrap_or(&Vec::new()))]
-    {
+    let valid = source.valid.as_deref().unwrap_or_default();
+    for (name, entries) in [("training", &source.train[..]), ("validation", valid)] {
         let problems = entries.iter().flat_map(|entry| &entry.problems);
         let (missing, total) =
             (problems.filter(|p| p.repair == Some(Repair::NoLabels)).count(), entries.len());
@@ -55,8 +55,7 @@ pub(super) fn read(
     }
     if everything {
         let all = source.train.drain(..).chain(source.valid.take().into_iter().flatten());
-        let mut seen = HashSet::new();
-        source.valid = Some(all.filter(|entry| seen.insert(entry.image.clone())).collect());
+        source.valid = Some(all.unique_by(|entry| entry.image.clone()).collect());
     }
     if !request.train {
         source.train.clear();
@@ -69,9 +68,8 @@ pub(super) fn read(
 fn hold_out(train: &mut Vec<Entry>) -> Vec<Entry> {
     let key =
         |at: usize| xxh3_64(train[at].image.file_stem().unwrap_or_default().as_encoded_bytes());
-    let mut order: Vec<_> = (0..train.len()).collect();
-    order.sort_by_cached_key(|at| key(*at));
-    let chosen: HashSet<_> = order.into_iter().take(train.len().div_ceil(HELD_OUT)).collect();
+    let order = (0..train.len()).sorted_by_cached_key(|at| key(*at));
+    let chosen: HashSet<_> = order.take(train.len().div_ceil(HELD_OUT)).collect();
     let mut places = 0..;
     train.extract_if(.., |_| places.next().is_some_and(|at| chosen.contains(&at))).collect()
 }

@@ -1,8 +1,7 @@
 //! Tells whether a data set's objects all face one way, which flipping them would hide.
 
-use std::collections::BTreeMap;
-
 use image::RgbImage;
+use itertools::Itertools;
 use rayon::prelude::*;
 
 use super::{Bounds, Sample, decode};
@@ -55,10 +54,8 @@ pub fn harmless_flips(samples: &[Sample]) -> [bool; 2] {
         Some(Vec::from_iter(sample.objects.iter().map(|o| (o.class, patch(&image, o.bounds)))))
     };
     let chosen = samples.par_iter().step_by(samples.len().div_ceil(MOST_IMAGES).max(1));
-    let mut classes = BTreeMap::<_, Vec<_>>::new();
-    for (class, patch) in chosen.filter_map(patches).flatten_iter().collect::<Vec<_>>() {
-        classes.entry(class).or_default().push(patch);
-    }
+    let found: Vec<_> = chosen.filter_map(patches).flatten_iter().collect();
+    let mut classes = found.into_iter().into_group_map();
     classes.retain(|_, patches| patches.len() >= FEWEST_OBJECTS);
     // The second term is what chance gives a few objects.
     let bar = |patches: &[Patch]| 0.05 + 1.0 / patches.len() as f32;

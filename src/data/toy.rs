@@ -5,8 +5,8 @@ use std::fs;
 use std::path::Path;
 
 use anyhow::{Context, Result};
-use image::codecs::jpeg::JpegEncoder;
-use image::{ExtendedColorType, ImageEncoder};
+use image::{ExtendedColorType::Rgb8, codecs::jpeg::JpegEncoder};
+use itertools::Itertools;
 use rand::{RngExt, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 use rayon::prelude::*;
@@ -15,7 +15,7 @@ const SIDE: usize = 64;
 const SPLITS: [(&str, std::ops::Range<u64>); 2] = [("train", 0..1600), ("val", 1600..1800)];
 const CLASSES: [&str; 3] = ["circle", "square", "triangle"];
 
-type Colour = [f32; 3];
+type Rgb = [f32; 3];
 
 /// Generates the set if `path` is a `data/shapes` that does not exist. It appears all at once.
 pub(super) fn generate_if_missing(path: &Path) -> Result<()> {
@@ -46,8 +46,7 @@ fn write(root: &Path) -> Result<()> {
         ids.into_par_iter().try_for_each(|id| {
             let (pixels, objects) = picture(id);
             let (mut jpeg, side) = (Vec::new(), SIDE as u32);
-            let encoder = JpegEncoder::new_with_quality(&mut jpeg, 92);
-            encoder.write_image(&pixels, side, side, ExtendedColorType::Rgb8)?;
+            JpegEncoder::new_with_quality(&mut jpeg, 92).encode(&pixels, side, side, Rgb8)?;
             fs::write(images.join(format!("{id:04}.jpg")), jpeg)?;
             let size = format!("<size><width>{SIDE}</width><height>{SIDE}</height></size>");
             let xml = format!("<annotation>\n  {size}\n{objects}</annotation>\n");
@@ -57,28 +56,14 @@ fn write(root: &Path) -> Result<()> {
     Ok(())
 }
 
-struct Canvas(Vec<u8>);
-
-impl Canvas {
-    /// Paints where `distance` from the shape's edge is negative, within `reach` of the centre.
-    fn paint(
-        &mut self,
-        [x, y]: [f32; 2],
-        reach: f32,
-        colour: Colour,
-        distance: impl Fn(f32, f32) -> f32,
-    ) {
-        let span = |centre: f32| {
-            (centre - reach - 1.0) as usize..SIDE.min((centre + reach + 2.0) as usize)
-        };
-        for row in span(y) {
-            for column in span(x) {
-                let cover = 0.5 - distance(column as f32 + 0.5 - x, row as f32 + 0.5 - y);
-                if cover > 0.0 {
-                    for (old, new) in self.0[3 * (row * SIDE + column)..].iter_mut().zip(colour) {
-                        *old = (f32::from(*old) + cover.min(1.0) * (new - f32::from(*old))) as u8;
-                    }
-                }
+/// Paints where `edge`, the distance from the shape's, is negative, within `reach` of the centre.
+fn paint(rgb: &mut [u8], [x, y]: [f32; 2], reach: f32, ink: Rgb, edge: impl Fn(f32, f32) -> f32) {
+    let span = |at: f32| (at - reach - 1.0) as usize..SIDE.min((at + reach + 2.0) as usize);
+    for (row, column) in span(y).cartesian_product(span(x)) {
+        let cover = 0.5 - edge(column as f32 + 0.5 - x, row as f32 + 0.5 - y);
+        if cover > 0.0 {
+            for (old, new) in rgb[3 * (row * SIDE + column)..].iter_mut().zip(ink) {
+                *old = (f32::from(*old) + cover.min(1.0) * (new - f32::from(*old))) as u8;
             }
         }
     }
@@ -87,19 +72,18 @@ impl Canvas {
 /// One image's RGB pixels and its `<object>` elements.
 pub(super) fn picture(id: u64) -> (Vec<u8>, String) {
     let (rng, side) = (&mut ChaCha8Rng::seed_from_u64(id), SIDE as f32);
-    let colour =
-        |rng: &mut ChaCha8Rng| -> Colour { [(); 3].map(|()| rng.random_range(0.0..255.0)) };
+    let colour = |rng: &mut ChaCha8Rng| -> Rgb { [(); 3].map(|()| rng.random_range(0.0..255.0)) };
     let point = |rng: &mut ChaCha8Rng, margin: f32| {
         [(); 2].map(|()| rng.random_range(margin..side - margin))
     };
 
     // The clutter: faint patches, then strokes and specks in the colours that shapes have.
     let ground = colour(rng).map(|value| 50.0 + 0.6 * value);
-    let mut canvas = Canvas(ground.map(|value| value as u8).repeat(SIDE * SIDE));
+    let mut canvas = ground.map(|value| value as u8).repeat(SIDE * SIDE);
     for _ in 0..4 {
         let (tint, radius) =
             (ground.map(|v| v + rng.random_range(-45.0..45.0)), rng.random_range(10.0..20.0));
-        canvas.paint(point(rng, 0.0), radius, tint, |x, y| {
+        paint(&mut canvas, point(rng, 0.0), radius, tint, |x, y| {
             0.5 + ((x * x + y * y).sqrt() - radius) / radius
         });
     }
@@ -110,7 +94,7 @@ pub(super) fn picture(id: u64) -> (Vec<u8>, String) {
         let distance = |x: f32, y: f32| {
             ((x * cos + y * sin).abs() - reach).max((y * cos - x * sin).abs() - 0.5)
         };
-        canvas.paint(point(rng, 0.0), reach, colour(rng), distance);
+        paint(&mut canvas, point(rng, 0.0), reach, colour(rng), distance);
     }
 
     let (mut placed, mut objects) = (Vec::<([f32; 2], f32)>::new(), String::new());
@@ -125,7 +109,7 @@ pub(super) fn picture(id: u64) -> (Vec<u8>, String) {
         }
         // Every shape fills the same kind of box, and its class is drawn after its colour.
         let class = rng.random_range(0..CLASSES.len() as u32) as usize;
-        canvas.paint(centre, radius, ink, |x, y| match class {
+        paint(&mut canvas, centre, radius, ink, |x, y| match class {
             0 => (x * x + y * y).sqrt() - radius,
             1 => x.abs().max(y.abs()) - radius,
             _ => (y - radius).max((2.0 * x.abs() - y - radius) / 5f32.sqrt()),
@@ -138,5 +122,5 @@ pub(super) fn picture(id: u64) -> (Vec<u8>, String) {
              <xmax>{right:.1}</xmax><ymax>{bottom:.1}</ymax></bndbox></object>\n"
         );
     }
-    (canvas.0, objects)
+    (canvas, objects)
 }

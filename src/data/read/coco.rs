@@ -3,6 +3,8 @@
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 
+use anyhow::{Result, bail};
+use itertools::Itertools;
 use rayon::prelude::*;
 use serde::{Deserialize, Deserializer, de};
 use serde_json::Value;
@@ -15,6 +17,8 @@ use crate::data::problem::quote;
 
 #[derive(Deserialize)]
 struct Coco {
+    #[serde(skip)]
+    file: PathBuf,
     images: Vec<Image>,
     annotations: Vec<Annotation>,
     categories: Vec<Category>,
@@ -98,8 +102,8 @@ fn split_of(file: &Path) -> Option<(String, String)> {
 }
 
 /// Reads one file, with its twin for the other split if there is one.
-pub(super) fn read_file(path: &Path, query: Query) -> Result<Source, Problem> {
-    let Some((split, pattern)) = split_of(path) else { return read(path, &[path.into()], query) };
+pub(super) fn read_file(path: &Path, query: Query) -> Result<Source> {
+    let Some((split, pattern)) = split_of(path) else { return read(&[path.into()], query) };
     let own = files::parent(path);
     let folders = match pattern.split('/').next().is_some_and(|folder| folder.contains('*')) {
         true => files::folders_in(&own.join("..")),
@@ -114,7 +118,7 @@ pub(super) fn read_file(path: &Path, query: Query) -> Result<Source, Problem> {
         false if twins.len() == 1 && query.train => query,
         false => Query { valid_split: query.valid_split.or(named), ..query },
     };
-    read(path, &twins, query)
+    read(&twins, query)
 }
 
 /// Whether `file` is likely to hold boxes, going by its name.
@@ -130,79 +134,55 @@ pub(super) fn is_one(file: &Path) -> bool {
                 .any(mentions))
 }
 
-/// Reads the splits that `query` picks among `jsons`, which lie at or under `path`.
-pub(super) fn read(path: &Path, jsons: &[PathBuf], query: Query) -> Result<Source, Problem> {
-    let name =
-        |file: &PathBuf| split_of(file).map_or_else(|| files::stem(file), |(split, _)| split);
-    let splits: Vec<_> = jsons.iter().map(name).collect();
-    let [train, valid] = match query.choose(path, &splits)? {
-        _ if jsons.len() == 1 && query.valid_split.is_none() && query.train => [Some(0), None],
-        [None, None] if jsons.len() == 1 => [Some(0), None],
-        [None, None] => {
-            let message = format!("name one of its JSON files: {}", splits.join(", "));
-            return Err(Problem::error(path, None, message));
+/// The name of the split in `file`.
+fn name(file: &Path) -> String {
+    split_of(file).map_or_else(|| files::stem(file), |(split, _)| split)
+}
+
+/// Reads the splits that `query` picks among `jsons`.
+pub(super) fn read(jsons: &[PathBuf], query: Query) -> Result<Source> {
+    let [train, valid] = match (query.choose(jsons, |file| name(file))?, jsons) {
+        (_, [only]) if query.valid_split.is_none() && query.train => [Some(only), None],
+        ([None, None], [only]) => [Some(only), None],
+        ([None, None], _) => {
+            bail!("name one of its JSON files: {}", jsons.iter().map(|file| name(file)).join(", "))
         }
-        [train, valid] => [train.filter(|_| query.train || valid.is_none()), valid],
+        ([train, valid], _) => [train.filter(|_| query.train || valid.is_none()), valid],
     };
-    let parse = |at: Option<usize>| {
-        let parsed = at.map(|at| parse(&jsons[at]).map(|coco| (&jsons[at], &*splits[at], coco)));
-        parsed.transpose()
-    };
+    let parse = |file: Option<&PathBuf>| file.map(|file| parse(file)).transpose();
     let (train, valid) = rayon::join(|| parse(train), || parse(valid));
     let (train, valid) = (train?, valid?);
 
     // Files may number the same class differently; the validation file's ids are the ones that
     // exported results must use.
-    let mut ids = HashMap::<&str, &Id>::new();
-    let mut classes = Vec::new();
-    for (_, _, coco) in train.iter().chain(&valid) {
-        let mut categories: Vec<_> = coco.categories.iter().collect();
-        categories.sort_by_key(|category| &category.id);
-        for Category { id, name } in categories {
-            if ids.insert(name, id).is_none() {
-                classes.push(name.clone());
-            }
-        }
-    }
-    let category_ids = classes.iter().map(|name| ids[&**name].number()).collect();
+    let all = train.iter().chain(&valid).flat_map(|coco| &coco.categories);
+    let ids: HashMap<_, _> = all.clone().map(|Category { id, name }| (name, id)).collect();
+    let classes: Vec<_> = all.map(|category| &category.name).unique().cloned().collect();
+    let category_ids = classes.iter().map(|name| ids[name].number()).collect();
     let mut problems = Vec::new();
-    let mut entries = |(file, split, coco): (&PathBuf, &str, Coco)| {
-        entries(file, split, coco, &classes, &mut problems)
-    };
+    let mut entries = |coco| entries(coco, &classes, &mut problems);
     let (train, valid) = (train.map(&mut entries).unwrap_or_default(), valid.map(entries));
-    Ok(Source {
-        format: "COCO",
-        classes,
-        category_ids,
-        train,
-        valid,
-        problems,
-        ..Source::default()
-    })
+    let format = "COCO";
+    Ok(Source { format, classes, category_ids, train, valid, problems, ..Source::default() })
 }
 
 fn parse(file: &Path) -> Result<Coco, Problem> {
-    let mut coco: Coco =
-        serde_json::from_str(&files::read_text(file, LARGE_FILE)?).map_err(|error| {
-            Problem::error(
-                file,
-                Some(error.line()),
-                format!("cannot read it as COCO JSON: {error}"),
-            )
-        })?;
-    coco.categories
-        .iter_mut()
-        .for_each(|category| category.name = files::class_name(&category.name));
-    Ok(coco)
+    let coco = serde_json::from_str::<Coco>(&files::read_text(file, LARGE_FILE)?);
+    let mut coco = coco.map_err(|error| {
+        Problem::error(file, Some(error.line()), format!("cannot read it as COCO JSON: {error}"))
+    })?;
+    coco.categories.sort_by(|a, b| a.id.cmp(&b.id));
+    coco.categories.iter_mut().for_each(|one| one.name = files::class_name(&one.name));
+    Ok(Coco { file: file.into(), ..coco })
 }
 
 /// The folders that may hold a file's images, likeliest first.
-fn image_folders(file: &Path, split: &str) -> Vec<PathBuf> {
+fn image_folders(file: &Path) -> Vec<PathBuf> {
     let own = files::parent(file);
     let stem = file.file_stem().unwrap_or_default().to_string_lossy();
     let stem = stem.trim_start_matches("instances_");
     let mut folders = Vec::new();
-    for inner in [split, stem, ""] {
+    for inner in [&name(file), stem, ""] {
         for base in [own.to_owned(), own.join("..")] {
             folders.push(base.join(inner));
             for images in ["images", "JPEGImages", "data"] {
@@ -215,24 +195,13 @@ fn image_folders(file: &Path, split: &str) -> Vec<PathBuf> {
     folders
 }
 
-fn entries(
-    file: &Path,
-    split: &str,
-    coco: Coco,
-    classes: &[String],
-    problems: &mut Vec<Problem>,
-) -> Vec<Entry> {
-    let folders = image_folders(file, split);
+fn entries(coco: Coco, classes: &[String], problems: &mut Vec<Problem>) -> Vec<Entry> {
+    let (file, folders) = (&coco.file, image_folders(&coco.file));
     let entry = |image: &Image| {
-        let bare = || {
-            files::locate(
-                &files::portable(&image.file_name).file_name()?.to_string_lossy(),
-                &folders,
-            )
-        };
-        let Some(path) = files::locate(&image.file_name, &folders).or_else(bare) else {
-            let message = format!("cannot find the image {}", quote(&image.file_name));
-            return Entry::absent((&image.file_name).into(), Problem::error(file, None, message));
+        let find = |text: &str| files::locate(text, &folders);
+        let bare = || find(files::portable(&image.file_name).file_name()?.to_str()?);
+        let Some(path) = find(&image.file_name).or_else(bare) else {
+            return Entry::absent(&image.file_name, file, None, "cannot find the image");
         };
         let size = image.width.zip(image.height).map(|(width, height)| [width.0, height.0]);
         let unit = Unit::Pixels(size.filter(|size| size.iter().all(|side| *side > 0.0)));

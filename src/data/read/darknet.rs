@@ -7,7 +7,7 @@ use anyhow::{Result, bail};
 use rayon::prelude::*;
 
 use super::{Entry, Label, Query, Source, is_split, numbered, yolo};
-use crate::data::files::{self, Listed, MAX_CLASSES, SMALL_FILE};
+use crate::data::files::{self, MAX_CLASSES, SMALL_FILE};
 use crate::data::problem::quote;
 use crate::data::{Level, Problem, Task};
 
@@ -46,46 +46,46 @@ impl DataFile {
     /// The path given for `key`: from the working folder, unless it exists from the file's own.
     pub fn path(&self, key: &str) -> Option<PathBuf> {
         let text = self.get(key)?;
-        Some(
-            files::locate(text, &files::bases(&self.file)).unwrap_or_else(|| files::portable(text)),
-        )
+        files::locate(text, &files::bases(&self.file)).or(Some(files::portable(text)))
     }
 
-    fn existing(&self, key: &str) -> Result<PathBuf, Problem> {
-        self.path(key).filter(|path| path.exists()).ok_or_else(|| {
-            let Some((text, line)) = self.entry(key) else {
-                return Problem::error(&self.file, None, format!("has no `{key} = FILE` line"));
-            };
-            let message =
-                format!("cannot find {} from the working folder or this file's own", quote(text));
-            Problem::error(&self.file, Some(line), message)
-        })
+    /// A problem on the line that sets `key`.
+    fn error(&self, key: &str, message: String) -> Problem {
+        Problem::error(&self.file, self.entry(key).map(|(_, line)| line), message)
+    }
+
+    /// [`Self::path`], which must exist.
+    pub fn existing(&self, key: &str) -> Result<PathBuf, Problem> {
+        let message = match self.get(key).map(quote) {
+            Some(text) => format!("cannot find {text} from the working folder or this file's own"),
+            None => format!("has no `{key} = FILE` line"),
+        };
+        self.path(key).filter(|path| path.exists()).ok_or(self.error(key, message))
     }
 
     /// The names under `key`, or else as many numbers as `classes` says.
     fn classes(&self, key: &str, problems: &mut Vec<Problem>) -> Result<Vec<String>, Problem> {
-        let stated = self.entry("classes").map(|(text, line)| {
+        let stated = self.get("classes").map(|text| {
             let count = text.split(['#', ';']).next().and_then(|text| text.trim().parse().ok());
             let message = format!("`classes` is {}; expected 1 to {MAX_CLASSES}", quote(text));
-            let count = count.filter(|count| (1..=MAX_CLASSES).contains(count));
-            count.zip(Some(line)).ok_or_else(|| Problem::error(&self.file, Some(line), message))
+            count.filter(|n| (1..=MAX_CLASSES).contains(n)).ok_or(self.error("classes", message))
         });
         let stated = stated.transpose()?;
         if self.get(key).is_none() {
-            return Ok(numbered(stated.map_or(0, |(count, _)| count)));
+            return Ok(numbered(stated.unwrap_or(0)));
         }
         let file = self.existing(key)?;
         let names = files::read_names(&file)?;
-        if let Some((count, line)) = stated.filter(|(count, _)| *count != names.len()) {
+        if let Some(count) = stated.filter(|count| *count != names.len()) {
             let (file, names) = (file.display(), names.len());
             let message = format!("`classes` is {count}, but {file} has {names}; using {names}");
-            problems.push(Problem::warning(&self.file, Some(line), message));
+            problems.push(Problem { level: Level::Warning, ..self.error("classes", message) });
         }
         Ok(names)
     }
 }
 
-pub(super) fn read(path: &Path, query: Query) -> Result<Source, Problem> {
+pub(super) fn read(path: &Path, query: Query) -> Result<Source> {
     let data = DataFile::read(path)?;
     let has_labels = data.get("labels").is_some();
     let classifies = query.task.map_or(has_labels, |task| task == Task::Classify);
@@ -98,18 +98,18 @@ pub(super) fn read(path: &Path, query: Query) -> Result<Source, Problem> {
     let entries = |list: PathBuf| {
         let bases = [files::bases(&list), files::bases(path).split_off(1)].concat();
         match classifies {
-            true => Ok(classify(&list, files::listed(&list, &bases)?, &classes)),
+            true => classify(&list, &bases, &classes),
             false => yolo::listed_entries(&list, &bases),
         }
     };
     let keys = data.entries.iter().map(|entry| &*entry.0);
     let splits: Vec<_> = keys.filter(|key| is_split(key) && data.get(key).is_some()).collect();
-    let [train, valid] = query.choose(path, &splits)?.map(|at| at.map(|at| splits[at]));
+    let [train, valid] = query.choose(&splits, <&str>::to_string)?;
     let train = match query.train {
-        true => entries(data.existing(train.unwrap_or("train"))?)?,
+        true => entries(data.existing(train.unwrap_or(&"train"))?)?,
         false => Vec::new(),
     };
-    let has_difficult = valid == Some("valid") && data.get("difficult").is_some() && !classifies;
+    let has_difficult = valid == Some(&"valid") && data.get("difficult").is_some() && !classifies;
     let mut valid = match valid.map(|key| data.existing(key)) {
         // Darknet trains without reading this list, so projects often name one that they lack.
         Some(Err(missing)) if query.train && query.valid_split.is_none() => {
@@ -129,23 +129,23 @@ pub(super) fn read(path: &Path, query: Query) -> Result<Source, Problem> {
 
 /// Each line of `list` is an imaginary image beside the validation image of that line, whose label
 /// file holds the real one's difficult objects.
-fn add_difficult(valid: &mut [Entry], list: &Path) -> Result<(), Problem> {
-    let listed = files::listed(list, &[])?;
+fn add_difficult(valid: &mut [Entry], list: &Path) -> Result<()> {
+    let listed = super::read_list(list)?;
     if listed.len() != valid.len() {
         let message = format!("has {} lines, and `valid` has {}", listed.len(), valid.len());
-        return Err(Problem::error(list, None, message));
+        bail!(Problem::error(list, None, message));
     }
-    valid.par_iter_mut().zip(listed).for_each(|(entry, Listed { image, .. })| {
+    valid.par_iter_mut().zip(listed).for_each(|(entry, image)| {
         let twin = yolo::entry(entry.image.with_file_name(image.file_name().unwrap_or_default()));
         let difficult = |label| Label { difficult: true, line: None, ..label };
         entry.labels.extend(twin.labels.into_iter().map(difficult));
-        entry.problems.extend(twin.problems.into_iter().filter(|p| p.level == Level::Error));
+        entry.problems.extend(twin.problems.into_iter().filter(Problem::is_error));
     });
     Ok(())
 }
 
 /// Gives each image the class whose name occurs in its path.
-fn classify(list: &Path, images: Vec<Listed>, classes: &[String]) -> Vec<Entry> {
+fn classify(list: &Path, bases: &[PathBuf], classes: &[String]) -> Result<Vec<Entry>> {
     let by_name: HashMap<&str, usize> = classes.iter().map(|name| &**name).zip(0..).collect();
     let lengths: BTreeSet<_> = classes.iter().map(String::len).collect();
     let names_in = |text: &str| -> BTreeSet<usize> {
@@ -170,13 +170,11 @@ fn classify(list: &Path, images: Vec<Listed>, classes: &[String]) -> Vec<Entry> 
             }
         }
     };
-    let entry = |Listed { image, line, problem }| match (problem, class_of(&image)) {
-        (Some(problem), _) => Entry::absent(image, problem),
-        (None, Ok(class)) => Entry::of_class(image, class),
-        (None, Err(error)) => {
+    super::listed(list, bases, |image, line| match class_of(&image) {
+        Ok(class) => Entry::of_class(image, class),
+        Err(error) => {
             let problems = vec![Problem::error(list, Some(line), error)];
             Entry { image, problems, ..Entry::default() }
         }
-    };
-    images.into_par_iter().map(entry).collect()
+    })
 }

@@ -1,36 +1,34 @@
 //! Tells a folder's format from what lies in it, and reads those that are only a folder.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::path::{Path, PathBuf};
 
+use anyhow::{Result, bail, ensure};
+use itertools::Itertools;
 use rayon::prelude::*;
 
-use super::{Entry, Query, Source, coco, darknet, is_split, ultralytics, voc, yolo};
+use super::{Entry, Query, Source, coco, is_split, ultralytics, voc, yolo};
 use crate::config::{has_any_extension, has_extension};
 use crate::data::files;
 use crate::data::{Problem, Task};
 
-pub(super) fn read(root: &Path, query: Query) -> Result<Source, Problem> {
+pub(super) fn read(root: &Path, query: Query) -> Result<Source> {
     let top = files::files_in(root);
     let detects = query.task != Some(Task::Classify);
-    let voc_roots = voc::Root::all_in(root);
-    if detects && !voc_roots.is_empty() {
+    let voc_roots = if detects { voc::Root::all_in(root)? } else { Vec::new() };
+    if !voc_roots.is_empty() {
         return voc::read(root, &voc_roots, query);
     }
     let is_yaml =
         |file: &&PathBuf| has_any_extension(file, &["yaml", "yml"]) && ultralytics::is_one(file);
-    if let Some(yaml) = top.iter().find(is_yaml).filter(|_| detects) {
-        return ultralytics::read(yaml, query);
-    }
-    if let [data] = &top.iter().filter(|file| has_extension(file, "data")).collect::<Vec<_>>()[..] {
-        return darknet::read(data, query);
+    let data = top.iter().filter(|file| has_extension(file, "data")).exactly_one().ok();
+    if let Some(file) = top.iter().find(is_yaml).filter(|_| detects).or(data) {
+        return Ok(super::read(file, query)?);
     }
 
     let all = files::files_below(root)?;
     let (images, others): (Vec<_>, Vec<_>) = all.into_iter().partition(|f| files::is_image(f));
-    if images.is_empty() {
-        return Err(Problem::error(root, None, "holds no images"));
-    }
+    ensure!(!images.is_empty(), "holds no images");
     if !detects {
         return class_folders(root, images, query);
     }
@@ -49,7 +47,7 @@ pub(super) fn read(root: &Path, query: Query) -> Result<Source, Problem> {
     if xmls > texts {
         xml_files(root, images, &others, query)
     } else if texts == 0 && !jsons.is_empty() {
-        coco::read(root, &jsons, query)
+        coco::read(&jsons, query)
     } else if texts == 0 && query.task.is_none() {
         class_folders(root, images, query)
     } else {
@@ -58,7 +56,7 @@ pub(super) fn read(root: &Path, query: Query) -> Result<Source, Problem> {
 }
 
 /// The class names in the first of `files` that is named as such a list is.
-pub(super) fn names_in(files: &[PathBuf]) -> Result<Vec<String>, Problem> {
+pub(super) fn names_in(files: &[PathBuf]) -> Result<Vec<String>> {
     let usual = ["classes.txt", "labels.txt", "names.txt", "_darknet.labels"];
     let names =
         |file: &&PathBuf| has_extension(file, "names") || usual.contains(&&*files::name(file));
@@ -75,7 +73,7 @@ fn folders_to<'a>(root: &Path, file: &'a Path) -> impl Iterator<Item = String> +
 type Splits = (Vec<PathBuf>, Option<Vec<PathBuf>>);
 
 /// Divides `images` by the folders above them that are named as splits are.
-fn divide(root: &Path, images: Vec<PathBuf>, query: Query) -> Result<Splits, Problem> {
+fn divide(root: &Path, images: Vec<PathBuf>, query: Query) -> Result<Splits> {
     let (mut groups, mut loose) = (BTreeMap::<String, Vec<PathBuf>>::new(), Vec::new());
     for image in images {
         let split =
@@ -85,9 +83,9 @@ fn divide(root: &Path, images: Vec<PathBuf>, query: Query) -> Result<Splits, Pro
             None => loose.push(image),
         }
     }
-    let splits: Vec<_> = groups.keys().collect();
+    let groups = Vec::from_iter(groups);
     let [train, valid] =
-        query.choose(root, &splits)?.map(|at| at.map(|at| groups[splits[at]].clone()));
+        query.choose(&groups, |group| group.0.clone())?.map(|g| Some(g?.1.clone()));
     Ok((train.unwrap_or(loose), valid))
 }
 
@@ -97,16 +95,15 @@ fn text_files(
     images: Vec<PathBuf>,
     others: &[PathBuf],
     query: Query,
-) -> Result<Source, Problem> {
+) -> Result<Source> {
     let source = Source { format: "YOLO", classes: names_in(others)?, ..Source::default() };
     // Classes without names are counted over both splits.
     let skips_train = |has_valid: bool| has_valid && !query.train && !source.classes.is_empty();
     let mut lists = files::files_in(root);
     lists.retain(|list| has_extension(list, "txt") && is_split(&files::stem(list)));
-    let splits: Vec<_> = lists.iter().map(|list| files::stem(list)).collect();
-    if let Ok([Some(train), valid]) = query.choose(root, &splits) {
+    if let Ok([Some(train), valid]) = query.choose(&lists, |list| files::stem(list)) {
         let bases = [root.into(), root.join("images"), PathBuf::new(), root.join("..")];
-        let read = |at: usize| yolo::listed_entries(&lists[at], &bases);
+        let read = |list: &PathBuf| yolo::listed_entries(list, &bases);
         let train = if skips_train(valid.is_some()) { Vec::new() } else { read(train)? };
         return Ok(Source { train, valid: valid.map(read).transpose()?, ..source });
     }
@@ -121,31 +118,28 @@ fn xml_files(
     images: Vec<PathBuf>,
     others: &[PathBuf],
     query: Query,
-) -> Result<Source, Problem> {
+) -> Result<Source> {
     // An image and its file differ only in their extensions and in folders named for their kind.
     let key = |file: &Path| {
         let kinds = ["images", "jpegimages", "img", "imgs", "annotations", "labels", "xml", "xmls"];
         let folders = folders_to(root, file).filter(|f| !kinds.contains(&&*f.to_lowercase()));
         folders.collect::<PathBuf>().join(file.file_stem().unwrap_or_default())
     };
-    let xmls = || others.iter().filter(|file| has_extension(file, "xml"));
-    let by_key: HashMap<_, _> = xmls().map(|file| (key(file), file)).collect();
-    let mut by_stem = HashMap::new();
-    for file in xmls() {
-        by_stem.entry(file.file_stem()).and_modify(|only| *only = None).or_insert(Some(file));
-    }
-    let mut seen = HashMap::new();
-    images.iter().for_each(|i| *seen.entry(i.file_stem().map(ToOwned::to_owned)).or_insert(0) += 1);
+    let xmls = others.iter().filter(|file| voc::is_xml(file));
+    let by_key: HashMap<_, _> = xmls.clone().map(|file| (key(file), file)).collect();
+    let stem = |file: &PathBuf| file.file_stem().map(ToOwned::to_owned);
+    let (by_stem, uses) =
+        (xmls.into_group_map_by(|file| stem(file)), images.iter().counts_by(stem));
     let entry = |image: PathBuf| {
         // Elsewhere than that, a file must be the only one of its name, and the image too.
-        let unique = seen[&image.file_stem().map(ToOwned::to_owned)] == 1;
-        let anywhere = by_stem.get(&image.file_stem()).copied().flatten().filter(|_| unique);
-        match by_key.get(&key(&image)).copied().or(anywhere) {
+        let stem = stem(&image);
+        let anywhere = by_stem.get(&stem).filter(|files| files.len() == 1 && uses[&stem] == 1);
+        match by_key.get(&key(&image)).or(anywhere.map(|files| &files[0])) {
             Some(file) => voc::entry(image, file),
             None => {
                 let beside = image.with_extension("xml");
                 let apart = root.join("Annotations").join(beside.file_name().unwrap_or_default());
-                (Entry::unlabelled(image, &[beside, apart]), Vec::new())
+                Entry::unlabelled(image, &[beside, apart])
             }
         }
     };
@@ -155,7 +149,7 @@ fn xml_files(
 }
 
 /// A folder per class, perhaps inside a folder per split.
-fn class_folders(root: &Path, images: Vec<PathBuf>, query: Query) -> Result<Source, Problem> {
+fn class_folders(root: &Path, images: Vec<PathBuf>, query: Query) -> Result<Source> {
     // A lone `train` among the folders is a class: a split has folders of its own.
     let has_splits = images.iter().any(|image| {
         let folders: Vec<_> = folders_to(root, image).collect();
@@ -165,16 +159,15 @@ fn class_folders(root: &Path, images: Vec<PathBuf>, query: Query) -> Result<Sour
     let (images, strays): (Vec<_>, Vec<_>) = images.into_iter().partition(|i| class(i).is_some());
     let (train, valid) = match has_splits {
         true => divide(root, images, query)?,
-        false => (query.choose(root, &[""; 0]).map(|_| images)?, None),
+        false => (query.choose(&[], String::clone).map(|_| images)?, None),
     };
     let all = train.iter().chain(valid.iter().flatten());
-    let classes = Vec::from_iter(all.filter_map(|image| class(image)).collect::<BTreeSet<_>>());
+    let classes: Vec<_> = all.filter_map(|image| class(image)).unique().sorted().collect();
     if classes.len() < 2 {
-        let message = match query.task {
+        bail!(match query.task {
             Some(_) => "a classifier needs a folder of images for each of two or more classes",
             None => "found images but no labels: no YOLO, VOC or COCO files, and no class folders",
-        };
-        return Err(Problem::error(root, None, message));
+        });
     }
     let entry = |image: PathBuf| {
         let class = classes.partition_point(|name| Some(name) < class(&image).as_ref());

@@ -1,4 +1,6 @@
 //! One reader per format. A reader finds the images and parses their labels; `check` judges them.
+//!
+//! An error that is not a [`Problem`] is about the whole of the path that was given to [`read`].
 
 mod coco;
 mod darknet;
@@ -10,7 +12,11 @@ mod yolo;
 
 use std::path::{Path, PathBuf};
 
-use super::{Problem, Repair, Task};
+use anyhow::{Context, Result, anyhow};
+use rayon::prelude::*;
+
+use super::problem::quote;
+use super::{Problem, Repair, Task, files};
 use crate::config::{has_any_extension, has_extension};
 
 pub use darknet::DataFile;
@@ -52,14 +58,18 @@ pub(super) struct Entry {
     pub file: PathBuf,
     pub unit: Unit,
     pub labels: Vec<Label>,
+    /// Each label's class, where files give it by name.
+    pub names: Vec<String>,
     /// The image is known not to exist, and `problems` says so.
     pub absent: bool,
     pub problems: Vec<Problem>,
 }
 
 impl Entry {
-    fn absent(image: PathBuf, problem: Problem) -> Self {
-        Self { image, absent: true, problems: vec![problem], ..Self::default() }
+    /// The image that `file` spells as `text`, which `fault` leads up to.
+    fn absent(text: &str, file: &Path, line: Option<usize>, fault: &str) -> Self {
+        let problems = vec![Problem::error(file, line, format!("{fault} {}", quote(text)))];
+        Self { image: files::portable(text), absent: true, problems, ..Self::default() }
     }
 
     fn unlabelled(image: PathBuf, tried: &[PathBuf]) -> Self {
@@ -73,6 +83,28 @@ impl Entry {
         let label = Label { class, bounds: [0.5, 0.5, 1.0, 1.0], ..Label::default() };
         Self { file: image.clone(), image, labels: vec![label], ..Self::default() }
     }
+}
+
+/// The `entry` of each image that `list` names from one of `bases`, given also its line.
+fn listed(
+    list: &Path,
+    bases: &[PathBuf],
+    entry: impl Fn(PathBuf, usize) -> Entry + Sync,
+) -> Result<Vec<Entry>> {
+    let text = files::read_text(list, files::LARGE_FILE)?;
+    let lines = files::lines(&text).filter(|(_, text)| !files::is_junk(&files::portable(text)));
+    let entry = |(line, text)| match files::locate(text, bases) {
+        Some(image) => entry(image, line),
+        None => Entry::absent(text, list, Some(line), "cannot find the image"),
+    };
+    Ok(Vec::from_iter(lines).into_par_iter().map(entry).collect())
+}
+
+/// Reads image paths, one a line, from the working folder or the list's own.
+pub fn read_list(path: &Path) -> Result<Vec<PathBuf>> {
+    let entries =
+        listed(path, &files::bases(path), |image, _| Entry { image, ..Entry::default() })?;
+    Ok(entries.into_iter().map(|entry| entry.image).collect())
 }
 
 /// A data set before it is checked.
@@ -124,25 +156,27 @@ impl Query<'_> {
         [self.train_split, self.valid_split].contains(&Some(split))
     }
 
-    /// Picks the training and validation splits among those that the data at `path` has.
-    fn choose(
+    /// Picks the training and validation splits among `all` that the data has, by their `name`.
+    fn choose<'a, T>(
         &self,
-        path: &Path,
-        splits: &[impl AsRef<str>],
-    ) -> Result<[Option<usize>; 2], Problem> {
-        let splits: Vec<_> = splits.iter().map(AsRef::as_ref).collect();
+        all: &'a [T],
+        name: impl Fn(&T) -> String,
+    ) -> Result<[Option<&'a T>; 2]> {
+        let splits: Vec<_> = all.iter().map(name).collect();
         let find = |name: &str| {
             let exact = splits.iter().position(|split| split.eq_ignore_ascii_case(name));
-            exact.or_else(|| splits.iter().position(|split| without_year(split) == name))
+            exact
+                .or_else(|| splits.iter().position(|split| without_year(split) == name))
+                .map(|at| &all[at])
         };
         let pick = |named: Option<&str>, usual: &[&str]| {
             let Some(name) = named else { return Ok(usual.iter().find_map(|name| find(name))) };
             let synonyms = &VALID_NAMES[..3];
             let synonym =
                 || synonyms.iter().filter(|_| synonyms.contains(&name)).find_map(|s| find(s));
-            find(name).or_else(synonym).map(Some).ok_or_else(|| {
+            find(name).or_else(synonym).map(Some).with_context(|| {
                 let known = if splits.is_empty() { "none".into() } else { splits.join(", ") };
-                Problem::error(path, None, format!("has no split `{name}`; its splits: {known}"))
+                format!("has no split `{name}`; its splits: {known}")
             })
         };
         let train = pick(self.train_split.filter(|_| self.train), &TRAIN_NAMES)?;
@@ -159,7 +193,7 @@ pub(super) fn read(path: &Path, query: Query) -> Result<Source, Problem> {
     let source = if path.is_dir() {
         folder::read(path, query)
     } else if !path.exists() {
-        Err(Problem::error(path, None, "there is no such file or folder"))
+        Err(anyhow!("there is no such file or folder"))
     } else if has_extension(path, "data") {
         darknet::read(path, query)
     } else if has_any_extension(path, &["yaml", "yml"]) {
@@ -167,8 +201,7 @@ pub(super) fn read(path: &Path, query: Query) -> Result<Source, Problem> {
     } else if has_extension(path, "json") {
         coco::read_file(path, query)
     } else {
-        let expected = "expected a folder, a Darknet .data, a data.yaml or a COCO .json";
-        Err(Problem::error(path, None, expected))
+        Err(anyhow!("expected a folder, a Darknet .data, a data.yaml or a COCO .json"))
     };
-    source.map(|source| pose::settle(path, source))
+    source.map(|source| pose::settle(path, source)).map_err(|error| Problem::about(path, error))
 }

@@ -2,6 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
+use anyhow::Result;
 use serde_yaml_ng::Value;
 
 use super::{Entry, Query, Source, is_split, numbered, yolo};
@@ -58,15 +59,12 @@ impl<'a> Yaml<'a> {
     fn bases(&self) -> Vec<PathBuf> {
         let own = files::parent(self.path);
         let around = [own.to_owned(), own.join(".."), PathBuf::new()];
-        let root = scalar(&self.value["path"]).unwrap_or_default();
-        let roots = around.iter().map(|base| base.join(files::portable(&root)));
-        roots
-            .take(if root.is_empty() { 0 } else { 3 })
-            .chain([own.into(), PathBuf::new()])
-            .collect()
+        let root = scalar(&self.value["path"]).filter(|root| !root.is_empty());
+        let roots = root.map(|root| around.map(|base| base.join(files::portable(&root))));
+        roots.into_iter().flatten().chain([own.into(), PathBuf::new()]).collect()
     }
 
-    fn entries(&self, split: &str) -> Result<Vec<Entry>, Problem> {
+    fn entries(&self, split: &str) -> Result<Vec<Entry>> {
         let items = match &self.value[split] {
             Value::Sequence(items) => &items[..],
             item => std::slice::from_ref(item),
@@ -80,9 +78,7 @@ impl<'a> Yaml<'a> {
             let missing = || self.error(split, format!("cannot find {}", quote(&text)));
             let path = path.ok_or_else(missing)?;
             entries.extend(if path.is_dir() {
-                let mut images = files::files_below(&path)?;
-                images.retain(|file| files::is_image(file));
-                yolo::entries(images)
+                yolo::entries(files::images_below(&path)?)
             } else {
                 yolo::listed_entries(&path, &[&[files::parent(&path).into()], &bases[..]].concat())?
             });
@@ -111,14 +107,14 @@ pub(super) fn is_one(path: &Path) -> bool {
     files::name(path).starts_with("data") || Yaml::read(path).is_ok_and(|y| !y.splits().is_empty())
 }
 
-pub(super) fn read(path: &Path, query: Query) -> Result<Source, Problem> {
+pub(super) fn read(path: &Path, query: Query) -> Result<Source> {
     let yaml = Yaml::read(path)?;
     let classes = yaml.classes()?;
     let splits = yaml.splits();
-    let [train, valid] = query.choose(path, &splits)?.map(|at| at.map(|at| splits[at]));
+    let [train, valid] = query.choose(&splits, <&str>::to_string)?;
     let valid = valid.map(|split| yaml.entries(split)).transpose()?;
     let train = match query.train || valid.is_none() {
-        true => yaml.entries(train.unwrap_or("train"))?,
+        true => yaml.entries(train.unwrap_or(&"train"))?,
         false => Vec::new(),
     };
     let has_keypoints = !yaml.value["kpt_shape"].is_null();

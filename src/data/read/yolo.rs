@@ -2,13 +2,13 @@
 
 use std::path::{Component, Path, PathBuf};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use rayon::prelude::*;
 
 use super::pose::Pose;
 use super::{Entry, Label, between};
 use crate::data::Problem;
-use crate::data::files::{self, Listed, MAX_CLASSES, SMALL_FILE};
+use crate::data::files::{self, MAX_CLASSES, SMALL_FILE};
 use crate::data::problem::quote;
 
 /// Reads the labels of each image.
@@ -17,12 +17,8 @@ pub(super) fn entries(images: Vec<PathBuf>) -> Vec<Entry> {
 }
 
 /// Reads the labels of each image in a list.
-pub(super) fn listed_entries(list: &Path, bases: &[PathBuf]) -> Result<Vec<Entry>, Problem> {
-    let entry = |Listed { image, problem, .. }| match problem {
-        Some(problem) => Entry::absent(image, problem),
-        None => entry(image),
-    };
-    Ok(files::listed(list, bases)?.into_par_iter().map(entry).collect())
+pub(super) fn listed_entries(list: &Path, bases: &[PathBuf]) -> Result<Vec<Entry>> {
+    super::listed(list, bases, |image, _| entry(image))
 }
 
 pub(super) fn entry(image: PathBuf) -> Entry {
@@ -105,34 +101,24 @@ fn parse_line(line: &str) -> Result<Label> {
             .with_context(|| format!("{} is not a number; expected `class x y w h`", quote(text)))
     };
     let numbers = texts.iter().map(number).collect::<Result<Vec<_>>>()?;
-    let pose = match numbers[..] {
-        [_, x, y, w, h, ref points @ ..] if !points.is_empty() => {
-            Some(Pose::new([x, y, w, h], points))
-        }
-        _ => None,
+    let (count, is_polygon) = (numbers.len(), numbers.len() >= 7 && numbers.len() % 2 == 1);
+    let miscounted = || {
+        let expected = "expected `class x y w h`, or a class and a polygon's points";
+        format!("{} has {count} numbers; {expected}", quote(line))
     };
-    let is_polygon = numbers.len() >= 7 && numbers.len() % 2 == 1;
-    let has_flags = pose.as_ref().is_some_and(|pose| pose.has_flags);
-    let (class, bounds) = match numbers[..] {
-        [class, x, y, w, h] => (class, [x, y, w, h]),
-        [class, x, y, w, h, ref points @ ..]
-            if has_flags && (!is_polygon || points.contains(&2.0)) =>
-        {
-            (class, [x, y, w, h])
-        }
-        [class, ref points @ ..] if is_polygon => {
-            let edge = |axis: usize, pick: fn(f64, f64) -> f64| {
-                points.iter().copied().skip(axis).step_by(2).fold(points[axis], pick)
-            };
-            let [min, max] = [f64::min, f64::max];
-            (class, between([edge(0, min), edge(1, min), edge(0, max), edge(1, max)]))
-        }
-        _ => bail!(
-            "{} has {} numbers; expected `class x y w h`, or a class and a polygon's points",
-            quote(line),
-            numbers.len()
-        ),
-    };
+    let (&[class, mut bounds @ ..], rest) =
+        numbers.split_first_chunk::<5>().with_context(miscounted)?;
+    let pose = (!rest.is_empty()).then(|| Pose::new(bounds, rest));
+    // A polygon may seem to have flags of 0 and 1, but no coordinate is 2.
+    let is_pose = |pose: &Pose| pose.has_flags && (!is_polygon || rest.contains(&2.0));
+    if !pose.as_ref().is_none_or(is_pose) {
+        ensure!(is_polygon, miscounted());
+        let edge = |axis: usize, pick: fn(f64, f64) -> f64| {
+            numbers[1 + axis..].iter().copied().step_by(2).fold(bounds[axis], pick)
+        };
+        let [min, max] = [f64::min, f64::max];
+        bounds = between([edge(0, min), edge(1, min), edge(0, max), edge(1, max)]);
+    }
     ensure!(
         class.fract() == 0.0 && (0.0..MAX_CLASSES as f64).contains(&class),
         "the class is {}; expected a whole number from 0 to under {MAX_CLASSES}",

@@ -6,8 +6,7 @@ use super::*;
 fn repairs_are_made_and_counted() {
     let folder =
         project(&[&format!("{DOG}0 0.5 0.5 0 0.2\n{DOG}{CAT}"), "1 0.875 0.5 0.5 0.5", ""]);
-    fs::remove_file(folder.path("2.txt")).unwrap();
-    let report = folder.check("x.data");
+    let report = folder.remove("2.txt").check("x.data");
     let expected = [
         "1 box with no area dropped",
         "1 box clipped to the image",
@@ -17,14 +16,11 @@ fn repairs_are_made_and_counted() {
     assert_eq!(report.repairs(), expected);
     let lines: Vec<_> = report.problems.iter().map(|problem| problem.line).collect();
     assert_eq!(lines, [Some(2), Some(3), Some(1), None]);
-    assert!(
-        report.problems[3].message.contains(&format!("tried {}", folder.path("2.txt").display()))
-    );
+    let tried = format!("tried {}", folder.path("2.txt").display());
+    assert!(report.problems[3].message.contains(&tried));
     let clipped = Bounds::from_corners([0.625, 0.25, 1.0, 0.75]);
-    assert_eq!(
-        objects(&report.accept().unwrap().train),
-        [vec![(1, BOX), (0, BOX)], vec![(1, clipped)], vec![]]
-    );
+    let repaired = [vec![(1, BOX), (0, BOX)], vec![(1, clipped)], vec![]];
+    assert_eq!(objects(&report.accept().unwrap().train), repaired);
 }
 
 #[test]
@@ -76,13 +72,8 @@ fn labels_that_count_from_one_get_a_hint() {
 fn a_set_without_labels_or_boxes_stops() {
     assert_stops(&project(&["", ""]), "x.data", "no boxes at all");
     let folder = project(&[DOG; 4]);
-    ["0.txt", "1.txt"]
-        .map(|file| fs::remove_file(folder.path(file)))
-        .into_iter()
-        .for_each(Result::unwrap);
-    assert_eq!(folder.check("x.data").errors(), 0);
-    fs::remove_file(folder.path("2.txt")).unwrap();
-    assert_stops(&folder, "x.data", "3 of the 4 training images have no label file");
+    assert_eq!(folder.remove("0.txt").remove("1.txt").check("x.data").errors(), 0);
+    assert_stops(folder.remove("2.txt"), "x.data", "3 of the 4 training images have no label file");
     assert_stops(Folder::new().image("a.png"), "", "found images but no labels");
     assert_stops(&Folder::new(), "", "holds no images");
     assert_stops(&Folder::new(), "gone", "no such file or folder");
@@ -116,11 +107,8 @@ fn missing_and_broken_files_are_named_with_their_lines() {
 fn overlapping_splits_get_a_warning_even_under_other_names() {
     let folder = project(&[DOG, CAT]);
     fs::copy(folder.path("1.png"), folder.path("copy.png")).unwrap();
-    folder
-        .file("copy.txt", CAT)
-        .file("v.list", "copy.png")
-        .file("x.data", "train=all.list\nvalid=v.list");
-    let report = folder.check("x.data");
+    folder.file("copy.txt", CAT).file("v.list", "copy.png");
+    let report = folder.file("x.data", "train=all.list\nvalid=v.list").check("x.data");
     assert!(report.errors() == 0 && report.problems[0].message.contains("overlap"));
 }
 
@@ -139,20 +127,17 @@ fn each_fault_counts_once() {
 fn holding_out_an_unlabelled_image_stops_nothing() {
     for unlabelled in 0..3 {
         let folder = project(&[DOG; 3]);
-        fs::remove_file(folder.path("x.data")).unwrap();
-        fs::remove_file(folder.path(&format!("{unlabelled}.txt"))).unwrap();
-        assert_eq!(folder.check("").errors(), 0);
+        assert_eq!(
+            folder.remove("x.data").remove(&format!("{unlabelled}.txt")).check("").errors(),
+            0
+        );
     }
 }
 
 #[test]
 fn limits_refuse() {
-    assert_stops(
-        &project(&[DOG.repeat(rules::MAX_BOXES + 1)]),
-        "x.data",
-        "0.txt:10001: an image has 10001 boxes",
-    );
-    let folder = project(&[DOG]);
+    let folder = project(&[DOG.repeat(rules::MAX_BOXES + 1)]);
+    assert_stops(&folder, "x.data", "0.txt:10001: an image has 10001 boxes");
     fs::File::create(folder.path("0.txt")).unwrap().set_len(17 << 20).unwrap();
     assert_stops(&folder, "x.data", "over the limit of 16 MiB");
     assert_stops(folder.file("x.data", "classes = 4000000000"), "x.data", "expected 1 to 100000");

@@ -73,11 +73,8 @@ pub(super) fn build(files: &[(&str, String)], save: impl Fn(&str, &str) -> Vec<u
 pub(super) fn assert_pets(folder: &Folder, path: &str) {
     let dataset = folder.clean(path);
     assert_eq!(dataset.classes, ["cat", "dog"], "{path}");
-    assert_eq!(
-        [objects(&dataset.train), objects(&dataset.valid)],
-        [[[(1, BOX)]], [[(0, BOX)]]],
-        "{path}"
-    );
+    assert_eq!(objects(&dataset.train), [[(1, BOX)]], "{path}");
+    assert_eq!(objects(&dataset.valid), [[(0, BOX)]], "{path}");
     let alone = folder.check_with(path, Data::default(), VALID).accept().unwrap();
     assert_eq!(alone, Dataset { train: Vec::new(), ..dataset });
 }
@@ -88,9 +85,8 @@ fn every_layout_gives_the_same_data_whatever_junk_lies_about() {
         let folder = build(&files, |_, text| text.into());
         for (name, _) in &files {
             let (parent, name) = name.rsplit_once('/').unwrap_or((".", name));
-            for junk in
-                [".DS_Store", "Thumbs.db", &format!("._{name}"), &format!("__MACOSX/{name}")]
-            {
+            let (fork, zipped) = (format!("._{name}"), format!("__MACOSX/{name}"));
+            for junk in [".DS_Store", "Thumbs.db", &fork, &zipped] {
                 folder.file(&format!("{parent}/{junk}"), [0, 5, 22, 7, 0xff]);
             }
         }
@@ -112,10 +108,8 @@ fn darknets_difficult_list_marks_validation_objects() {
 
 #[test]
 fn coco_keeps_its_ids_and_crowds() {
-    let folder = Folder::new();
-    folder
-        .image("a.png")
-        .file("val.json", coco("a.png", 17).replace("\"bbox\"", "\"iscrowd\": 1, \"bbox\""));
+    let (folder, crowd) = (Folder::new(), "\"iscrowd\": 1, \"bbox\"");
+    folder.image("a.png").file("val.json", coco("a.png", 17).replace("\"bbox\"", crowd));
     let dataset = folder.check_with("val.json", Data::default(), VALID).accept().unwrap();
     assert_eq!((dataset.category_ids, dataset.valid[0].id), (Some(vec![3, 17]), Some(42)));
     assert!(dataset.valid[0].objects[0].crowd);
@@ -151,10 +145,8 @@ fn voc_years_merge_and_an_unlabelled_test_list_is_passed_over() {
     assert_eq!(stems("VOCdevkit/VOC2007", named(None, "val")), ["a", "b"]);
     assert_eq!(stems("VOCdevkit/VOC2007", named(Some("val"), "test")), ["b", "c"]);
     let error = folder.check_with("", named(None, "tset"), BOTH).accept().unwrap_err();
-    assert!(
-        error.to_string().ends_with("no split `tset`; its splits: test, train, trainval, val"),
-        "{error}"
-    );
+    let expected = "no split `tset`; its splits: test, train, trainval, val";
+    assert!(error.to_string().ends_with(expected), "{error}");
 }
 
 #[test]
@@ -176,10 +168,8 @@ fn a_darknet_classifier_takes_the_class_from_the_path() {
     images.iter().for_each(|image| _ = folder.image(image));
     folder.file("x.names", "cat\ndog\ncat10").file("x.data", "train=all.list\nlabels=x.names");
     folder.file("all.list", images[..3].join("\n"));
-    assert_eq!(
-        objects(&folder.clean("x.data").train),
-        [1, 0, 2].map(|class| [(class, Bounds::WHOLE)])
-    );
+    let expected = [1, 0, 2].map(|class| [(class, Bounds::WHOLE)]);
+    assert_eq!(objects(&folder.clean("x.data").train), expected);
     folder.file("all.list", images[..4].join("\n"));
     assert!(folder.check("x.data").problems[0].to_string().contains("all.list:4: "));
 }
@@ -187,13 +177,9 @@ fn a_darknet_classifier_takes_the_class_from_the_path() {
 #[test]
 fn a_tenth_is_held_out_but_never_from_a_darknet_project() {
     let folder = project(&[CAT; 30]);
-    let whole = folder.check("x.data");
-    assert_eq!(
-        (whole.dataset.train.len(), whole.dataset.valid.len(), whole.held_out),
-        (30, 0, false)
-    );
-    fs::remove_file(folder.path("x.data")).unwrap();
-    let Report { dataset, held_out, .. } = folder.check("");
+    let Report { dataset, held_out, .. } = folder.check("x.data");
+    assert_eq!((dataset.train.len(), dataset.valid.len(), held_out), (30, 0, false));
+    let Report { dataset, held_out, .. } = folder.remove("x.data").check("");
     assert_eq!((dataset.train.len(), dataset.valid.len(), held_out), (27, 3, true));
     assert!(dataset.valid.iter().all(|sample| !dataset.train.contains(sample)));
     assert_eq!(folder.check_with("", Data::default(), VALID).dataset.valid, dataset.valid);

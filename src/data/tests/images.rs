@@ -1,6 +1,6 @@
 //! Decoding, and remembering that an image decodes.
 
-use image::DynamicImage;
+use std::time::Duration;
 
 use super::super::verdicts::Verdicts;
 use super::*;
@@ -11,12 +11,6 @@ const SAVED: [&[u8]; 4] = [
     include_bytes!("../../../tests/images/palette.png"),
     include_bytes!("../../../tests/images/turned.jpg"),
 ];
-
-fn encode(image: impl Into<DynamicImage>, format: ImageFormat) -> Vec<u8> {
-    let mut bytes = std::io::Cursor::new(Vec::new());
-    image.into().write_to(&mut bytes, format).unwrap();
-    bytes.into_inner()
-}
 
 #[test]
 fn every_encoding_gives_the_same_pixels() {
@@ -34,9 +28,8 @@ fn every_encoding_gives_the_same_pixels() {
         ([SAVED[0], b"\xff\xda a video follows"].concat(), &colour),
     ];
     let folder = Folder::new();
-    for (index, (bytes, expected)) in
-        SAVED.map(|bytes| (bytes.to_vec(), &colour)).into_iter().chain(written).enumerate()
-    {
+    let saved = SAVED.map(|bytes| (bytes.to_vec(), &colour));
+    for (index, (bytes, expected)) in saved.into_iter().chain(written).enumerate() {
         let image = decode(&folder.file("a.jpg", bytes).path("a.jpg")).unwrap();
         assert_eq!(image.dimensions(), (32, 16));
         assert!(image.iter().zip(expected.iter()).all(|(a, b)| a.abs_diff(*b) <= 2), "{index}");
@@ -118,19 +111,14 @@ fn verdicts_last_until_size_or_time_changes() {
 
     // Only a remembered verdict can pass a file of zeros.
     let before = fs::metadata(&image).unwrap();
-    let wipe = |length: u64, seconds_later| {
+    let wipe = |length: u64, later| {
         let file = fs::File::create(&image).unwrap();
         file.set_len(length).unwrap();
-        file.set_modified(
-            before.modified().unwrap() + std::time::Duration::from_secs(seconds_later),
-        )
-        .unwrap();
+        file.set_modified(before.modified().unwrap() + Duration::from_secs(later)).unwrap();
         open().examine(&image).map(|verdict| verdict.width).ok()
     };
-    assert_eq!(
-        [wipe(before.len(), 2), wipe(before.len() + 1, 0), wipe(before.len(), 0)],
-        [None, None, Some(40)]
-    );
+    let length = before.len();
+    assert_eq!([wipe(length, 2), wipe(length + 1, 0), wipe(length, 0)], [None, None, Some(40)]);
     let cache = fs::read_dir(folder.path("cache")).unwrap().next().unwrap().unwrap().path();
     fs::write(&cache, &fs::read(&cache).unwrap()[1..]).unwrap();
     assert!(open().examine(&image).is_err());

@@ -7,7 +7,8 @@ mod spellings;
 use std::fs;
 use std::path::PathBuf;
 
-use image::{ImageFormat, Rgb, RgbImage};
+use image::{DynamicImage, ImageFormat, Rgb, RgbImage};
+use itertools::Itertools;
 use tempfile::TempDir;
 
 use super::*;
@@ -34,11 +35,12 @@ impl Folder {
     /// A PNG of 40×20 pixels, whatever its extension, unlike that of any other name.
     fn image(&self, name: &str) -> &Self {
         let [r, g, b, ..] = xxhash_rust::xxh3::xxh3_64(name.as_bytes()).to_le_bytes();
-        let mut bytes = std::io::Cursor::new(Vec::new());
-        RgbImage::from_pixel(40, 20, Rgb([r, g, b]))
-            .write_to(&mut bytes, ImageFormat::Png)
-            .unwrap();
-        self.file(name, bytes.into_inner())
+        self.file(name, encode(RgbImage::from_pixel(40, 20, Rgb([r, g, b])), ImageFormat::Png))
+    }
+
+    fn remove(&self, name: &str) -> &Self {
+        fs::remove_file(self.path(name)).unwrap();
+        self
     }
 
     fn check_with(&self, name: &str, data: Data, request: Request) -> Report {
@@ -56,6 +58,12 @@ impl Folder {
         assert_eq!(report.problems, []);
         report.dataset
     }
+}
+
+fn encode(image: impl Into<DynamicImage>, format: ImageFormat) -> Vec<u8> {
+    let mut bytes = std::io::Cursor::new(Vec::new());
+    image.into().write_to(&mut bytes, format).unwrap();
+    bytes.into_inner()
 }
 
 const BOTH: Request = Request { task: None, train: true };
@@ -108,11 +116,8 @@ fn the_toy_set_is_generated_once_and_is_clean() {
     let dataset = folder.clean("data/shapes");
     assert_eq!(dataset.classes, ["circle", "square", "triangle"]);
     assert_eq!([dataset.train.len(), dataset.valid.len()], [1600, 200]);
-    for class in 0..3 {
-        let count =
-            dataset.train.iter().flat_map(|s| &s.objects).filter(|o| o.class == class).count();
-        assert!((1300..1800).contains(&count), "{count}");
-    }
+    let counts = dataset.train.iter().flat_map(|s| &s.objects).counts_by(|object| object.class);
+    assert!((0..3).all(|class| (1300..1800).contains(&counts[&class])), "{counts:?}");
     // Triangles point up, and nothing else faces any way.
     assert_eq!(harmless_flips(&dataset.train), [true, false]);
     let mut rest = dataset.train.clone();
@@ -130,12 +135,8 @@ fn anchors_find_the_clusters() {
         let [w, h] = sizes[at % 3].map(|side| side * (0.96 + 0.02 * (at % 5) as f32));
         Object { bounds: Bounds { w, h, ..BOX }, ..Object::default() }
     };
-    let samples = [Sample {
-        width: 80,
-        height: 20,
-        objects: (0..90).map(object).collect(),
-        ..Sample::default()
-    }];
+    let objects = (0..90).map(object).collect();
+    let samples = [Sample { width: 80, height: 20, objects, ..Sample::default() }];
     for (letterbox, height) in [(false, 100.0), (true, 50.0)] {
         let net = Net { width: 200, height: 100, letterbox, ..Net::default() };
         let fitted = anchors::fit(&samples, &net, 3, 1).unwrap();
@@ -155,13 +156,11 @@ fn classes_align_with_a_model_by_name_or_else_by_position() {
     let align = |names: &str| {
         let mut dataset = dataset.clone();
         dataset.align_classes(&names.split(' ').map(String::from).collect::<Vec<_>>())?;
-        anyhow::Ok((objects(&dataset.train), dataset.category_ids.unwrap()))
+        let classes = Vec::from_iter(dataset.train.iter().map(|sample| sample.objects[0].class));
+        anyhow::Ok((classes, dataset.category_ids.unwrap()))
     };
-    assert_eq!(
-        align("dog bird cat").unwrap(),
-        (vec![vec![(2, BOX)], vec![(0, BOX)]], vec![17, 19, 3])
-    );
-    assert_eq!(align("0 1").unwrap(), (vec![vec![(0, BOX)], vec![(1, BOX)]], vec![3, 17]));
+    assert_eq!(align("dog bird cat").unwrap(), (vec![2, 0], vec![17, 19, 3]));
+    assert_eq!(align("0 1").unwrap(), (vec![0, 1], vec![3, 17]));
     assert!(align("dog bird fish").unwrap_err().to_string().contains("no `cat`"));
 }
 

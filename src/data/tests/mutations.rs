@@ -1,5 +1,6 @@
 //! Damaged files give problems or a sound data set, never a panic.
 
+use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::sample::{Index, select};
 use proptest::test_runner::RngSeed;
@@ -7,28 +8,8 @@ use proptest::test_runner::RngSeed;
 use super::formats::{build, layouts};
 use super::*;
 
-const SCRAPS: [&str; 20] = [
-    "",
-    " ",
-    "\n",
-    "\r",
-    ",",
-    ";",
-    "=",
-    "-",
-    ".",
-    "e99",
-    "0",
-    "9999999999999999999999",
-    "nan",
-    "\"",
-    "<",
-    ">",
-    "]",
-    ":",
-    "é",
-    "\0",
-];
+/// What is put into a file, between bars.
+const SCRAPS: &str = "| |\n|\r|,|;|=|-|.|e99|0|9999999999999999999999|nan|\"|<|>|]|:|é|\0";
 
 proptest! {
     #![proptest_config(ProptestConfig {
@@ -42,7 +23,7 @@ proptest! {
     fn text_files(
         (files, paths) in select(layouts()),
         victim: Index,
-        edits in prop::collection::vec((any::<Index>(), 0..4usize, select(&SCRAPS[..])), 1..4),
+        edits in vec((any::<Index>(), 0..4usize, select(Vec::from_iter(SCRAPS.split('|')))), 1..4),
     ) {
         let texts: Vec<_> = files.iter().filter(|file| !file.1.is_empty()).collect();
         let folder = build(&files, |name, text| {

@@ -63,10 +63,8 @@ fn keypoints_are_not_taken_for_polygons() {
 fn an_empty_label_file_is_a_background_unless_another_has_labels() {
     let folder = project(&["", " \r\n", "", DOG]);
     folder.file("labels/2.txt", CAT);
-    assert_eq!(
-        objects(&folder.clean("x.data").train),
-        [vec![], vec![], vec![(0, BOX)], vec![(1, BOX)]]
-    );
+    let expected = [vec![], vec![], vec![(0, BOX)], vec![(1, BOX)]];
+    assert_eq!(objects(&folder.clean("x.data").train), expected);
 }
 
 fn voc(content: impl AsRef<[u8]>) -> Report {
@@ -87,20 +85,11 @@ fn voc_files() {
         (">0</difficult", ">Unspecified</difficult"),
         ("<name>", part),
         (">dog<", ">\n  dog\n<"),
-        (
-            "<xmin>10</xmin><ymin>5</ymin><xmax>30</xmax>",
-            "<xmin>30</xmin><ymin>5</ymin><xmax>10</xmax>",
-        ),
+        (">10</xmin><ymin>5</ymin><xmax>30<", ">30</xmin><ymin>5</ymin><xmax>10<"),
     ];
     let mut files: Vec<Vec<u8>> =
         changes.map(|(from, to)| xml("dog").replace(from, to).into()).into();
-    files.push(
-        xml("dog")
-            .replace("a.png", "\u{1}")
-            .bytes()
-            .map(|b| if b == 1 { 0xe9 } else { b })
-            .collect(),
-    );
+    files.push(encoding_rs::WINDOWS_1252.encode(&xml("dog").replace("a.png", "é")).0.into());
     for report in files.iter().map(voc) {
         assert_eq!((report.problems, report.dataset.classes), (vec![], vec!["dog".into()]));
         assert_eq!(report.dataset.train[0].objects, [Object { bounds: BOX, ..Object::default() }]);
