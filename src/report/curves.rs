@@ -1,6 +1,7 @@
 //! Losses and scores over a run, as text for a terminal and as SVG.
 
 use anyhow::Result;
+use itertools::Itertools;
 use plotters::prelude::*;
 use textplots::{Chart, LabelBuilder, LabelFormat, Plot, Shape};
 
@@ -48,38 +49,28 @@ pub struct History {
     /// The total, and then its parts.
     losses: Vec<Series>,
     scores: Vec<Series>,
-    /// The first total, and Darknet's running average.
-    totals: Option<(f32, f32)>,
+    pub first_loss: Option<f32>,
+    /// Darknet's running average.
+    pub recent_loss: Option<f32>,
 }
 
 impl History {
     pub fn new(losses: &[&'static str], scores: &[&'static str]) -> Self {
         let empty = |&name: &&'static str| Series { name, width: 1, sums: Vec::new() };
         let [losses, scores] = [losses, scores].map(|names| names.iter().map(empty).collect());
-        Self { losses, scores, totals: None }
+        Self { losses, scores, first_loss: None, recent_loss: None }
     }
 
     pub fn add_losses(&mut self, step: u64, losses: &[f32]) {
-        self.losses
-            .iter_mut()
-            .zip(losses)
-            .for_each(|(series, &loss)| series.add(step, loss.into()));
+        self.losses.iter_mut().zip(losses).for_each(|(all, &loss)| all.add(step, loss.into()));
         if losses[0].is_finite() {
-            let (_, recent) = self.totals.get_or_insert((losses[0], losses[0]));
-            *recent = 0.9 * *recent + 0.1 * losses[0];
+            let first = *self.first_loss.get_or_insert(losses[0]);
+            self.recent_loss = Some(0.9 * self.recent_loss.unwrap_or(first) + 0.1 * losses[0]);
         }
     }
 
     pub fn add_scores(&mut self, step: u64, scores: &[f64]) {
         self.scores.iter_mut().zip(scores).for_each(|(series, &score)| series.add(step, score));
-    }
-
-    pub fn first_loss(&self) -> Option<f32> {
-        self.totals.map(|(first, _)| first)
-    }
-
-    pub fn recent_loss(&self) -> Option<f32> {
-        self.totals.map(|(_, recent)| recent)
     }
 
     /// The total loss over a run of `steps`, in Braille dots on a logarithmic scale.
@@ -135,8 +126,7 @@ impl History {
 
 /// The least and the greatest value; 1 and 1 if there are none.
 fn extent(values: impl Iterator<Item = f64>) -> (f64, f64) {
-    let pairs = values.map(|value| (value, value));
-    pairs.reduce(|a, b| (a.0.min(b.0), a.1.max(b.1))).unwrap_or((1.0, 1.0))
+    values.minmax().into_option().unwrap_or((1.0, 1.0))
 }
 
 fn panel(
@@ -147,6 +137,7 @@ fn panel(
     points: impl Fn(&Series) -> Vec<(f64, f64)>,
     label: impl Fn(f64) -> String,
 ) -> Result<()> {
+    const FONT: (&str, u32) = ("sans-serif", 15);
     const COLOURS: [RGBColor; 4] =
         [RGBColor(20, 20, 20), RGBColor(0, 114, 178), RGBColor(230, 159, 0), RGBColor(0, 158, 115)];
     let mut chart = ChartBuilder::on(area)
@@ -155,7 +146,7 @@ fn panel(
         .x_label_area_size(40)
         .y_label_area_size(64)
         .build_cartesian_2d(steps, values)?;
-    (chart.configure_mesh().max_light_lines(0).label_style(("sans-serif", 15)))
+    (chart.configure_mesh().max_light_lines(0).label_style(FONT))
         .x_desc("step")
         .y_desc(title)
         .x_label_formatter(&|step| step.to_string())
@@ -172,12 +163,7 @@ fn panel(
     let corner =
         if is_loss { SeriesLabelPosition::UpperRight } else { SeriesLabelPosition::LowerRight };
     let mut legend = chart.configure_series_labels();
-    legend
-        .position(corner)
-        .label_font(("sans-serif", 15))
-        .background_style(WHITE.mix(0.8))
-        .draw()?;
-    Ok(())
+    Ok(legend.position(corner).label_font(FONT).background_style(WHITE.mix(0.8)).draw()?)
 }
 
 #[cfg(test)]

@@ -14,16 +14,17 @@ const LONGEST_SILENCE: Duration = Duration::from_secs(60);
 const LONG_RUN: Duration = Duration::from_secs(30 * 60);
 
 pub struct Watch {
-    history: History,
+    pub history: History,
+    pub images_per_s: f64,
     bar: ProgressBar,
     steps: u64,
     batch: usize,
-    suggest_tuning: bool,
+    /// Whether tuning is still to be suggested.
+    untuned: bool,
     /// Steps and when they ended. The rate is counted from the first, which includes warming up.
     first: Option<(u64, Instant)>,
     latest: (u64, Instant),
     shown: (u64, Instant),
-    images_per_s: f64,
 }
 
 impl Watch {
@@ -33,25 +34,7 @@ impl Watch {
         bar.set_message("starting");
         let (latest, shown) = ((step, Instant::now()), (step, Instant::now()));
         let (first, images_per_s) = (None, 0.0);
-        Self {
-            history,
-            bar,
-            steps,
-            batch,
-            suggest_tuning: untuned,
-            first,
-            latest,
-            shown,
-            images_per_s,
-        }
-    }
-
-    pub fn add(&mut self, step: u64, losses: &[f32]) {
-        self.history.add_losses(step, losses);
-    }
-
-    pub fn images_per_s(&self) -> f64 {
-        self.images_per_s
+        Self { history, images_per_s, bar, steps, batch, untuned, first, latest, shown }
     }
 
     /// Notes that `step` has just ended, and shows it if it is time to.
@@ -77,7 +60,7 @@ impl Watch {
             return;
         }
         self.shown = self.latest;
-        let (loss, speed) = (self.history.recent_loss().unwrap_or(f32::NAN), self.images_per_s);
+        let (loss, speed) = (self.history.recent_loss.unwrap_or(f32::NAN), self.images_per_s);
         let status = format!("loss {loss:.4}, {speed:.0} images/s, {:#} left", HumanDuration(left));
         if piped {
             log::info!("step {step}/{}: {status}", self.steps);
@@ -86,8 +69,8 @@ impl Watch {
             self.bar.set_message(status);
             self.bar.set_position(step);
         }
-        if self.suggest_tuning && left > LONG_RUN && step - since >= 10 {
-            self.suggest_tuning = false;
+        if self.untuned && left > LONG_RUN && step - since >= 10 {
+            self.untuned = false;
             log::info!("This is a long run, and `trainer tune` may shorten it.");
         }
     }

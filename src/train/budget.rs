@@ -1,6 +1,6 @@
 //! Cuts the batch into mini-batches that fit every device, before anything is allocated.
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Result, ensure};
 
 use super::group::Member;
 use super::start::Start;
@@ -50,17 +50,14 @@ pub fn plan(target: &Target, start: &Start, setup: Setup, member: &mut Member) -
         let needs = memory(size)?;
         if needs.total <= usable && needs.largest_buffer as u64 <= limit {
             break (size, needs);
-        } else if size == 1 {
-            bail!(
-                "even one image at a time needs {} MiB, with {} MiB in one buffer, and {} has {} \
-                 and {}; make the input or the network smaller",
-                needs.total >> 20,
-                needs.largest_buffer >> 20,
-                info.name,
-                usable >> 20,
-                limit >> 20
-            );
         }
+        let (total, buffer) = (needs.total >> 20, needs.largest_buffer >> 20);
+        let (name, usable, limit) = (&info.name, usable >> 20, limit >> 20);
+        ensure!(
+            size > 1,
+            "even one image at a time needs {total} MiB, with {buffer} MiB in one buffer, and \
+             {name} has {usable} and {limit}; make the input or the network smaller"
+        );
     };
     let mini_batch = member.gather(fitting as u32)?.into_iter().min().unwrap_or(1) as usize;
     if mini_batch < fitting {
@@ -76,11 +73,8 @@ pub fn plan(target: &Target, start: &Start, setup: Setup, member: &mut Member) -
     if !(batch / mini_batch).is_multiple_of(devices) {
         log::warn!("{devices} devices share {} mini-batches unevenly", batch / mini_batch);
     }
-    Ok(Budget {
-        mini_batch,
-        bytes: needs.total,
-        spare_bytes: usable.saturating_sub(needs.total) as u64,
-    })
+    let spare_bytes = usable.saturating_sub(needs.total) as u64;
+    Ok(Budget { mini_batch, bytes: needs.total, spare_bytes })
 }
 
 /// What validation and the gradient exchange take, whatever the mini-batch.

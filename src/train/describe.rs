@@ -1,14 +1,14 @@
 //! What a run is about to do: the start-up table and the resolved config.
 
-use std::collections::BTreeSet;
 use std::fmt::Write;
 use std::path::Path;
 
 use anyhow::Result;
+use itertools::Itertools;
 
 use super::replica::Replica;
 use super::start::Start;
-use crate::config::{Config, LayerKernels, LayerKind, Node};
+use crate::config::{Config, LayerKernels, LayerKind, Node, Shape};
 use crate::feed;
 use crate::format::LayerWeights;
 use crate::ops::Chosen;
@@ -16,10 +16,9 @@ use crate::report::table;
 
 /// The kernels of the pass nearest to the nominal size.
 fn chosen<'a>(replica: &'a Replica, config: &Config) -> &'a [Chosen] {
-    let distances =
-        feed::sizes(config).into_iter().map(|size| size.width.abs_diff(config.net.width));
-    let nearest = distances.enumerate().min_by_key(|&(_, distance)| distance).unwrap_or_default();
-    &replica.learner.passes[nearest.0].plan.chosen
+    let distance = |size: &Shape| size.width.abs_diff(config.net.width);
+    let nearest = feed::sizes(config).into_iter().position_min_by_key(distance).unwrap_or(0);
+    &replica.learner.passes[nearest].plan.chosen
 }
 
 fn family(chosen: &Chosen) -> &str {
@@ -45,16 +44,12 @@ pub fn summary(replica: &Replica, start: &Start, folder: &Path) -> Result<String
     let weights = |node: &Node| LayerWeights::lengths(node.filters()).iter().sum::<usize>();
     let rows = network.nodes.iter().enumerate().map(|(layer, node)| {
         let in_layer = chosen.iter().filter(|chosen| chosen.layer == Some(layer));
-        let mut kernels: Vec<&str> = Vec::new();
-        for name in in_layer.map(|chosen| chosen.choice.variant.as_str()) {
-            kernels.extend((!kernels.contains(&name)).then_some(name));
-        }
         [
             layer.to_string(),
             format!("{} {}", node.layer.kind.name(), detail(node)),
             node.output.to_string(),
             node.filters().map_or(String::new(), |_| weights(node).to_string()),
-            kernels.join(", "),
+            in_layer.map(|chosen| &chosen.choice.variant).unique().join(", "),
         ]
     });
     let mut text = table(["#", "layer", "output", "weights", "kernels"], rows);
@@ -70,17 +65,14 @@ pub fn summary(replica: &Replica, start: &Start, folder: &Path) -> Result<String
     };
     let (classes, images, valid) = (network.classes, dataset.train.len(), dataset.valid.len());
     let weights: usize = network.nodes.iter().map(weights).sum();
-    let precision = replica.target.precision.name();
+    let (precision, mib) = (replica.target.precision.name(), budget.bytes.div_ceil(1 << 20));
     let (first, steps, mini_batch) = (replica.step + 1, train.steps, budget.mini_batch);
     for (label, value) in [
         ("device", format!("{}: {}{others}", info.index, info.name)),
         ("network", format!("{sizes} input, {weights} weights, {precision}")),
         ("data", format!("{classes} classes, {images} images to train on and {valid} to validate")),
         ("images", replica.feeder.description.clone()),
-        (
-            "memory",
-            format!("{} of {} MiB", budget.bytes.div_ceil(1 << 20), info.global_bytes >> 20),
-        ),
+        ("memory", format!("{mib} of {} MiB", info.global_bytes >> 20)),
         ("steps", format!("{first} to {steps}, batch {}, mini-batch {mini_batch}", train.batch)),
         ("run", folder.display().to_string()),
     ] {
@@ -99,8 +91,7 @@ pub fn resolved_config(replica: &Replica, config: &Config) -> String {
     // A key can name one family only, so it stays `auto` where its launches differ.
     let sole = |key: &str, layer: Option<usize>| {
         let asked = chosen.iter().filter(|c| c.key == key && (layer.is_none() || c.layer == layer));
-        let families: BTreeSet<_> = asked.map(family).collect();
-        families.first().filter(|_| families.len() == 1).map(|family| family.to_string())
+        asked.map(family).all_equal_value().ok().map(String::from)
     };
     let resolve = |LayerKernels { conv, connected, batchnorm, .. }: &mut LayerKernels, layer| {
         for (key, name) in [("conv", conv), ("connected", connected), ("batchnorm", batchnorm)] {

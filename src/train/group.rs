@@ -45,16 +45,9 @@ impl Member {
 }
 
 /// The error of a member that was only waiting for the one that failed.
-#[derive(Debug)]
+#[derive(Debug, thiserror::Error)]
+#[error("another device has stopped")]
 pub struct Abandoned;
-
-impl std::fmt::Display for Abandoned {
-    fn fmt(&self, formatter: &mut std::fmt::Formatter) -> std::fmt::Result {
-        formatter.write_str("another device has stopped")
-    }
-}
-
-impl std::error::Error for Abandoned {}
 
 /// A channel to and from every thread, itself included. A thread that ends closes its channels,
 /// so none waits for ever.

@@ -10,7 +10,6 @@ use anyhow::{Result, bail};
 use super::cadence::{Duty, backup_period};
 use super::folder::CURVES;
 use super::metrics::{Metrics, Row};
-use super::start::Start;
 use crate::data::Dataset;
 use crate::eval::{Evaluation, Rules, Validator};
 use crate::format::{BEST, Checkpoint, LAST, Weights, darknet, write_atomically};
@@ -42,11 +41,8 @@ impl Snapshot {
         Ok(())
     }
 
-    fn unpack(
-        &mut self,
-        layout: &Layout,
-        Checkpoint { model, state }: &mut Checkpoint,
-    ) -> Result<()> {
+    fn unpack(&mut self, layout: &Layout, into: &mut Checkpoint) -> Result<()> {
+        let Checkpoint { model, state } = into;
         (state.step, model.seen, state.average) = (self.step, self.seen, None);
         state.moments.clear();
         for (arena, host) in &mut self.arenas {
@@ -95,7 +91,7 @@ impl Keeper<'_> {
     pub fn run(
         mut self,
         target: &Target,
-        Start { dataset, .. }: &Start,
+        dataset: &Dataset,
         entries: Receiver<Entry>,
         spent: Sender<Snapshot>,
     ) -> Result<Self> {
@@ -121,8 +117,9 @@ impl Keeper<'_> {
                     validator.run(&Folded::new(&network, self.weights())?, |_, _| Ok(()))?;
                 let state = &mut self.checkpoint.state;
                 is_best = state.best_score.is_none_or(|best| evaluation.fitness() >= best);
-                state.best_score =
-                    state.best_score.filter(|_| !is_best).or(Some(evaluation.fitness()));
+                if is_best {
+                    state.best_score = Some(evaluation.fitness());
+                }
                 let mark = if is_best { " (best)" } else { "" };
                 log::info!("step {}: {}{mark}", state.step, evaluation.summary());
                 scores = evaluation.headline().to_vec();
@@ -144,15 +141,11 @@ impl Keeper<'_> {
     fn write(&self, dataset: &Dataset, is_best: bool, duty: Duty) -> Result<()> {
         let (step, train) = (self.checkpoint.state.step, &self.checkpoint.model.config.train);
         let is_final = step == train.steps;
-        let (mut drawn, mut saved) = (Ok(()), Ok(()));
-        rayon::scope(|scope| {
-            if let Some(evaluation) = self.evaluation.as_ref().filter(|_| is_final) {
-                scope.spawn(|_| drawn = pictures::validation(self.folder, dataset, evaluation));
-            }
-            if is_best {
-                saved = self.save(BEST).and_then(|()| self.back_up("best"));
-            }
-        });
+        let mut evaluation = self.evaluation.iter().filter(|_| is_final);
+        let (drawn, saved) = rayon::join(
+            || evaluation.try_for_each(|last| pictures::validation(self.folder, dataset, last)),
+            || if is_best { self.save(BEST).and_then(|()| self.back_up("best")) } else { Ok(()) },
+        );
         saved?;
         if duty.save {
             if step.is_multiple_of(backup_period(train)) {

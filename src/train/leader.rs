@@ -20,6 +20,7 @@ use super::start::{Notes, Start};
 use super::{Outcome, Request, describe};
 use crate::format::{BEST, LAST, write_atomically};
 use crate::net::Arena;
+use crate::opencl::Pinned;
 use crate::ops::Truth;
 use crate::report::pictures;
 use crate::report::watch::Watch;
@@ -56,7 +57,8 @@ impl<'a> Leader<'a> {
         let ((readings, to_read), (entries, to_keep)) = (channel(), channel());
         let ((spent_slates, slates), (spent_snapshots, snapshots)) = (channel(), channel());
         for _ in 0..2 {
-            _ = spent_slates.send(Slate::new(&target.device, self.replica.learner.ring.bytes())?);
+            let ring = Pinned::new(&target.device, self.replica.learner.ring.bytes())?;
+            _ = spent_slates.send(Slate { ring, stride: 1 });
         }
         _ = spent_snapshots.send(Snapshot::new(&target.device, &keeper.layout, Arena::all(train))?);
         let (history, untuned) = (keeper.metrics.history.clone(), target.tuned.is_empty());
@@ -67,8 +69,9 @@ impl<'a> Leader<'a> {
             let draw = |images| pictures::batch(folder, images, &start.dataset.classes);
             to_draw.into_iter().try_for_each(draw)
         };
-        let keep = || keeper.run(&target, start, to_keep, spent_snapshots);
-        let monitor = || monitor::run(train, first, watch, (to_read, spent_slates), entries);
+        let keep = || keeper.run(&target, &start.dataset, to_keep, spent_snapshots);
+        let monitor =
+            || monitor::run(&target.device, train, first, watch, (to_read, spent_slates), entries);
         let helpers = || threads::beside(draw, || threads::beside(keep, monitor));
         let posts = Posts { readings, slates, snapshots, sample };
         let ((drawn, (kept, monitored)), trained) =
@@ -82,10 +85,10 @@ impl<'a> Leader<'a> {
             run: self.folder.path.display().to_string(),
             step: self.replica.step,
             steps: train.steps,
-            first_loss: history.first_loss(),
-            loss: history.recent_loss(),
+            first_loss: history.first_loss,
+            loss: history.recent_loss,
             images_per_s: Some(images_per_s),
-            all_reduce_s: self.replica.summing_seconds(),
+            all_reduce_s: self.replica.exchange.map(|exchange| exchange.summing.as_secs_f64()),
             best_score: keeper.checkpoint.state.best_score,
             scores: keeper.evaluation.filter(|_| self.replica.step == train.steps),
         })
@@ -123,15 +126,14 @@ impl<'a> Leader<'a> {
     fn train(&mut self, mut cadence: Cadence, posts: Posts) -> Result<()> {
         let first = self.replica.step;
         let (mut next_reading, mut validated) = (first + 1, false);
-        let mut ended = Ok(());
-        loop {
+        let ended = loop {
             match self.advance(&posts) {
                 Ok(true) => validated = false,
-                stopped => break ended = stopped.map(drop),
+                stopped => break stopped.map(drop),
             }
             let step = self.replica.step;
             if step == self.last_step {
-                break;
+                break Ok(());
             }
             let mut duty = cadence.required(step);
             let mut snapshot =
@@ -147,7 +149,7 @@ impl<'a> Leader<'a> {
                 next_reading = step + self.post(&posts, snapshot, duty, false)?;
                 validated = duty.validate;
             }
-        }
+        };
         // Whatever ended the loop, the parameters are those of a whole step, and worth saving.
         let step = self.replica.step;
         let validate = step > first && !validated && cadence.required(step).validate;
@@ -165,12 +167,8 @@ impl<'a> Leader<'a> {
         replica.advance().with_context(|| format!("step {step} failed"))?;
         if step == self.start.checkpoint.state.step + 1 && !self.folder.is_resumed {
             let Replica { target, learner, shape, .. } = replica;
-            _ = posts.sample.send(feed::read_back(
-                target,
-                &learner.batch,
-                *shape,
-                pictures::TILES,
-            )?);
+            let images = feed::read_back(target, &learner.batch, *shape, pictures::TILES)?;
+            _ = posts.sample.send(images);
         }
         Ok(true)
     }

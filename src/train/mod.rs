@@ -122,9 +122,8 @@ fn run_members(
         starting.store(false, Ordering::Relaxed);
         if let Some(folder) = folder.as_ref().filter(|_| replica.member.rank == 0) {
             spinner.iter().for_each(|spinner| spinner.finish_and_clear());
-            return Leader { replica, start, request, folder, last_step, stop: &stop }
-                .run()
-                .map(Some);
+            let leader = Leader { replica, start, request, folder, last_step, stop: &stop };
+            return leader.run().map(Some);
         }
         while replica.goes_on(last_step, stop.load(Ordering::Relaxed))? {
             replica.advance()?;

@@ -28,15 +28,6 @@ const PACE_READINGS: usize = 8;
 pub struct Slate {
     pub ring: Pinned,
     pub stride: u64,
-    longest_stride: u64,
-}
-
-impl Slate {
-    pub fn new(device: &Device, ring_bytes: usize) -> Result<Self> {
-        // A CPU's runtime keeps tens of kilobytes for each waiting step, and gains nothing by many.
-        let longest_stride = if device.info().is_gpu() { RING_LEN as u64 / 2 } else { 4 };
-        Ok(Self { ring: Pinned::new(device, ring_bytes)?, stride: 1, longest_stride })
-    }
 }
 
 /// A copy of the ring, and perhaps of the parameters, that was enqueued after `step`.
@@ -49,32 +40,22 @@ pub struct Reading {
 }
 
 /// The error of a run whose steps are no longer finite.
-#[derive(Debug)]
-pub struct Diverged {
-    pub since: u64,
-}
-
-impl std::fmt::Display for Diverged {
-    fn fmt(&self, formatter: &mut std::fmt::Formatter) -> std::fmt::Result {
-        write!(
-            formatter,
-            "the loss or a gradient has overflowed at every step since {}",
-            self.since
-        )
-    }
-}
-
-impl std::error::Error for Diverged {}
+#[derive(Debug, thiserror::Error)]
+#[error("the loss or a gradient has overflowed at every step since {0}")]
+pub struct Diverged(u64);
 
 /// Passes the steps after `step` on to the keeper, until the readings end or the keeper does.
 /// Returns the images per second.
 pub fn run(
+    device: &Device,
     train: &Train,
     mut step: u64,
     mut watch: Watch,
     (readings, spent): (Receiver<Reading>, Sender<Slate>),
     keeper: Sender<Entry>,
 ) -> Result<f64> {
+    // A CPU's runtime keeps tens of kilobytes for each waiting step, and gains nothing by many.
+    let longest_stride = if device.info().is_gpu() { RING_LEN as u64 / 2 } else { 4 };
     let (first, mut last_good) = (step, step);
     let mut recent = VecDeque::from([(step, Instant::now())]);
     for Reading { step: end, mut slate, mut snapshot, is_last } in readings {
@@ -88,12 +69,12 @@ pub fn run(
             } else if last_good + 1 == step {
                 log::warn!("skipping step {step}, whose loss or gradient has overflowed");
             }
-            watch.add(step, &loss);
+            watch.history.add_losses(step, &loss);
             rows.push(Row { step, losses: loss, rate: learning_rate(train, step) });
         }
         let (since, then) = recent[0];
         let pace = STRETCH.div_duration_f64(then.elapsed()) * (end - since) as f64;
-        slate.stride = (pace as u64).clamp(1, (2 * slate.stride).min(slate.longest_stride));
+        slate.stride = (pace as u64).clamp(1, (2 * slate.stride).min(longest_stride));
         step = end;
         if recent.len() == PACE_READINGS {
             recent.pop_front();
@@ -112,7 +93,7 @@ pub fn run(
         if keeper.send(entry).is_err() {
             break;
         }
-        ensure!(!diverged, Diverged { since: last_good + 1 });
+        ensure!(!diverged, Diverged(last_good + 1));
     }
-    Ok(watch.images_per_s())
+    Ok(watch.images_per_s)
 }

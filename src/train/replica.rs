@@ -8,7 +8,7 @@ use anyhow::{Context, Result, ensure};
 use super::budget::{self, Budget};
 use super::exchange::Exchange;
 use super::group::Member;
-use super::schedule::{self, Clocks};
+use super::schedule;
 use super::start::{Notes, Start};
 use crate::config::{Network, Shape, Train};
 use crate::feed::{self, Feeder, Share};
@@ -33,8 +33,8 @@ pub struct Replica<'a> {
     networks: Vec<Network>,
     /// Which of a step's mini-batches are this device's.
     share: Range<usize>,
-    clocks: Clocks<'a>,
-    exchange: Option<Exchange>,
+    fresh_since: u64,
+    pub exchange: Option<Exchange>,
 }
 
 impl<'a> Replica<'a> {
@@ -76,7 +76,7 @@ impl<'a> Replica<'a> {
         let exchange = || Exchange::new(&target.device, &learner, config.layers.len());
         Ok(Self {
             exchange: (member.size > 1).then(exchange).transpose()?,
-            clocks: Clocks::new(train, mini_batch, notes.fresh_since),
+            fresh_since: notes.fresh_since,
             step: state.step,
             seen: model.seen,
             shape: networks[0].input,
@@ -93,8 +93,9 @@ impl<'a> Replica<'a> {
 
     /// Enqueues the next step. After an error, the parameters are still those of [`Self::step`].
     pub fn advance(&mut self) -> Result<()> {
-        let clocks = &self.clocks.at(self.step + 1, self.seen)[self.share.clone()];
-        let passes = &mut self.learner.passes;
+        let (mini_batch, step) = (self.budget.mini_batch, self.step + 1);
+        let clocks = schedule::clocks(self.train, mini_batch, self.fresh_since, step, self.seen);
+        let (clocks, passes) = (&clocks[self.share.clone()], &mut self.learner.passes);
         for (index, clock) in clocks.iter().enumerate() {
             self.shape = self.feeder.advance()?;
             let size = self.networks.iter().position(|network| network.input == self.shape);
@@ -120,11 +121,6 @@ impl<'a> Replica<'a> {
     /// Whether to take another step. All members get the same answer: no, if any `wants_to_stop`.
     pub fn goes_on(&mut self, last_step: u64, wants_to_stop: bool) -> Result<bool> {
         Ok(self.step < last_step && !self.member.gather(wants_to_stop.into())?.contains(&1))
-    }
-
-    /// The seconds that this device has spent in the all-reduce.
-    pub fn summing_seconds(&self) -> Option<f64> {
-        self.exchange.as_ref().map(|exchange| exchange.summing.as_secs_f64())
     }
 
     /// Says where the latest step stopped being finite, and why that usually happens.

@@ -58,54 +58,45 @@ fn average_keep(train: &Train, step: u64) -> f32 {
     if averaging { train.ema } else { 0.0 }
 }
 
-/// Makes the [`Clock`]s of a step.
-pub struct Clocks<'a> {
-    train: &'a Train,
+/// A clock for each mini-batch of the whole batch, after `seen` images. Any serves the update.
+/// `accumulate` is left to the device that runs the mini-batch. Fresh layers began their rolling
+/// statistics after the step `fresh_since`.
+pub fn clocks(
+    train: &Train,
     mini_batch: usize,
-    /// The step after which fresh layers began their rolling statistics.
     fresh_since: u64,
-    clocks: Vec<Clock>,
-}
-
-impl<'a> Clocks<'a> {
-    pub fn new(train: &'a Train, mini_batch: usize, fresh_since: u64) -> Self {
-        let clocks = vec![Clock::default(); train.batch / mini_batch];
-        Self { train, mini_batch, fresh_since, clocks }
-    }
-
-    /// A clock for each mini-batch of the whole batch, after `seen` images. Any serves the update.
-    /// `accumulate` is left to the device that runs the mini-batch.
-    pub fn at(&mut self, step: u64, seen: u64) -> &[Clock] {
-        let train = self.train;
-        let correction = |beta: f32| (1.0 / (1.0 - f64::from(beta).powf(step as f64))) as f32;
-        let common = Clock {
-            step: step as u32,
-            seed: (train.seed ^ (train.seed >> 32)) as u32,
-            rate: learning_rate(train, step),
-            ema: average_keep(train, step),
-            adam_correction: [train.beta1, train.beta2].map(correction),
-            ..Clock::default()
+    step: u64,
+    seen: u64,
+) -> Vec<Clock> {
+    let mut clocks = vec![Clock::default(); train.batch / mini_batch];
+    let correction = |beta: f32| (1.0 / (1.0 - f64::from(beta).powf(step as f64))) as f32;
+    let common = Clock {
+        step: step as u32,
+        seed: (train.seed ^ (train.seed >> 32)) as u32,
+        rate: learning_rate(train, step),
+        ema: average_keep(train, step),
+        adam_correction: [train.beta1, train.beta2].map(correction),
+        ..Clock::default()
+    };
+    let earlier = step.saturating_sub(fresh_since + 1) * clocks.len() as u64;
+    // Later mini-batches dilute earlier ones, so the weights are found from the last back.
+    let mut keep = [1.0; 2];
+    for (index, clock) in clocks.iter_mut().enumerate().rev() {
+        let first = index * mini_batch;
+        let count = (earlier + index as u64 + 1) as f64;
+        let rate = f64::from(train.rolling_rate);
+        let rates = [rate, rate.max(1.0 / count)];
+        let seen = seen.saturating_add((first + mini_batch) as u64);
+        *clock = Clock {
+            seen: seen.try_into().unwrap_or(u32::MAX),
+            first_sample: first as u32,
+            rolling_weight: [0, 1].map(|kind| (keep[kind] * rates[kind]) as f32),
+            ..common
         };
-        let earlier = step.saturating_sub(self.fresh_since + 1) * self.clocks.len() as u64;
-        // Later mini-batches dilute earlier ones, so the weights are found from the last back.
-        let mut keep = [1.0; 2];
-        for (index, clock) in self.clocks.iter_mut().enumerate().rev() {
-            let first = index * self.mini_batch;
-            let count = (earlier + index as u64 + 1) as f64;
-            let rate = f64::from(train.rolling_rate);
-            let rates = [rate, rate.max(1.0 / count)];
-            let seen = seen.saturating_add((first + self.mini_batch) as u64);
-            *clock = Clock {
-                seen: seen.try_into().unwrap_or(u32::MAX),
-                first_sample: first as u32,
-                rolling_weight: [0, 1].map(|kind| (keep[kind] * rates[kind]) as f32),
-                ..common
-            };
-            keep = [0, 1].map(|kind| keep[kind] * (1.0 - rates[kind]));
-        }
-        self.clocks.iter_mut().for_each(|clock| clock.rolling_keep = keep.map(|keep| keep as f32));
-        &self.clocks
+        keep = [0, 1].map(|kind| keep[kind] * (1.0 - rates[kind]));
     }
+    clocks.iter_mut().for_each(|clock| clock.rolling_keep = keep.map(|keep| keep as f32));
+    clocks
 }
 
 #[cfg(test)]
@@ -113,14 +104,8 @@ mod tests {
     use super::*;
 
     fn train(policy: Policy) -> Train {
-        Train {
-            steps: 100,
-            batch: 4,
-            learning_rate: 2.0,
-            rolling_rate: 0.01,
-            policy,
-            ..Train::default()
-        }
+        let (learning_rate, rolling_rate) = (2.0, 0.01);
+        Train { steps: 100, batch: 4, learning_rate, rolling_rate, policy, ..Train::default() }
     }
 
     #[test]
@@ -151,10 +136,9 @@ mod tests {
     #[test]
     fn rolling_weights_equal_one_update_after_each_mini_batch() {
         let train = train(Policy::Constant);
-        let mut clocks = Clocks::new(&train, 1, 7);
         let (mut ours, mut plain, mut count) = ([5.0f32; 2], [5.0f32; 2], 0.0);
         for step in 8..50 {
-            let clocks = clocks.at(step, 0);
+            let clocks = clocks(&train, 1, 7, step, 0);
             ours = [0, 1].map(|kind| ours[kind] * clocks[0].rolling_keep[kind]);
             for clock in clocks {
                 count += 1.0;

@@ -10,7 +10,7 @@ use trainer::format::{LayerWeights, Loaded, Weights, darknet};
 use trainer::net::{Arena, RING_LEN};
 use trainer::ops::update::Record;
 use trainer::ops::{Clock, Truth};
-use trainer::train::schedule::Clocks;
+use trainer::train::schedule;
 
 use crate::common::{Run, repository, trainer};
 use crate::rig::{Example, Rig, cosine, has_bf16};
@@ -155,10 +155,10 @@ impl Case {
             }
         }
 
-        let mut clocks = Clocks::new(&self.config.train, size, 0);
         for (done, expected) in (0..).zip(list(&self.expected["steps"])) {
             let (step, seen) = (expected["iteration"].as_u64().unwrap(), self.before.seen);
-            let clocks = clocks.at(step, seen + done * examples.len() as u64);
+            let seen = seen + done * examples.len() as u64;
+            let clocks = schedule::clocks(&self.config.train, size, 0, step, seen);
             for (part, examples) in examples.chunks(size).enumerate() {
                 let clock = Clock { accumulate: u32::from(part > 0), ..clocks[part] };
                 for (index, state) in rig.pass(examples, &clock).iter().enumerate() {

@@ -3,6 +3,7 @@
 use std::cmp::Reverse;
 
 use anyhow::Result;
+use itertools::Itertools;
 use plotters::prelude::*;
 use plotters::style::text_anchor::{HPos, Pos, VPos};
 
@@ -18,11 +19,8 @@ const NAME_CHARACTERS: usize = 20;
 
 /// The classes that a chart names, in their own order.
 fn named_classes(evaluation: &Evaluation) -> Vec<usize> {
-    let mut classes: Vec<_> = (0..evaluation.classes.len()).collect();
-    classes.sort_by_key(|&class| Reverse(evaluation.classes[class].truths));
-    classes.truncate(NAMED);
-    classes.sort_unstable();
-    classes
+    let rank = |&class: &usize| Reverse(evaluation.classes[class].truths);
+    (0..evaluation.classes.len()).sorted_by_key(rank).take(NAMED).sorted().collect()
 }
 
 fn short_name(evaluation: &Evaluation, class: usize) -> String {
