@@ -65,19 +65,15 @@ struct Tally {
 }
 
 pub fn run(args: Args) -> Result<()> {
-    let settings =
-        Config::parse("[[layers]]\ntype = \"avgpool\"", "selftest", &args.options.overrides.set)?
-            .kernels;
+    let overrides = &args.options.overrides.set;
+    let settings = Config::parse("[[layers]]\ntype = 'avgpool'", "selftest", overrides)?.kernels;
     let device = Device::open(opencl::select(&args.options.device)?)?;
+    let target = Target::new(&device, &settings)?;
+    let mut tallies = check(&args, &target)?;
     // Where bf16 is the default, f32 is only a setting away.
-    let mut targets = vec![Target::new(&device, &settings)?];
-    if targets[0].is_bf16() && settings.precision.is_none() {
-        targets
-            .push(Target::new(&device, &Kernels { precision: Some(Precision::F32), ..settings })?);
-    }
-    let mut tallies = Vec::new();
-    for target in &targets {
-        tallies.extend(check(&args, target)?);
+    if target.is_bf16() && settings.precision.is_none() {
+        let settings = Kernels { precision: Some(Precision::F32), ..settings };
+        tallies.extend(check(&args, &Target::new(&device, &settings)?)?);
     }
     ensure!(!tallies.is_empty(), "no check matches `{}`", args.filter.join("` or `"));
 
@@ -86,16 +82,15 @@ pub fn run(args: Args) -> Result<()> {
     let failures: Vec<_> = tallies.iter().flat_map(|tally| &tally.failures).collect();
     let skipped = tallies.iter().filter(|tally| tally.skipped.is_some()).count();
     let driver = format!("{} {}", info.platform, info.driver);
+    let (device, failed) = (&info.name, failures.len());
     if args.options.json {
-        let (device, failed) = (&info.name, failures.len());
         print(json!({
             "version": version, "device": device, "driver": driver,
             "passed": passed, "failed": failed, "skipped": skipped, "variants": tallies,
         }))?;
     } else {
         print(format_args!(
-            "trainer {version} on {} ({driver}): {} units, groups of {}, {} KiB local",
-            info.name,
+            "trainer {version} on {device} ({driver}): {} units, groups of {}, {} KiB local",
             info.compute_units,
             info.max_work_group,
             info.local_bytes >> 10
@@ -103,12 +98,9 @@ pub fn run(args: Args) -> Result<()> {
         let header = ["operation", "variant", "precision", "passed", "worst error", ""];
         print(table(header, tallies.iter().map(Tally::row)))?;
         failures.iter().try_for_each(|failure| print(format_args!("FAILED {failure}")))?;
-        print(format_args!(
-            "{passed} checks passed, {} failed; {skipped} variants skipped",
-            failures.len()
-        ))?;
+        print(format_args!("{passed} checks passed, {failed} failed; {skipped} variants skipped"))?;
     }
-    ensure!(failures.is_empty(), "some kernels are wrong on {}", info.name);
+    ensure!(failed == 0, "some kernels are wrong on {device}");
     Ok(())
 }
 

@@ -5,7 +5,7 @@ use std::time::Duration;
 use anyhow::Result;
 use serde_json::{Value, json};
 
-use super::bench::{Subject, micros};
+use super::bench::{Subject, micros, millis};
 use super::print;
 use crate::report::table;
 use crate::tune::{self, Found, Job};
@@ -29,40 +29,33 @@ pub fn run(Args { subject, slow }: Args) -> Result<()> {
     job.batch = subject.batch.map_or(job.batch, usize::from);
     let (target, mini_batch) = (tune::open(&subject.options.device, job)?, job.batch);
     let (all, path) = tune::search(&target, job, slow)?;
-    let ms = |time: Option<Duration>| time.map(|time| time.as_secs_f64() * 1e3);
     if subject.options.json {
         let describe = |found: &Found| {
             json!({
                 "operation": found.work.chosen.problem,
                 "winner": found.best.as_ref().map(|trial| &trial.choice),
-                "untuned_ms": ms(found.before),
-                "ms": ms(best_time(found)),
+                "untuned_ms": found.before.map(millis),
+                "ms": best_time(found).map(millis),
                 "tried": found.tried,
                 "rejected": found.rejected,
             })
         };
         let operations = Value::from_iter(all.iter().map(describe));
-        return print(
-            json!({ "device": target.info().name, "cache": path.display().to_string(), "operations": operations }),
-        );
+        let (device, cache) = (&target.info().name, path.display().to_string());
+        return print(json!({ "device": device, "cache": cache, "operations": operations }));
     }
     let rows = all.iter().map(|found| {
         let winner =
             found.best.as_ref().map(|t| format!("{} {}", t.choice.variant, t.choice.tiling));
         let [before, after] =
             [found.before, best_time(found)].map(|time| time.map_or("-".into(), micros));
-        [
-            found.work.case.to_string(),
-            found.tried.to_string(),
-            before,
-            after,
-            winner.unwrap_or_default(),
-        ]
+        let (operation, tried) = (found.work.case.name(), found.tried.to_string());
+        [operation, tried, before, after, winner.unwrap_or_default()]
     });
     print(table(["operation", "tried", "untuned µs", "tuned µs", "winner"], rows))?;
     let total = |time: fn(&Found) -> Option<Duration>| -> f64 {
         let of_layers =
-            |found: &Found| Some(ms(time(found))? * found.work.layers.len().max(1) as f64);
+            |found: &Found| Some(millis(time(found)?) * found.work.layers.len().max(1) as f64);
         all.iter().filter_map(of_layers).sum()
     };
     print(format_args!(

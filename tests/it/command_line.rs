@@ -1,13 +1,15 @@
 //! What all commands have in common.
 
-use crate::common::{Run, trainer};
+use itertools::Itertools;
+
+use crate::common::{Run, list, trainer};
 
 #[test]
 fn version_and_completions() {
     let version = trainer(".", "--version").succeeds().stdout;
     assert_eq!(version.trim(), concat!("trainer ", env!("CARGO_PKG_VERSION")));
     for shell in ["bash", "zsh", "fish", "powershell"] {
-        assert!(trainer(".", "completions").arg(shell).succeeds().stdout.contains("devices"));
+        trainer(".", "completions").arg(shell).succeeds().prints("devices");
     }
 }
 
@@ -27,23 +29,19 @@ fn a_closed_pipe_ends_the_output_quietly() {
 
 #[test]
 fn devices_marks_the_one_that_auto_picks() {
-    let list = trainer(".", "devices --json").succeeds().json();
-    let picked: Vec<_> = list.as_array().unwrap().iter().filter(|d| d["auto"] == true).collect();
-    assert_eq!(picked.len(), 1);
-    assert!(
-        trainer(".", "devices").succeeds().stdout.contains(picked[0]["name"].as_str().unwrap())
-    );
+    let all = trainer(".", "devices --json").succeeds().json();
+    let picked = list(&all).iter().filter(|device| device["auto"] == true).exactly_one().unwrap();
+    trainer(".", "devices").succeeds().prints(picked["name"].as_str().unwrap());
 }
 
 #[test]
 #[cfg(target_os = "linux")]
 fn without_opencl_help_works_and_devices_says_what_to_install() {
     let empty = tempfile::tempdir().unwrap();
-    let bare = |words| {
-        let mut command = trainer(".", words);
-        command.env("OCL_ICD_VENDORS", empty.path()).env_remove("OCL_ICD_FILENAMES");
-        command
-    };
-    assert!(bare("--help").succeeds().stdout.contains("Usage"));
-    bare("devices").env("RUST_LOG", "off").fails_with("pocl-opencl-icd");
+    let bare = [("OCL_ICD_VENDORS", empty.path()), ("RUST_LOG", "off".as_ref())];
+    trainer(".", "--help").envs(bare).env_remove("OCL_ICD_FILENAMES").succeeds().prints("Usage");
+    trainer(".", "devices")
+        .envs(bare)
+        .env_remove("OCL_ICD_FILENAMES")
+        .fails_with("pocl-opencl-icd");
 }

@@ -1,8 +1,11 @@
 //! What the tests share.
 
-use std::env;
 use std::path::{Path, PathBuf, absolute};
 use std::process::Command;
+use std::{env, fs};
+
+use serde_json::Value;
+use tempfile::TempDir;
 
 /// The program under test: `TRAINER_BIN`, or else the one that Cargo built.
 pub fn binary() -> PathBuf {
@@ -17,14 +20,84 @@ pub fn trainer(folder: impl AsRef<Path>, words: &str) -> Command {
     command
 }
 
+/// A temporary folder to run `trainer` in.
+pub struct Folder(pub TempDir);
+
+impl Folder {
+    pub fn new() -> Self {
+        Self(TempDir::new().unwrap())
+    }
+
+    /// A copy of a golden case.
+    pub fn golden(case: &str) -> Self {
+        let (folder, case) = (Self::new(), repository("tests/golden").join(case));
+        for file in walkdir::WalkDir::new(&case).into_iter().map(|file| file.unwrap().into_path()) {
+            if file.is_file() {
+                folder.copy(&file, file.strip_prefix(&case).unwrap());
+            }
+        }
+        folder
+    }
+
+    pub fn path(&self, name: impl AsRef<Path>) -> PathBuf {
+        self.0.path().join(name)
+    }
+
+    pub fn write(&self, name: impl AsRef<Path>, content: impl AsRef<[u8]>) {
+        fs::create_dir_all(self.path(&name).parent().unwrap()).unwrap();
+        fs::write(self.path(name), content).unwrap();
+    }
+
+    pub fn copy(&self, from: impl AsRef<Path>, to: impl AsRef<Path>) {
+        self.write(to, self.read(from));
+    }
+
+    pub fn read(&self, name: impl AsRef<Path>) -> Vec<u8> {
+        fs::read(self.path(name)).unwrap()
+    }
+
+    pub fn text(&self, name: impl AsRef<Path>) -> String {
+        String::from_utf8(self.read(name)).unwrap()
+    }
+
+    pub fn json(&self, name: &str) -> Value {
+        serde_json::from_slice(&self.read(name)).unwrap()
+    }
+
+    pub fn config(&self, name: &str) -> trainer::config::Config {
+        trainer::config::Config::load(&self.path(name), &[]).unwrap()
+    }
+
+    pub fn run(&self, words: &str) -> Command {
+        trainer(&self.0, words)
+    }
+}
+
+/// The items of a JSON array.
+pub fn list(value: &Value) -> &[Value] {
+    value.as_array().unwrap()
+}
+
 pub struct Output {
     pub stdout: String,
     pub stderr: String,
 }
 
 impl Output {
-    pub fn json(&self) -> serde_json::Value {
+    pub fn json(&self) -> Value {
         serde_json::from_str(&self.stdout).unwrap()
+    }
+
+    #[track_caller]
+    pub fn prints(self, text: &str) -> Self {
+        assert!(self.stdout.contains(text), "no `{text}` in:\n{}", self.stdout);
+        self
+    }
+
+    #[track_caller]
+    pub fn logs(self, text: &str) -> Self {
+        assert!(self.stderr.contains(text), "no `{text}` in:\n{}", self.stderr);
+        self
     }
 }
 
@@ -40,9 +113,7 @@ pub trait Run {
     /// Asserts exit code 1, and a message that holds `text`.
     #[track_caller]
     fn fails_with(&mut self, text: &str) -> Output {
-        let output = self.exits(1);
-        assert!(output.stderr.contains(text), "no `{text}` in:\n{}", output.stderr);
-        output
+        self.exits(1).logs(text)
     }
 }
 

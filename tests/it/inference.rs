@@ -5,9 +5,8 @@ use std::path::Path;
 use std::process::Command;
 
 use serde_json::Value;
-use tempfile::tempdir;
 
-use crate::common::{Run, repository, shared, trainer};
+use crate::common::{Folder, Run, list, repository, shared, trainer};
 
 /// Runs `command` on a golden case's network, in the case's folder.
 fn golden(case: &str, command: &str, rest: &str) -> Command {
@@ -17,10 +16,6 @@ fn golden(case: &str, command: &str, rest: &str) -> Command {
 
 fn read_json(path: impl AsRef<Path>) -> Value {
     serde_json::from_slice(&fs::read(path).unwrap()).unwrap()
-}
-
-fn list(value: &Value) -> &[Value] {
-    value.as_array().unwrap()
 }
 
 fn lines(text: &str) -> Vec<Value> {
@@ -95,63 +90,53 @@ fn a_pretrained_detector_finds_what_darknet_does() {
 
 #[test]
 fn detect_saves_every_image_apart_and_overwrites_no_input() {
-    let folder = tempdir().unwrap();
-    let (inputs, out) = (folder.path().join("in"), folder.path().join("out"));
-    fs::create_dir_all(inputs.join("deeper")).unwrap();
-    let image = repository("tests/golden/region/images/0.png");
-    for name in ["a-2.png", "a.jpg", "deeper/a.png"] {
-        fs::copy(&image, inputs.join(name)).unwrap();
-    }
-    fs::write(inputs.join("a0-broken.png"), "not an image").unwrap();
-    let detect = |out: &Path| {
+    let (folder, image) = (Folder::new(), repository("tests/golden/region/images/0.png"));
+    let (inputs, out) = (folder.path("in"), folder.path("out"));
+    ["in/a-2.png", "in/a.jpg", "in/deeper/a.png"].iter().for_each(|name| folder.copy(&image, name));
+    folder.write("in/a0-broken.png", "not an image");
+    let detect = |out: &Path, failure| {
         let mut command = golden("region", "detect", "--json --threshold 0.1 --out");
-        command.args([out, &inputs]);
-        command
+        command.args([out, &inputs]).fails_with(failure)
     };
     for _earlier_results_may_be_replaced in 0..2 {
-        let output = detect(&out).fails_with("1 of 4 images could not be read");
-        assert!(output.stderr.contains("a0-broken.png"));
-        assert_eq!(fs::read_to_string(out.join("results.jsonl")).unwrap(), output.stdout);
+        let output = detect(&out, "1 of 4 images could not be read").logs("a0-broken.png");
+        assert_eq!(folder.text("out/results.jsonl"), output.stdout);
         let images = lines(&output.stdout);
         assert_eq!((images.len(), fs::read_dir(&out).unwrap().count()), (3, 7));
         for (stem, image) in ["a-2", "a", "a-3"].iter().zip(&images) {
             assert_eq!(image["detections"], images[0]["detections"]);
-            let labels = fs::read_to_string(out.join(format!("{stem}.txt"))).unwrap();
-            assert!(
-                labels.lines().count() == list(&image["detections"]).len() && !labels.is_empty()
-            );
+            let labels = folder.text(format!("out/{stem}.txt")).lines().count();
+            assert!(labels == list(&image["detections"]).len() && labels > 0);
             assert_eq!(image::image_dimensions(out.join(format!("{stem}.jpg"))).unwrap(), (32, 32));
         }
     }
 
-    detect(&inputs).fails_with("holds the input");
+    detect(&inputs, "holds the input");
     fs::remove_file(out.join("results.jsonl")).unwrap();
-    detect(&out).fails_with("would be overwritten");
-    assert_eq!(fs::read(inputs.join("a.jpg")).unwrap(), fs::read(image).unwrap());
+    detect(&out, "would be overwritten");
+    assert_eq!(folder.read("in/a.jpg"), folder.read(image));
 }
 
 #[test]
 fn a_closed_pipe_does_not_cut_the_saved_results_short() {
-    let (out, (reader, writer)) = (tempdir().unwrap(), std::io::pipe().unwrap());
+    let (out, (reader, writer)) = (Folder::new(), std::io::pipe().unwrap());
     drop(reader);
-    golden("region", "detect", "images --out").arg(out.path()).stdout(writer).succeeds();
-    assert_eq!(lines(&fs::read_to_string(out.path().join("results.jsonl")).unwrap()).len(), 4);
+    golden("region", "detect", "images --out").arg(out.path("")).stdout(writer).succeeds();
+    assert_eq!(lines(&out.text("results.jsonl")).len(), 4);
 }
 
 #[test]
 fn a_model_scores_full_marks_on_its_own_labels() {
-    let folder = tempdir().unwrap();
-    let (data, report) = (folder.path().join("data"), folder.path().join("report"));
+    let folder = Folder::new();
+    let (data, report) = (folder.path("data"), folder.path("report"));
     // Tiny anchors keep the boxes inside the image, where labels are not clipped.
     let small = "--set layers.10.anchors=[[0.1,0.1],[0.1,0.2],[0.2,0.1]] --threshold 0.1";
-    golden("region", "detect", &format!("images {small} --save labels --out"))
-        .arg(&data)
-        .succeeds();
-    for index in 0..4 {
-        let name = format!("{index}.png");
-        fs::copy(repository("tests/golden/region/images").join(&name), data.join(name)).unwrap();
+    let mut detect = golden("region", "detect", &format!("images {small} --save labels --out"));
+    detect.arg(&data).succeeds();
+    for name in ["0.png", "1.png", "2.png", "3.png"] {
+        folder.copy(repository("tests/golden/region/images").join(name), data.join(name));
     }
-    fs::write(data.join("classes.txt"), "<a>&\n../b\n\"c\"\n").unwrap();
+    folder.write("data/classes.txt", "<a>&\n../b\n\"c\"\n");
     let eval = |file: &str| {
         let mut command = golden("region", "eval", &format!("{small} --split all --json --data"));
         command.arg(&data).arg("--out").arg(&report).arg("--coco").arg(data.join(file));

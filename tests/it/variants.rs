@@ -1,7 +1,6 @@
 //! Swapping, comparing, tuning and verifying kernel variants.
 
 use std::fs;
-use std::path::Path;
 use std::process::Command;
 
 use serde_json::Value;
@@ -9,7 +8,7 @@ use trainer::config::{Kernels, Precision};
 use trainer::opencl::test_device;
 use trainer::ops::{Target, Variant, batchnorm, conv, reduce, stem};
 
-use crate::common::{Run, repository, trainer};
+use crate::common::{Folder, Run, list, repository, trainer};
 
 /// A network with few operations, so that few programs are built.
 const SMALL: &str = r#"
@@ -29,11 +28,15 @@ anchors = [[1, 1]]
 "#;
 
 /// Runs in a folder that holds `small.toml` and a cache of its own.
-fn small(folder: &Path, words: &str) -> Command {
-    fs::write(folder.join("small.toml"), SMALL).unwrap();
-    let mut command = trainer(folder, words);
-    command.env("TRAINER_CACHE", folder.join("cache"));
+fn small(folder: &Folder, words: &str) -> Command {
+    folder.write("small.toml", SMALL);
+    let mut command = folder.run(words);
+    command.env("TRAINER_CACHE", folder.path("cache"));
     command
+}
+
+fn names<P, F>(table: &[Variant<P, F>]) -> Vec<&'static str> {
+    table.iter().map(|variant| variant.name).collect()
 }
 
 #[test]
@@ -44,10 +47,9 @@ fn every_variant_trains_the_toy_detector_to_the_same_losses() {
     let mut convolutions: Vec<_> = runs_here.map(|variant| variant.name).collect();
     // These find no work in this network.
     convolutions.retain(|name| !["depthwise", "grouped", "neuron"].contains(name));
-    let norms: Vec<_> = batchnorm::VARIANTS.iter().map(|variant| variant.name).collect();
-    let reductions: Vec<_> = reduce::VARIANTS.iter().map(|variant| variant.name).collect();
+    let (norms, reductions) = (names(batchnorm::VARIANTS), names(reduce::VARIANTS));
 
-    let (folder, mut first) = (tempfile::tempdir().unwrap(), Vec::new());
+    let (folder, mut first) = (Folder::new(), Vec::new());
     for run in 0..convolutions.len().max(reductions.len()) {
         // `fused` comes first, where `auto` gives it a convolution that has the sums.
         let conv = convolutions.get(run.wrapping_sub(1)).unwrap_or(&"auto");
@@ -59,10 +61,9 @@ fn every_variant_trains_the_toy_detector_to_the_same_losses() {
              --set kernels.conv={conv} --set kernels.batchnorm={norm} \
              --set kernels.reduce={reduction} {published}"
         );
-        trainer(&folder, &words).arg(repository("cfg/tiny.toml")).succeeds();
+        folder.run(&words).arg(repository("cfg/tiny.toml")).succeeds();
 
-        let read =
-            |file| fs::read_to_string(folder.path().join(run.to_string()).join(file)).unwrap();
+        let read = |file| folder.text(format!("{run}/{file}"));
         let (config, metrics) = (read("config.toml"), read("metrics.csv"));
         let record = config.split_once("# The kernels on").unwrap().1;
         let ran =
@@ -82,12 +83,7 @@ fn every_variant_trains_the_toy_detector_to_the_same_losses() {
 
 #[test]
 fn a_variant_that_is_misspelt_or_cannot_run_is_an_error() {
-    let folder = tempfile::tempdir().unwrap();
-    let bench = |settings: &str| {
-        let mut command = trainer(&folder, &format!("bench --batch 1 --set {settings}"));
-        command.arg(repository("cfg/tiny.toml"));
-        command
-    };
+    let bench = |set: &str| trainer(".", &format!("bench cfg/tiny.toml --batch 1 --set {set}"));
     bench("kernels.batchnorm=welfrod").fails_with("did you mean `welford`?");
     bench("kernels.reduce=three").fails_with("serial, tree, vector");
     bench("kernels.portable=true --set kernels.conv=tensor").fails_with("cannot run on");
@@ -95,45 +91,39 @@ fn a_variant_that_is_misspelt_or_cannot_run_is_an_error() {
 
 #[test]
 fn bench_times_steps_launches_and_variants() {
-    let folder = tempfile::tempdir().unwrap();
-    let bench = |words| small(folder.path(), &format!("bench small.toml --time 1 {words}"));
-    let first = bench("--json --layers --batch 3").succeeds();
-    assert!(first.stderr.contains("before their first use"));
-    let result = first.json();
+    let folder = Folder::new();
+    let bench = |words| small(&folder, &format!("bench small.toml --time 1 {words}"));
+    let result =
+        bench("--json --layers --batch 3").succeeds().logs("before their first use").json();
     for key in ["ms_per_step", "images_per_s", "peak_mib", "first_step_s", "loss"] {
         assert!(result[key].as_f64().unwrap() > 0.0, "{key}");
     }
-    let launches = result["layers"].as_array().unwrap();
-    assert_eq!(
-        (result["batch"].as_u64(), launches.last().unwrap()["kernel"].as_str()),
-        (Some(3), Some("update"))
-    );
-    let forward = bench("--layers --forward-only --batch 3").succeeds();
-    assert!(forward.stdout.contains("TFLOP/s") && !forward.stdout.contains("backward"));
-    let is_same = !forward.stdout.contains("conv_chain");
-    assert_eq!(!forward.stderr.contains("before their first use"), is_same, "verdicts are kept");
+    assert_eq!(result["batch"], 3);
+    assert_eq!(list(&result["layers"]).last().unwrap()["kernel"], "update");
+    assert!(!bench("--batch 3").succeeds().stderr.contains("first use"), "verdicts are kept");
+    let forward = bench("--layers --forward-only --batch 3").succeeds().prints("TFLOP/s");
+    assert!(!forward.stdout.contains("backward"));
 
     let result = bench("--json --variants").args(["--only", "conv forward"]).succeeds().json();
-    let rows = result["variants"].as_array().unwrap();
+    let rows = list(&result["variants"]);
     assert!(rows.len() > 1 && rows.iter().filter(|row| row["auto"] == true).count() == 1);
     for row in rows {
-        assert!(
-            row["error"].as_f64().unwrap() < 1e-5 && row["share_of_peak"].as_f64().unwrap() > 0.0
-        );
+        assert!(row["error"].as_f64().unwrap() < 1e-5);
+        assert!(row["share_of_peak"].as_f64().unwrap() > 0.0);
     }
 }
 
 #[test]
 fn auto_follows_the_tuning_cache_unless_it_is_damaged_or_stale() {
-    let folder = tempfile::tempdir().unwrap();
-    let tuned = small(folder.path(), "tune small.toml --json").succeeds().json();
-    let operations = tuned["operations"].as_array().unwrap();
+    let folder = Folder::new();
+    let tuned = small(&folder, "tune small.toml --json").succeeds().json();
+    let operations = list(&tuned["operations"]);
     assert!(operations.iter().all(|one| one["rejected"] == 0 && one["tried"].as_u64() > Some(1)));
 
     let uses_naive = || {
-        let result = small(folder.path(), "bench small.toml --time 1 --layers --json").succeeds();
+        let result = small(&folder, "bench small.toml --time 1 --layers --json").succeeds();
         let is_naive = |launch: &Value| launch["kernel"] == "conv_naive_forward";
-        result.json()["layers"].as_array().unwrap().iter().any(is_naive)
+        list(&result.json()["layers"]).iter().any(is_naive)
     };
     let path = tuned["cache"].as_str().unwrap();
     let mut cache: toml::Value = toml::from_str(&fs::read_to_string(path).unwrap()).unwrap();
@@ -153,18 +143,13 @@ fn selftest_names_what_passed_and_what_was_skipped() {
     let words = "selftest kahan tensor --set kernels.portable=true";
     let report = trainer(".", words).succeeds().stdout;
     let line = |name| report.lines().find(|line| line.contains(name)).unwrap();
-    assert!(
-        line("kahan").ends_with("ok") && line("tensor").contains("skipped: it needs"),
-        "{report}"
-    );
+    assert!(line("kahan").ends_with("ok"), "{report}");
+    assert!(line("tensor").contains("skipped: it needs"), "{report}");
     trainer(".", "selftest nonesuch").fails_with("no check matches `nonesuch`");
 }
 
 #[test]
 fn the_manual_explains_every_variant() {
-    fn names<P, F>(table: &[Variant<P, F>]) -> Vec<&'static str> {
-        table.iter().map(|variant| variant.name).collect()
-    }
     let page = fs::read_to_string("docs/kernels.md").unwrap();
     let convolutions = [names(conv::VARIANTS), names(conv::fused::VARIANTS), names(stem::VARIANTS)];
     let others = [names(batchnorm::VARIANTS), names(reduce::VARIANTS)];

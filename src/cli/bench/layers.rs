@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use serde_json::{Value, json};
 
-use super::{micros, rates};
+use super::{micros, millis, rates};
 use crate::config::Network;
 use crate::ops::Launch;
 use crate::report::table;
@@ -20,7 +20,7 @@ pub fn to_json(profile: &[(Launch, Duration)]) -> Value {
             "layer": launch.layer,
             "phase": phase(launch),
             "kernel": launch.kernel,
-            "ms": time.as_secs_f64() * 1e3,
+            "ms": millis(*time),
             "bytes": launch.bytes,
             "flops": launch.flops,
         })
@@ -40,10 +40,8 @@ pub fn tables(network: &Network, profile: &[(Launch, Duration)]) -> String {
     let launches = profile.iter().map(|(launch, time)| {
         let node = launch.layer.map(|layer| (layer, &network.nodes[layer]));
         let [layer, shapes] = node.map_or_else(Default::default, |(layer, node)| {
-            [
-                layer.to_string(),
-                format!("{} {} to {}", node.layer.kind.name(), node.input, node.output),
-            ]
+            let kind = node.layer.kind.name();
+            [layer.to_string(), format!("{kind} {} to {}", node.input, node.output)]
         });
         let names = [layer, shapes, phase(launch), launch.kernel.into()];
         names.into_iter().chain(figures(launch.bytes, launch.flops, *time))

@@ -111,18 +111,20 @@ pub fn run(args: Args) -> Result<()> {
 fn decoding_rate(folder: PathBuf, budget: Duration) -> Result<f64> {
     let paths = data::find_images(&[folder])?;
     let (count, start) = (AtomicUsize::new(0), Instant::now());
-    let decode = || {
-        let path = &paths[count.fetch_add(1, Ordering::Relaxed) % paths.len()];
-        Encoded::with_file(path, |encoded| encoded.verify())
-    };
     let rates = rayon::broadcast(|_| {
         let mut decoded = 0.0;
         while decoded == 0.0 || start.elapsed() < budget {
-            decoded += decode().map(|()| 1.0)?;
+            let path = &paths[count.fetch_add(1, Ordering::Relaxed) % paths.len()];
+            Encoded::with_file(path, |encoded| encoded.verify())?;
+            decoded += 1.0;
         }
         Ok(decoded / start.elapsed().as_secs_f64())
     });
     rates.into_iter().sum()
+}
+
+pub(super) fn millis(time: Duration) -> f64 {
+    time.as_secs_f64() * 1e3
 }
 
 /// A time in microseconds.

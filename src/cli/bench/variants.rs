@@ -1,9 +1,12 @@
 //! `trainer bench --variants`
 
+use std::time::Duration;
+
 use anyhow::Result;
+use itertools::Itertools;
 use serde_json::{Value, json};
 
-use super::{Args, micros, rates};
+use super::{Args, micros, millis, rates};
 use crate::cli::print;
 use crate::cli::selftest::matches;
 use crate::ops::reduce::Operation;
@@ -35,17 +38,12 @@ pub fn run(args: &Args, target: &Target, mut all: Vec<Work>) -> Result<()> {
     tune::run_all(target, trials, &cases, wanted, |index, mut trials| {
         let Work { case, layers, .. } = &all[index];
         let auto = verify::pick(&automatic, &**case)?.choice;
-        trials
-            .sort_by_key(|trial| (trial.timing.is_none(), trial.timing.as_ref().map(|t| t.total)));
+        trials.sort_by_key(|trial| trial.timing.as_ref().map_or(Duration::MAX, |time| time.total));
         if json {
             rows.extend(trials.iter().map(|trial| to_json(&all[index], trial, &auto, &peak)));
         } else if !trials.is_empty() {
-            let layers: Vec<_> = layers.iter().map(usize::to_string).collect();
-            let place = if layers.is_empty() {
-                String::new()
-            } else {
-                format!(" (layer {})", layers.join(", "))
-            };
+            let list = layers.iter().join(", ");
+            let place = if list.is_empty() { list } else { format!(" (layer {list})") };
             let header = ["", "variant", "µs", "GB/s", "TFLOP/s", "of peak", "error", "tiling", ""];
             let rows = trials.iter().map(|trial| to_row(trial, &auto, &peak));
             print(format_args!("\n{case}{place}\n{}", table(header, rows)))?;
@@ -90,14 +88,14 @@ fn to_row(trial: &Trial, auto: &Choice, peak: &Peak) -> Vec<String> {
 fn to_json(work: &Work, trial: &Trial, auto: &Choice, peak: &Peak) -> Value {
     let timing = trial.timing.as_ref();
     let launches = timing.into_iter().flat_map(|timing| &timing.launches);
-    let launch = |(kernel, time): &(_, std::time::Duration)| json!({ "kernel": kernel, "ms": time.as_secs_f64() * 1e3 });
+    let launch = |(kernel, time): &(_, Duration)| json!({ "kernel": kernel, "ms": millis(*time) });
     json!({
         "operation": work.case.to_string(),
         "layers": work.layers,
         "variant": trial.choice.variant,
         "tiling": trial.choice.tiling,
         "auto": trial.choice == *auto,
-        "ms": timing.map(|timing| timing.total.as_secs_f64() * 1e3),
+        "ms": timing.map(|timing| millis(timing.total)),
         "gb_per_s": timing.map(|timing| tune::per_second(timing.bytes, timing.total) / 1e9),
         "tflop_per_s": timing.map(|timing| tune::per_second(timing.flops, timing.total) / 1e12),
         "share_of_peak": timing.map(|timing| peak.share(timing)),

@@ -4,17 +4,20 @@ mod results;
 
 use std::ffi::OsString;
 use std::fs;
+use std::num::NonZeroU16;
 use std::path::PathBuf;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use clap::{Parser, ValueEnum};
+use itertools::Itertools;
 
 use super::predict::{ModelArgs, fraction};
 use super::{Options, eval, print, train};
 use crate::config::{Config, Data, Net};
-use crate::data::{self, DataFile, Request, Task};
+use crate::data::{self, DataFile, Task};
 use crate::eval::Rules;
-use crate::format::darknet::WeightsFile;
+use crate::format::{Source, darknet::WeightsFile};
+use crate::train::Request;
 
 #[derive(clap::Args)]
 #[command(disable_help_flag = true)]
@@ -95,10 +98,10 @@ struct Darknet {
     num_of_clusters: usize,
     /// calc_anchors: the input's width [default: the .cfg's]
     #[arg(long, requires = "height")]
-    width: Option<u16>,
+    width: Option<NonZeroU16>,
     /// calc_anchors: the input's height
     #[arg(long, requires = "width")]
-    height: Option<u16>,
+    height: Option<NonZeroU16>,
     #[command(flatten)]
     options: Options,
 }
@@ -136,8 +139,7 @@ impl Darknet {
         // Darknet numbers only GPUs. A machine without any has its other devices numbered instead.
         let devices = crate::opencl::devices()?;
         let has_gpu = devices.iter().any(|device| device.is_gpu());
-        let places: Vec<_> =
-            (0..devices.len()).filter(|&at| devices[at].is_gpu() == has_gpu).collect();
+        let places = Vec::from_iter(devices.iter().positions(|one| one.is_gpu() == has_gpu));
         let place = |gpu: usize| {
             let place = places.get(gpu).map(usize::to_string);
             place.with_context(|| format!("there is no GPU {gpu}; `trainer devices` lists them"))
@@ -170,18 +172,12 @@ impl Darknet {
             options.overrides.set.insert(0, "train.eval_every=0".into());
         }
         let (weights, resume) = if seen == 0 { (self.weights, None) } else { (None, self.weights) };
-        train::run(train::Args {
-            config: self.cfg,
-            data: Some(self.data),
-            out: None,
-            weights,
-            weights_cfg: None,
-            weights_layers: None,
-            resume,
-            stop_after: None,
+        let weights = weights.map(|path| Source { path, config: None, layers: None });
+        let (config, data) = (self.cfg, Some(self.data));
+        train::start(
+            Request { config, data, weights, resume, backup, ..Request::default() },
             options,
-            backup,
-        })
+        )
     }
 
     fn map(&self, data: &DataFile) -> Result<()> {
@@ -213,28 +209,19 @@ impl Darknet {
     fn calc_anchors(self) -> Result<()> {
         let net = match self.width.zip(self.height) {
             Some((width, height)) => {
-                ensure!(width.min(height) > 0, "-width and -height must be positive");
-                Net {
-                    width: width.into(),
-                    height: height.into(),
-                    channels: 3,
-                    letterbox: self.letter_box,
-                }
+                let [width, height] = [width, height].map(|side| side.get().into());
+                Net { width, height, channels: 3, letterbox: self.letter_box }
             }
             None => Config::load(self.cfg.as_ref().context("give -width and -height")?, &[])?.net,
         };
         let source = Data { path: Some(self.data), ..Data::default() };
-        let dataset = data::load(&source, Request { task: Some(Task::Detect), train: true })?;
+        let dataset = data::load(&source, data::Request { task: Some(Task::Detect), train: true })?;
         let fit = data::anchors::fit(&dataset.train, &net, self.num_of_clusters, 1)?;
         let whole = |side: f32| side.round().max(1.0);
-        let pairs: Vec<_> =
-            fit.sizes.iter().map(|&[w, h]| format!("{},{}", whole(w), whole(h))).collect();
-        let pairs = pairs.join(", ");
+        let pairs = fit.sizes.iter().map(|&[w, h]| format!("{},{}", whole(w), whole(h))).join(", ");
         fs::write("anchors.txt", format!("{pairs}\n")).context("cannot write anchors.txt")?;
-        log::info!(
-            "mean IoU {:.3}; in input pixels, for [yolo]; saved to anchors.txt",
-            fit.mean_iou
-        );
+        let iou = fit.mean_iou;
+        log::info!("mean IoU {iou:.3}; in input pixels, for [yolo]; saved to anchors.txt");
         print(format_args!("anchors = {pairs}"))
     }
 }

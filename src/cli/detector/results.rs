@@ -3,10 +3,12 @@
 use std::collections::HashSet;
 use std::fmt::Write;
 use std::fs;
-use std::io::{IsTerminal, stdin};
+use std::io::{BufRead, IsTerminal, stdin};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
+use encoding_rs::UTF_8;
+use itertools::Itertools;
 use serde_json::json;
 
 use super::Darknet;
@@ -44,10 +46,8 @@ impl Darknet {
     fn open(&self, data: &DataFile) -> Result<(Model, Opened)> {
         let args = self.model(data);
         let model = args.load()?;
-        ensure!(
-            !model.config.is_classifier(),
-            "this model is a classifier; use `trainer classify`"
-        );
+        let detects = !model.config.is_classifier();
+        ensure!(detects, "this model is a classifier; use `trainer classify`");
         let opened = args.open(&model)?;
         Ok((model, opened))
     }
@@ -55,13 +55,9 @@ impl Darknet {
     pub(super) fn test(&self, data: &DataFile) -> Result<()> {
         if let Some(out) = &self.out {
             let old = crate::config::read_text(out, 1024).ok();
-            let is_free =
-                old.is_none_or(|old| old.contains("\"frame_id\"") || old.trim().len() < 4);
-            ensure!(
-                is_free,
-                "{} would be overwritten, and holds no earlier results",
-                out.display()
-            );
+            let is_ours = |old: String| old.contains("\"frame_id\"") || old.trim().len() < 4;
+            let (is_free, out) = (old.is_none_or(is_ours), out.display());
+            ensure!(is_free, "{out} would be overwritten, and holds no earlier results");
         }
         let (opened, mut frames) = (self.open(data)?, Vec::new());
         let names = &opened.0.names;
@@ -70,9 +66,9 @@ impl Darknet {
             let outcome = predict(&opened, images, self.thresh, |image, found| {
                 let print = if self.out.is_some() { print_and_go_on } else { print };
                 print(self.describe(image, &found, names))?;
-                frames.extend(
-                    self.out.as_ref().map(|_| frame(frames.len() + 1, image, &found, names)),
-                );
+                if self.out.is_some() {
+                    frames.push(frame(frames.len() + 1, image, &found, names));
+                }
                 last = Some((image.to_owned(), found));
                 Ok(())
             });
@@ -83,17 +79,16 @@ impl Darknet {
             }
             outcome
         };
-        let lines = stdin().lines().map_while(Result::ok);
-        let lines = lines.map(|line| PathBuf::from(line.trim_start_matches('\u{feff}').trim()));
-        let mut typed = lines.filter(|path| !path.as_os_str().is_empty());
+        let path = |line: Vec<u8>| PathBuf::from(UTF_8.decode(&line).0.trim());
+        let mut typed = stdin().lock().split(b'\n').map_ok(path).filter_ok(|path| path != "");
         let outcome = match &self.image {
             Some(image) => run(&data::find_images(std::slice::from_ref(image))?),
             None if stdin().is_terminal() => {
                 log::info!("Enter image paths, one a line:");
-                typed.try_for_each(|image| run(&[image]))
+                typed.try_for_each(|image| run(&[image?]))
             }
             None => {
-                let images: Vec<_> = typed.collect();
+                let images: Vec<_> = typed.try_collect()?;
                 ensure!(!images.is_empty(), "name an image, or list some on standard input");
                 run(&images)
             }
@@ -133,9 +128,7 @@ impl Darknet {
             path.as_mut_os_string().push(ending);
             path
         };
-        let list = data
-            .path("valid")
-            .with_context(|| format!("{} has no `valid`", self.data.display()))?;
+        let list = data.existing("valid")?;
         let coco = (data.get("eval") == Some("coco")).then(|| file("coco_results", ".json"));
         coco.as_deref().map_or(Ok(()), CocoExport::may_write)?;
         let (images, opened) = (data::read_list(&list)?, self.open(data)?);
@@ -191,13 +184,8 @@ fn coco_results(
     let sample = |(image, found): &(PathBuf, Prediction)| {
         let name = image.file_stem().and_then(|stem| stem.to_str()?.strip_prefix("COCO_"));
         let id = name.and_then(|name| name.rsplit('_').next()?.parse().ok());
-        Sample {
-            image: image.clone(),
-            width: found.width,
-            height: found.height,
-            id,
-            objects: vec![],
-        }
+        let Prediction { width, height, .. } = *found;
+        Sample { image: image.clone(), width, height, id, objects: vec![] }
     };
     let (valid, category_ids) = (all.iter().map(sample).collect(), (classes == 80).then_some(ids));
     let dataset = Dataset { valid, category_ids, ..Dataset::default() };

@@ -1,14 +1,14 @@
 //! Several devices train as one does with as many subdivisions.
 
-use super::Project;
-use crate::common::Run;
+use super::project;
+use crate::common::{Folder, Run};
 
 /// SGD, since Adam turns the rounding of a gradient near zero into a whole step.
 const WORDS: &str = "net.toml --set train.optimizer=sgd --set train.steps=12 --device";
 
 /// Each array has moved from where it began as in `theirs`, to a thousandth of the largest move.
 #[track_caller]
-fn assert_close(project: &Project, ours: &str, theirs: &str) {
+fn assert_close(project: &Folder, ours: &str, theirs: &str) {
     let (ours, theirs) = (project.last(ours), project.last(theirs));
     assert_eq!((ours.state.step, ours.state.mini_batch), (12, theirs.state.mini_batch));
     let initial = trainer::format::Weights::random(&ours.model.config.network().unwrap(), 1);
@@ -22,14 +22,14 @@ fn assert_close(project: &Project, ours: &str, theirs: &str) {
     }
 }
 
-fn alone(project: &Project, subdivisions: usize) {
+fn alone(project: &Folder, subdivisions: usize) {
     let words = format!("{WORDS} auto --out alone --set train.subdivisions={subdivisions}");
     project.train(&words).succeeds();
 }
 
 #[test]
 fn two_devices_match_one_with_two_subdivisions() {
-    let project = Project::new();
+    let project = project();
     alone(&project, 2);
     let mut command = project.train(WORDS);
     let mut list = crate::common::trainer(".", "devices --json");
@@ -43,7 +43,7 @@ fn two_devices_match_one_with_two_subdivisions() {
 
 #[test]
 fn a_run_resumes_on_any_number_of_devices() {
-    let project = Project::new();
+    let project = project();
     alone(&project, 4);
     let first = "auto,auto --out run --set train.subdivisions=2 --stop-after 4";
     project.train(&format!("{WORDS} {first}")).succeeds();
@@ -56,7 +56,7 @@ fn a_run_resumes_on_any_number_of_devices() {
 #[cfg(not(feature = "mpi"))]
 fn a_launcher_is_refused_without_mpi() {
     let environment = [("OMPI_COMM_WORLD_RANK", "0"), ("OMPI_COMM_WORLD_SIZE", "2")];
-    Project::new().train("net.toml").envs(environment).fails_with("--features mpi");
+    project().train("net.toml").envs(environment).fails_with("--features mpi");
     crate::common::skip("the tests of MPI ranks need `--features mpi`");
 }
 
@@ -67,7 +67,7 @@ mod mpi {
     use super::super::{Job, signal};
     use super::*;
 
-    fn mpirun(project: &Project, ranks: usize, words: &str) -> Command {
+    fn mpirun(project: &Folder, ranks: usize, words: &str) -> Command {
         let mut command = Command::new("mpirun");
         command.current_dir(&project.0).args(["-n", &ranks.to_string()]);
         command.arg(crate::common::binary()).arg("train").args(words.split_whitespace());
@@ -89,7 +89,7 @@ mod mpi {
     #[test]
     fn two_and_four_ranks_match_one_device() {
         for ranks in [2, 4] {
-            let project = Project::new();
+            let project = project();
             alone(&project, ranks);
             let output = mpirun(&project, ranks, &format!("{WORDS} auto --json")).succeeds();
             // Some MPI libraries print warnings there too.
@@ -100,7 +100,7 @@ mod mpi {
 
     #[test]
     fn a_dead_rank_ends_the_job_and_it_resumes_with_another_number() {
-        let project = Project::new();
+        let project = project();
         let words = "net.toml --out run --set train.steps=100000000 --set train.save_every=5";
         let mut job = Job::start(&mut mpirun(&project, 2, words));
         job.wait_until(|| project.rows("run") > 10);
@@ -119,7 +119,7 @@ mod mpi {
 
     #[test]
     fn an_error_on_one_rank_ends_the_job() {
-        let project = Project::new();
+        let project = project();
         let mut job = Job::start(&mut mpirun(&project, 2, "net.toml --out net.toml/run"));
         assert_ne!(job.exit_code(), Some(0));
         assert!(job.log().contains("cannot create net.toml/run"), "{}", job.log());

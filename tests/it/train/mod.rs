@@ -5,43 +5,25 @@ mod failures;
 mod resume;
 
 use std::fs;
-use std::path::PathBuf;
 use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 
-use tempfile::TempDir;
-use trainer::config::{Config, Precision};
+use trainer::config::Precision;
 use trainer::format::{BEST, Checkpoint, LAST, Weights};
 
-use crate::common::{Run, repository, trainer};
+use crate::common::{Folder, Run};
 
-/// A folder with `net.toml` and its four images.
-struct Project(TempDir);
+/// A golden case's four images, with `net.toml`.
+fn project() -> Folder {
+    let project = Folder::golden("region");
+    let config = format!("{}\n[data]\npath = \"x.data\"\n", include_str!("net.toml"));
+    project.write("net.toml", config);
+    project
+}
 
-impl Project {
-    fn new() -> Self {
-        let (project, case) =
-            (Self(tempfile::tempdir().unwrap()), repository("tests/golden/region"));
-        fs::create_dir(project.path("images")).unwrap();
-        let images = (0..4).flat_map(|n| [format!("images/{n}.png"), format!("images/{n}.txt")]);
-        for name in images.chain(["x.data", "x.names", "all.list"].map(String::from)) {
-            fs::write(project.path(&name), fs::read(case.join(name)).unwrap()).unwrap();
-        }
-        let config = format!("{}\n[data]\npath = \"x.data\"\n", include_str!("net.toml"));
-        fs::write(project.path("net.toml"), config).unwrap();
-        project
-    }
-
-    fn path(&self, name: &str) -> PathBuf {
-        self.0.path().join(name)
-    }
-
+impl Folder {
     fn train(&self, words: &str) -> Command {
-        trainer(&self.0, &format!("train {words}"))
-    }
-
-    fn text(&self, name: &str) -> String {
-        fs::read_to_string(self.path(name)).unwrap()
+        self.run(&format!("train {words}"))
     }
 
     fn last(&self, run: &str) -> Checkpoint {
@@ -49,7 +31,7 @@ impl Project {
     }
 
     fn losses(&self, run: &str) -> Vec<f32> {
-        let text = self.text(&format!("{run}/metrics.csv"));
+        let text = self.text(format!("{run}/metrics.csv"));
         text.lines().skip(1).map(|row| row.split(',').nth(1).unwrap().parse().unwrap()).collect()
     }
 
@@ -61,10 +43,10 @@ impl Project {
 
     #[track_caller]
     fn assert_same_runs(&self, ours: &str, theirs: &str) {
-        let metrics = |run| self.text(&format!("{run}/metrics.csv"));
+        let metrics = |run| self.text(format!("{run}/metrics.csv"));
         assert_eq!(metrics(ours), metrics(theirs));
         for name in [LAST, BEST] {
-            let bytes = |run| fs::read(self.path(run).join(name)).unwrap();
+            let bytes = |run| self.read(format!("{run}/{name}"));
             assert!(bytes(ours) == bytes(theirs), "{name} differs");
         }
     }
@@ -104,6 +86,13 @@ impl Job {
         self.child.wait().unwrap().code()
     }
 
+    /// Asserts the exit code, and a log that holds `text`.
+    #[track_caller]
+    fn ends(&mut self, code: i32, text: &str) {
+        let (found, log) = (self.exit_code(), self.log());
+        assert!(found == Some(code) && log.contains(text), "{found:?}:\n{log}");
+    }
+
     fn log(&self) -> String {
         fs::read_to_string(&self.log).unwrap()
     }
@@ -122,7 +111,7 @@ fn signal(name: &str, process: impl std::fmt::Display) {
 
 #[test]
 fn a_small_network_converges_and_fills_its_folder() {
-    let project = Project::new();
+    let project = project();
     let words = "net.toml --json --set train.steps=400 --set augment.enabled=false";
     let output = project.train(words).args(["--set", "train.eval_every=100"]).succeeds();
     let (result, losses) = (output.json(), project.losses("runs/net"));
@@ -134,22 +123,20 @@ fn a_small_network_converges_and_fills_its_folder() {
     for name in [BEST].iter().chain(trainer::report::pictures::NAMES) {
         assert!(project.path("runs/net").join(name).exists(), "no {name}");
     }
-    for expected in ["mini-batch 4", "step 400/400", "loss (log scale)"] {
-        assert!(output.stderr.contains(expected), "{}", output.stderr);
-    }
+    let output = output.logs("mini-batch 4").logs("step 400/400").logs("loss (log scale)");
     assert!(!output.stderr.contains(['\x1b', '\r']));
 }
 
 #[test]
 fn a_seed_or_the_resolved_config_repeats_a_run_in_a_new_folder() {
-    let project = Project::new();
+    let project = project();
     project.train("net.toml").succeeds();
     project.train("net.toml").succeeds();
     project.assert_same_runs("runs/net", "runs/net-2");
     project.train("net.toml --set train.seed=2").succeeds();
     assert_ne!(project.losses("runs/net"), project.losses("runs/net-3"));
 
-    let resolved = Config::load(&project.path("runs/net/config.toml"), &[]).unwrap();
+    let resolved = project.config("runs/net/config.toml");
     assert_eq!(resolved.kernels.precision, Some(Precision::F32));
     assert!(resolved.kernels.reduce.is_some() && resolved.train.subdivisions == Some(1));
     project.train("runs/net/config.toml --out again").succeeds();
@@ -158,7 +145,7 @@ fn a_seed_or_the_resolved_config_repeats_a_run_in_a_new_folder() {
 
 #[test]
 fn fine_tuning_starts_at_step_0_and_leaves_frozen_layers() {
-    let project = Project::new();
+    let project = project();
     project.train("net.toml --out first --set train.ema=0 --stop-after 5").succeeds();
     project.train("net.toml --out second --weights first --set train.freeze=1").succeeds();
     let (first, second) = (project.last("first").model, project.last("second").model);
@@ -170,14 +157,14 @@ fn fine_tuning_starts_at_step_0_and_leaves_frozen_layers() {
 
 #[test]
 fn the_defaults_keep_a_large_region_grid_from_collapsing() {
-    let project = Project::new();
+    let project = project();
     let config = "net = { width = 32, height = 32 }\ntrain = { steps = 50, batch = 4 }\n\
         layers = [{ type = 'conv', filters = 128 }, { type = 'conv' }, \
                   { type = 'region', anchors = [4, 4, 8, 8, 12, 12] }]";
-    fs::write(project.path("wide.toml"), config).unwrap();
+    project.write("wide.toml", config);
     let last_object_loss = |run: &str, more: &str| -> f32 {
         project.train(&format!("wide.toml --data x.data --out {run} {more}")).succeeds();
-        let metrics = project.text(&format!("{run}/metrics.csv"));
+        let metrics = project.text(format!("{run}/metrics.csv"));
         metrics.lines().last().unwrap().split(',').nth(3).unwrap().parse().unwrap()
     };
     // A collapsed head has no gradient left, and so no loss.
@@ -188,7 +175,7 @@ fn the_defaults_keep_a_large_region_grid_from_collapsing() {
 
 #[test]
 fn layers_thaw_at_their_step() {
-    let project = Project::new();
+    let project = project();
     project.train("net.toml --out run --set layers.1.frozen_until=4 --stop-after 3").succeeds();
     let has_learnt = || {
         let model = project.last("run").model;
@@ -204,7 +191,7 @@ fn layers_thaw_at_their_step() {
 
 #[test]
 fn darknets_average_replaces_the_weights_at_its_step() {
-    let project = Project::new();
+    let project = project();
     let sets = "--set train.steps=2010 --set train.ema_swap=true --set train.eval_every=0";
     project.train(&format!("net.toml --out run {sets} --stop-after 1009")).succeeds();
     let is_average = |last: Checkpoint| Some(last.model.weights) == last.state.average;

@@ -5,16 +5,16 @@ use std::fs;
 use rand::{RngExt, SeedableRng};
 use trainer::format::PARTIAL;
 
-use super::{Job, Project};
+use super::{Job, project};
 use crate::common::Run;
 
 #[test]
 fn a_paused_run_continues_bit_for_bit() {
-    let project = Project::new();
+    let project = project();
     let sets = "--set train.subdivisions=2 --set augment.multi_scale=1.4 --set train.steps=130";
     project.train(&format!("net.toml {sets} --out whole")).succeeds();
     let paused = project.train(&format!("net.toml {sets} --out run --stop-after 7")).succeeds();
-    assert!(paused.stderr.contains("trainer train --resume run"));
+    paused.logs("trainer train --resume run");
     project.train("--resume run --stop-after 13").succeeds();
     assert_eq!(project.last("run").state.step, 20);
     project.train("--resume run --out moved").succeeds();
@@ -25,14 +25,14 @@ fn a_paused_run_continues_bit_for_bit() {
 
 #[test]
 fn a_finished_run_stays_as_it_is_unless_extended() {
-    let project = Project::new();
+    let project = project();
     project.train("net.toml --out run").succeeds();
     let stamps = || -> Vec<_> {
         let entries = fs::read_dir(project.path("run")).unwrap().map(Result::unwrap);
         entries.map(|entry| (entry.path(), entry.metadata().unwrap().modified().unwrap())).collect()
     };
     let before = stamps();
-    assert!(project.train("--resume run").succeeds().stderr.contains("has finished"));
+    project.train("--resume run").succeeds().logs("has finished");
     project.train("net.toml --out run").fails_with("--resume run");
     // Any checkpoint but the last starts a branch, in a folder of its own.
     project.train("--resume run/best.safetensors --set train.steps=45").succeeds();
@@ -45,7 +45,7 @@ fn a_finished_run_stays_as_it_is_unless_extended() {
 #[test]
 fn twenty_kills_change_nothing() {
     const WORDS: &str = "net.toml --set train.steps=500 --set train.save_every=2 --out";
-    let project = Project::new();
+    let project = project();
     project.train(WORDS).arg("whole").succeeds();
     let partial_files = || -> Vec<_> {
         let names = fs::read_dir(project.path("run")).unwrap().flatten().map(|e| e.file_name());
@@ -76,7 +76,7 @@ fn twenty_kills_change_nothing() {
 #[test]
 #[cfg(unix)]
 fn a_signal_saves_and_says_how_to_resume() {
-    let project = Project::new();
+    let project = project();
     const WORDS: &str = "net.toml --set train.steps=100000000 --set train.eval_every=0 --out";
     let mut command = project.train(WORDS);
     command.arg("my run");
@@ -85,8 +85,7 @@ fn a_signal_saves_and_says_how_to_resume() {
         job.wait_until(|| project.rows("my run") > before);
         project.train("--resume").arg("my run").fails_with("another run is using my run");
         super::signal(name, job.child.id());
-        assert_eq!(job.exit_code(), Some(0), "{}", job.log());
-        assert!(job.log().contains("trainer train --resume 'my run'"), "{}", job.log());
+        job.ends(0, "trainer train --resume 'my run'");
         assert_eq!(project.last("my run").state.step, project.rows("my run") as u64);
         command = project.train("--resume");
         command.arg("my run");
@@ -95,7 +94,7 @@ fn a_signal_saves_and_says_how_to_resume() {
 
 #[test]
 fn checkpoints_are_also_saved_by_time() {
-    let project = Project::new();
+    let project = project();
     let sets = "--set train.steps=100000000 --set train.save_every=0 --set train.save_seconds=0.05";
     let mut job = Job::start(&mut project.train(&format!("net.toml --out run {sets}")));
     job.wait_until(|| project.rows("run") > 0 && project.last("run").state.step > 0);
@@ -106,7 +105,7 @@ fn checkpoints_are_also_saved_by_time() {
 #[cfg(target_os = "linux")]
 #[ignore = "takes minutes unoptimised; CI runs it on the installed binary"]
 fn memory_stays_flat_over_100_000_steps() {
-    let project = Project::new();
+    let project = project();
     let sets = "--set train.steps=1000000 --set train.eval_every=1000 --set train.save_every=1000";
     let mut job = Job::start(&mut project.train(&format!("net.toml --out run {sets}")));
     let status = format!("/proc/{}/status", job.child.id());
