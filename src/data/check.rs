@@ -41,7 +41,7 @@ impl Report {
         let say = |(repair, count): (Repair, usize)| {
             let nouns =
                 if repair == Repair::NoLabels { ["image", "images"] } else { ["box", "boxes"] };
-            format!("{count} {} {}", nouns[usize::from(count > 1)], repair.summary())
+            format!("{count} {} {repair}", nouns[usize::from(count > 1)])
         };
         counts.into_iter().sorted().map(say).collect()
     }

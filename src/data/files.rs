@@ -67,6 +67,14 @@ pub fn read_names(path: &Path) -> Result<Vec<String>, Problem> {
     Err(Problem::error(path, None, message))
 }
 
+/// The class names in the nearest of `files` that is named as such a list is.
+pub(super) fn names_in(files: &[PathBuf]) -> Result<Vec<String>, Problem> {
+    let usual = ["classes.txt", "labels.txt", "names.txt", "_darknet.labels"];
+    let names = |f: &&PathBuf| config::has_extension(f, "names") || usual.contains(&&*name(f));
+    let nearest = files.iter().filter(names).min_by_key(|file| file.components().count());
+    Ok(nearest.map(|file| read_names(file)).transpose()?.unwrap_or_default())
+}
+
 /// Where a relative path in `file` may start: the working folder, the file's own, and the two
 /// above that (a Darknet project's lists lie in `data/` and name `data/…`).
 pub(super) fn bases(file: &Path) -> Vec<PathBuf> {

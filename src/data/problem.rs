@@ -13,26 +13,18 @@ pub enum Level {
     Warning,
 }
 
-/// A fault that is put right in memory, never in the files.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize)]
+/// A fault that is put right in memory, never in the files. It is displayed after a count.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, strum::Display)]
 #[serde(rename_all = "snake_case")]
 pub enum Repair {
+    #[strum(to_string = "with no area dropped")]
     NoArea,
+    #[strum(to_string = "clipped to the image")]
     Overhang,
+    #[strum(to_string = "dropped as duplicate")]
     Duplicate,
+    #[strum(to_string = "with no label file taken as background")]
     NoLabels,
-}
-
-impl Repair {
-    /// Follows a count.
-    pub fn summary(self) -> &'static str {
-        match self {
-            Self::NoArea => "with no area dropped",
-            Self::Overhang => "clipped to the image",
-            Self::Duplicate => "dropped as duplicate",
-            Self::NoLabels => "with no label file taken as background",
-        }
-    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, thiserror::Error)]

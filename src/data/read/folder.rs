@@ -55,15 +55,6 @@ pub(super) fn read(root: &Path, query: Query) -> Result<Source> {
     }
 }
 
-/// The class names in the first of `files` that is named as such a list is.
-pub(super) fn names_in(files: &[PathBuf]) -> Result<Vec<String>> {
-    let usual = ["classes.txt", "labels.txt", "names.txt", "_darknet.labels"];
-    let names =
-        |file: &&PathBuf| has_extension(file, "names") || usual.contains(&&*files::name(file));
-    let nearest = files.iter().filter(names).min_by_key(|file| file.components().count());
-    Ok(nearest.map(|file| files::read_names(file)).transpose()?.unwrap_or_default())
-}
-
 /// The folders between `root` and `file`.
 fn folders_to<'a>(root: &Path, file: &'a Path) -> impl Iterator<Item = String> + 'a {
     let below = files::parent(file.strip_prefix(root).unwrap_or(file));
@@ -96,7 +87,7 @@ fn text_files(
     others: &[PathBuf],
     query: Query,
 ) -> Result<Source> {
-    let source = Source { format: "YOLO", classes: names_in(others)?, ..Source::default() };
+    let source = Source { format: "YOLO", classes: files::names_in(others)?, ..Source::default() };
     // Classes without names are counted over both splits.
     let skips_train = |has_valid: bool| has_valid && !query.train && !source.classes.is_empty();
     let mut lists = files::files_in(root);
@@ -145,7 +136,7 @@ fn xml_files(
     };
     let read = |images: Vec<PathBuf>| images.into_par_iter().map(entry).collect();
     let (train, valid) = divide(root, images, query)?;
-    Ok(voc::number_classes(read(train), valid.map(read), names_in(others)?))
+    Ok(voc::number_classes(read(train), valid.map(read), files::names_in(others)?))
 }
 
 /// A folder per class, perhaps inside a folder per split.

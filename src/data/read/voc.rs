@@ -122,7 +122,7 @@ pub(super) fn read(path: &Path, roots: &[Root], query: Query) -> Result<Source> 
     let valid = valid.filter(|split| query.valid_split.is_some() || labelled(split));
     let only = (splits.len() == 1 && valid.is_none()).then(|| &splits[0]);
     let train = train.or(only).map(read).transpose()?.unwrap_or_default();
-    let names = super::folder::names_in(&files::files_in(path))?;
+    let names = files::names_in(&files::files_in(path))?;
     Ok(number_classes(train, valid, names))
 }
 
