@@ -6,7 +6,7 @@ use std::collections::BTreeSet;
 use anyhow::{Result, ensure};
 
 use super::Work;
-use crate::ops::{Choice, Chosen, Target, Tiling};
+use crate::ops::{Choice, Chosen, Plan, Target, Tiling};
 use crate::verify::{Case, Trial, Trials};
 
 /// What one check vouches for, such as "conv forward tiled/direct".
@@ -17,10 +17,12 @@ fn kind(Chosen { problem, choice, .. }: &Chosen) -> String {
 
 /// Checks what `workload` says that `target` would run, but for the kinds in `passed`, to which it
 /// adds. A variant that fails is excluded, and whatever replaces it is checked in turn.
+/// The programs of the plan that is `next` are compiled beside those of the checks.
 pub fn check(
     target: &mut Target,
     passed: &mut BTreeSet<String>,
     workload: impl Fn(&Target) -> Vec<Work>,
+    next: impl Fn(&Target) -> Option<Plan>,
 ) -> Result<()> {
     let trials = Trials { effort: 1 << 18, every_tiling: true, slow: true, ..Trials::default() };
     let (device, mut seen) = (&target.info().name, passed.clone());
@@ -49,7 +51,7 @@ pub fn check(
             let (case, choice) = small.unwrap_or((&*work.case, real.clone()));
             checks.push((case, vec![choice]));
         }
-        Trials::compile(target, &checks);
+        Trials::compile(target, &checks, next(target));
         let excluded = target.excluded.len();
         for ((case, choices), work) in checks.into_iter().zip(&all) {
             for Trial { choice: Choice { variant, .. }, error, .. } in

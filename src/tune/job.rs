@@ -4,7 +4,7 @@ use anyhow::Result;
 
 use crate::config::{Config, Train};
 use crate::net::{self, Setup};
-use crate::ops::{Chosen, Target};
+use crate::ops::{Chosen, Plan, Target};
 use crate::verify::{Case, suite};
 
 /// Boxes in a synthetic image.
@@ -51,16 +51,19 @@ impl<'a> Job<'a> {
         act(&Setup { networks, train, mini_batch, max_boxes, fresh })
     }
 
+    /// The plan of one pass, which cannot be bound.
+    pub(super) fn sketch(self, target: &Target) -> Result<Plan> {
+        let config = &with_classes(self.config)?;
+        if !self.training {
+            return net::sketch_inference(target, &config.network()?, self.batch);
+        }
+        Job { config, ..self }.with_setup(|setup| Ok(setup.sketch(target)?.swap_remove(0)))
+    }
+
     /// The different operations for which `target` would choose a variant.
     pub fn workload(self, target: &Target) -> Result<Vec<Work>> {
-        let config = &with_classes(self.config)?;
-        let network = config.network()?;
-        let plan = match self.training {
-            true => Job { config, ..self }.with_setup(|setup| setup.sketch(target))?.swap_remove(0),
-            false => net::sketch_inference(target, &network, self.batch)?,
-        };
         let mut all: Vec<Work> = Vec::new();
-        for chosen in plan.chosen {
+        for chosen in self.sketch(target)?.chosen {
             if let Some(same) = all.iter_mut().find(|work| work.chosen.problem == chosen.problem) {
                 same.layers.extend(chosen.layer);
             } else if let Some(case) = suite::of_choice(&chosen) {

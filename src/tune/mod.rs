@@ -40,7 +40,8 @@ pub fn target(device: &Device, job: Job) -> Result<Target> {
     let mut passed: BTreeSet<String> = cache.load().unwrap_or_default();
     let known = passed.len();
     // What cannot be planned is reported when it is planned in earnest, with its file and line.
-    first_use::check(&mut target, &mut passed, |target| job.workload(target).unwrap_or_default())?;
+    let workload = |target: &Target| job.workload(target).unwrap_or_default();
+    first_use::check(&mut target, &mut passed, workload, |target| job.sketch(target).ok())?;
     if passed.len() > known
         && let Err(error) = cache.store(passed)
     {

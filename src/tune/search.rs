@@ -29,7 +29,7 @@ pub fn run_all(
     if trials.quick {
         Trials::thin(target, &mut work)?;
     }
-    Trials::compile(target, &work);
+    Trials::compile(target, &work, None);
     let bar = progress::bar("running", work.len());
     for (index, (case, choices)) in work.iter().enumerate() {
         let results = trials.run(target, *case, choices)?;

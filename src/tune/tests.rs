@@ -17,13 +17,13 @@ fn first_use_steers_auto_away_from_a_wrong_kernel() {
     let mut target = target(Precision::F32);
     let (name, mut passed) = (usual(&target), BTreeSet::new());
     let workload = |target: &Target| vec![work(target, wrong(name))];
-    first_use::check(&mut target, &mut passed, workload).unwrap();
+    first_use::check(&mut target, &mut passed, workload, |_| None).unwrap();
     assert_eq!(target.excluded, [name]);
     assert_eq!(Vec::from_iter(&passed), [&format!("reduce sum of {}", usual(&target))]);
 
     // Only `auto` falls back.
     (target.excluded, target.kernels.reduce) = (Vec::new(), Some(name.into()));
-    let error = first_use::check(&mut target, &mut passed, workload).unwrap_err();
+    let error = first_use::check(&mut target, &mut passed, workload, |_| None).unwrap_err();
     assert!(error.to_string().ends_with("set kernels.reduce to auto"), "{error}");
 }
 

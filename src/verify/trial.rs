@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, ensure};
 
 use super::{Candidate, Case, Expected, Rig, automatic, pick};
-use crate::ops::{Choice, Pool, Replay, Step, Target};
+use crate::ops::{Choice, Plan, Pool, Replay, Step, Target};
 
 /// The driver of a GPU that also runs a display may end a launch that takes a second or two.
 const LONGEST_LAUNCH: Duration = Duration::from_millis(500);
@@ -108,12 +108,12 @@ impl Trials {
         Ok(())
     }
 
-    /// Builds the programs of many trials at once, on every core.
-    pub fn compile(target: &Target, work: &[(&dyn Case, Vec<Choice>)]) {
+    /// Builds the programs of many trials at once, on every core, and `also` those of a plan.
+    pub fn compile(target: &Target, work: &[(&dyn Case, Vec<Choice>)], also: Option<Plan>) {
         let each = work.iter().flat_map(|(case, all)| all.iter().map(move |one| (*case, one)));
         let rigs: Vec<_> =
             each.filter_map(|(case, one)| rig(target, case, one, &[]).ok()).collect();
-        let launches = rigs.iter().flat_map(|rig| rig.plan.launches());
+        let launches = rigs.iter().map(|rig| &rig.plan).chain(&also).flat_map(Plan::launches);
         // A program that fails does so again in its trial, which reports it.
         _ = target.device.build_all(launches.map(|launch| &launch.source));
     }
