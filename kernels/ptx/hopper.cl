@@ -94,7 +94,7 @@ INLINE void fence_for_copies() { asm volatile("fence.proxy.async.shared::cta;" :
 typedef struct {
     uint barriers, stages, stage, parity;
 } Ring;
-#define RING_BYTES 256
+#define RING_BYTES 256 // The last word is spare.
 
 INLINE void barrier_init(uint at, uint count) {
     asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(at), "r"(count) : "memory");
@@ -148,7 +148,18 @@ INLINE void ring_release(uint empty) {
 // A tensor map describes a tensor of four dimensions, and the box that one copy moves.
 // Loads give zeros outside the tensor, and stores skip what falls outside.
 #define MAP_BYTES 128
-typedef __global const uchar *Map;
+typedef ulong Map;
+
+// A kernel's first argument, of MAP_COUNT maps, and the first of them.
+#ifdef MAP_COUNT
+typedef struct { uint4 words[MAP_COUNT * MAP_BYTES / 16]; } Maps;
+#endif
+#define FIRST_MAP(name, kernel) \
+    Map name;                   \
+    asm("cvta.param.u64 %0, " #kernel "_param_0;" : "=l"(name))
+
+// A group needs this before it uses a map that lies in global memory.
+INLINE void map_acquire(Map map) { asm volatile("fence.proxy.tensormap::generic.acquire.gpu [%0], 128;" ::"l"(map) : "memory"); }
 
 // Starts to fetch the 128 bytes at an address into the L2 cache.
 INLINE void cache_line(__global const void *at) { asm volatile("prefetch.global.L2 [%0];" ::"l"(at)); }

@@ -42,7 +42,8 @@ pub(super) fn rewrite(ptx: &str) -> Option<String> {
             places.insert(parameter, place(end, size));
             end = place(end, size) + size;
         }
-        text += &format!(".entry {name}(\n\t.param .align 16 .b8 {name}_param_0[{end}]\n)");
+        // A tensor map at the start needs this alignment.
+        text += &format!(".entry {name}(\n\t.param .align 64 .b8 {name}_param_0[{end}]\n)");
         for piece in body.split_inclusive([' ', '\t', '[', ']', '+', ';']) {
             let word = piece.trim_end_matches([']', '+', ';']);
             match places.get(word) {
@@ -64,7 +65,7 @@ mod tests {
                    \t.param .align 4 .b8 k_param_2[12],\n\t.param .align 16 .b8 k_param_3[16]\n)\n{\n\
                    \tld.param.u64 \t%rd1, [k_param_1];\n\tld.param.u32 \t%r1, [k_param_2+4];\n\
                    \tmov.b64 \t%rd2, k_param_3;\n}";
-        let expected = ".entry k(\n\t.param .align 16 .b8 k_param_0[48]\n)\n{\n\
+        let expected = ".entry k(\n\t.param .align 64 .b8 k_param_0[48]\n)\n{\n\
                         \tld.param.u64 \t%rd1, [k_param_0+8];\n\tld.param.u32 \t%r1, [k_param_0+16+4];\n\
                         \tmov.b64 \t%rd2, k_param_0+32;\n}";
         assert_eq!(rewrite(ptx).unwrap(), expected);

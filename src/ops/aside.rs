@@ -96,7 +96,8 @@ impl Plan {
     /// Adds launches that may start at any time after all before them. Until [`Self::postponing`]
     /// ends, only later launches aside may write what they use or read what they write.
     pub fn aside<T>(&mut self, body: impl FnOnce(&mut Self) -> T) -> T {
-        let wanted = self.target.has_tensor_cores();
+        // OpenCL forbids two queues to use a buffer that either writes, so launches must name none.
+        let wanted = self.target.has_addresses() && self.target.is_bf16();
         let Some(postponed) = self.postponed.as_mut().filter(|it| wanted && !it.open) else {
             return body(self);
         };
@@ -157,7 +158,7 @@ mod tests {
 
     /// A backward pass of layers that each free `kept` floats, and put a gradient of `flops` aside.
     fn backward(layers: usize, kept: usize, flops: u64) -> Plan {
-        let target = Target { nvidia_sm: 80, ..crate::verify::tests::target(Precision::Bf16) };
+        let target = Target { nvidia_sm: 90, ..crate::verify::tests::target(Precision::Bf16) };
         let mut plan = Plan::new(&target);
         let launch = |plan: &mut Plan, args, flops| {
             plan.launch(&kernel!("walk.cl"), "", Grid::linear(1, 1), args).flops = flops;

@@ -1,7 +1,7 @@
 //! Gives a plan's buffers their memory, and its kernels their arguments.
 
 use anyhow::{Context, Result, ensure};
-use bytemuck::bytes_of;
+use bytemuck::{Pod, bytes_of};
 
 use super::memory::ALIGNMENT;
 use super::plan::Storage;
@@ -102,6 +102,11 @@ impl Binding {
         self.place(slice).map(|(index, start)| (&self.buffers[index], start))
     }
 
+    pub fn read<T: Pod>(&self, target: &Target, slice: Slice) -> Result<Vec<T>> {
+        let (buffer, start) = self.locate(slice)?;
+        target.device.queue().read(buffer, start, slice.len * slice.element_bytes / size_of::<T>())
+    }
+
     fn values(&self, target: &Target, launch: &Launch) -> Result<Vec<Value>> {
         let mut values = Vec::new();
         for arg in &launch.args {
@@ -120,6 +125,7 @@ impl Binding {
             values.extend(match arg {
                 Arg::Tensor(tensor) => Some(Value::Bytes(bytes_of(&(tensor.stride as u32)).into())),
                 Arg::Value(bytes) => Some(Value::Bytes(bytes.clone())),
+                Arg::Contents(slice) => Some(Value::Bytes(self.read(target, *slice)?)),
                 Arg::Clock => Some(Value::Clock),
                 Arg::Slice(_) | Arg::Indirect(_) => None,
             });

@@ -25,6 +25,8 @@ pub enum Arg {
     /// It takes no parameter, and only tells the plan that the memory is in use.
     Indirect(Slice),
     Value(Vec<u8>),
+    /// A constant by value, as it is when the plan is bound and earlier launches have run once.
+    Contents(Slice),
     /// The [`Clock`] of the replay.
     Clock,
 }
@@ -40,7 +42,7 @@ impl Arg {
         match self {
             Self::Tensor(tensor) => Some(tensor.span(target.precision.bytes())),
             Self::Slice(slice) | Self::Indirect(slice) => Some(*slice),
-            Self::Value(_) | Self::Clock => None,
+            Self::Value(_) | Self::Contents(_) | Self::Clock => None,
         }
     }
 }
@@ -249,7 +251,7 @@ impl Plan {
         let size = |arg: &Arg| match arg {
             Arg::Tensor(tensor) => self.bytes_of(*tensor),
             Arg::Slice(slice) | Arg::Indirect(slice) => (slice.len * slice.element_bytes) as u64,
-            Arg::Value(_) | Arg::Clock => 0,
+            Arg::Value(_) | Arg::Contents(_) | Arg::Clock => 0,
         };
         let (bytes, layer, phase) = (args.iter().map(size).sum(), self.layer, self.phase);
         let launch = Launch {

@@ -168,8 +168,7 @@ impl Replay {
 
     /// Waits for the device, and reads a slice.
     pub fn read<T: Pod>(&self, slice: Slice) -> Result<Vec<T>> {
-        let (buffer, start) = self.memory.locate(slice)?;
-        self.device().queue().read(buffer, start, slice.len * slice.element_bytes / size_of::<T>())
+        self.memory.read(&self.plan.target, slice)
     }
 
     pub fn write<T: Pod>(&self, slice: Slice, values: &[T]) -> Result<()> {

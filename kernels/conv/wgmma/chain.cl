@@ -109,6 +109,8 @@ __kernel GROUP(160, 1) void conv_chain(SLICE(uchar, table), uint link_count, uin
     uint tile = get_local_id(0) == 128 ? draw_number(draws, last_draw) : 0, index = 0;
     for (uint i = get_local_id(0); i < link_count * sizeof(Link) / 16; i += 160)
         ((__local uint4 *)links)[i] = ((__global const uint4 *)(START(table) + LINKS_AT))[i];
+    const Map first_map = (Map)(START(table) + MAPS_AT);
+    for (uint i = get_local_id(0); i < 2 * link_count && warp < 4; i += 128) map_acquire(first_map + i * MAP_BYTES);
     // The second ring passes each tile's number and link from the loader to the warpgroup.
     Ring ring = ring_init(drawn + RING_BYTES, STAGES, 4), numbers = ring_init(drawn + 2 * RING_BYTES, STAGES, 4);
 
@@ -124,7 +126,7 @@ __kernel GROUP(160, 1) void conv_chain(SLICE(uchar, table), uint link_count, uin
             if (index == link_count) break;
 
             const Link link = links[index];
-            const Map maps = START(table) + MAPS_AT + 2 * index * MAP_BYTES;
+            const Map maps = first_map + 2 * index * MAP_BYTES;
             const int4 origin = tile_origin(&link, tile);
             Cursor weights = {ring, unit_count(&link)}, pixels = weights;
             map_prefetch(maps);

@@ -1,6 +1,6 @@
 // conv_wgmma: the forward pass or the input gradient, as a product of pixels by output channels.
 //
-// Reads    maps: the source, the weights, and `destinations`, one for each phase or else all alike
+// Reads    maps: the source, the weights, and the destinations, one for each phase or else all alike
 // Writes   the destinations, overwritten or added to
 // Defines  BACKWARD, and one at most of these:
 //          BIAS, in `extra`, with ACTIVATION. With POOL, `other` gets the 2x2 maxima.
@@ -14,14 +14,14 @@
 //          HALO: 1 if a step has all nine taps. RESIDENT: 0, or with a halo the number of steps in
 //          a tile, when their weights stay in shared memory
 //          LOADERS: 1 warp, of which one item loads; or 4, which can give their registers away
-//          SCHEDULED: `schedule` holds a signal for each warp, and then the entries of pieces.cl
+//          SCHEDULED: `schedule` holds a counter, a signal for each warp, and the entries of pieces.cl
 // Launch   a multiple of `columns` groups, each of the warpgroups and the loaders. A group keeps
 //          its output channels, and walks over pixels.
 // Order    fixed: source channels, then taps
 //
 // A schedule can split a tile between two parts. The earlier part stores its share before anything
-// else, and signals. The later part adds the rest after everything else, so it hardly ever waits,
-// and only for a group with a lower index, which the GPU starts first.
+// else, and signals. The later part adds the rest after everything else, so it hardly ever waits.
+// Groups draw their numbers as they start, so none waits for one that has not started.
 // Forward, it reads the share from `other`, as moments are those of the total.
 
 #define WARPS (4 * WARPGROUPS)
@@ -53,7 +53,10 @@ INLINE ulong weights_operand(uint address) {
 #define WEIGHTS_K16_BYTES (BACKWARD ? 16 * 2 * CHUNK : 32)
 
 __kernel GROUP(32 * (WARPS + LOADERS), 1) void conv_wgmma(
-    SLICE(const uchar, maps), SLICE(float, extra),
+    Maps maps,
+#if BIAS || SUMS
+    SLICE(float, extra),
+#endif
 #if SCHEDULED
     SLICE(uint, schedule),
 #endif
@@ -63,23 +66,28 @@ __kernel GROUP(32 * (WARPS + LOADERS), 1) void conv_wgmma(
 #if NORM_SUMS
     SLICE(const float, statistics),
 #endif
-    Geometry g, Blocks blocks, uint columns, uint parts, uint accumulate, uint destinations) {
+    Geometry g, Blocks blocks, uint columns, uint parts, uint accumulate) {
     ONLY_ON_SM_90A;
     SHARED(stages, STAGES * STAGE_BYTES + RESIDENT_BYTES + WARPS * STORES * STORE_BYTES + RING_BYTES);
     const uint resident = stages + STAGES * STAGE_BYTES, outgoing = resident + RESIDENT_BYTES;
-    const Map source = START(maps), weights = source + MAP_BYTES, results = weights + MAP_BYTES;
+    FIRST_MAP(source, conv_wgmma);
+    const Map weights = source + MAP_BYTES, results = weights + MAP_BYTES;
     const uint warp = warp_index(), lane = get_local_id(0) % 32;
-    if (get_local_id(0) < 2 + destinations) map_prefetch(source + get_local_id(0) * MAP_BYTES);
-    const uint group = get_group_id(0), part = group / columns;
+    if (get_local_id(0) < MAP_COUNT) map_prefetch(source + get_local_id(0) * MAP_BYTES);
+    const uint barriers = outgoing + WARPS * STORES * STORE_BYTES, drawn = barriers + RING_BYTES - 4;
+#if SCHEDULED
+    if (get_local_id(0) == 32) shared_store(drawn, draw_number(START(schedule), columns * parts - 1));
+#endif
+    Ring ring = ring_init(barriers, STAGES, TILE_WARPS);
+    const uint group = SCHEDULED ? from_lane(shared_load(drawn), 0) : get_group_id(0), part = group / columns;
     const int n = (group - part * columns) * TILE_N, phases = phase_count(g);
 #if SCHEDULED
-    __global uint *signal = START(schedule) + group * 16 + warp % TILE_WARPS;
-    __global const Entry *entries = (__global const Entry *)(START(schedule) + columns * parts * 16);
+    __global uint *signal = START(schedule) + (1 + group) * SIGNALS + warp % TILE_WARPS;
+    __global const Entry *entries = (__global const Entry *)(START(schedule) + (1 + columns * parts) * SIGNALS);
 #else
     __global uint *signal = 0;
     __global const Entry *entries = 0;
 #endif
-    Ring ring = ring_init(outgoing + WARPS * STORES * STORE_BYTES, STAGES, TILE_WARPS);
 
     if (warp >= WARPS) {
         if (LOADERS == 4) registers_release(40);
@@ -148,8 +156,10 @@ __kernel GROUP(32 * (WARPS + LOADERS), 1) void conv_wgmma(
             for (int c = 0; c < CHUNKS; c += 2)
                 cache_line(AT(other, max(pixels[i], 0), min(n + (c + (int)lane / 16 % CHUNKS) * CHUNK, width - 2)));
 #endif
-            if (BIAS) start_from_bias(d[i], START(extra), n, width);
-            if (BIAS) accumulators_ready(d[i]);
+#if BIAS
+            start_from_bias(d[i], START(extra), n, width);
+            accumulators_ready(d[i]);
+#endif
         }
         // The words of z are loaded a chunk ahead.
         uint words[BLOCKS * CHUNKS][WORDS];
@@ -188,9 +198,9 @@ __kernel GROUP(32 * (WARPS + LOADERS), 1) void conv_wgmma(
         multiplies_wait(0);
         ring_release(previous);
         if (takes_share) {
-            await_count(signal - columns * 16, 1);
+            await_count(signal - columns * SIGNALS, 1);
             sync_warp();
-            if (elected()) *(signal - columns * 16) = 0;
+            if (elected()) *(signal - columns * SIGNALS) = 0;
         }
 
         // Each warp sends its 16 pixels out through buffers of its own, a chunk at a time.
@@ -225,7 +235,7 @@ __kernel GROUP(32 * (WARPS + LOADERS), 1) void conv_wgmma(
                 const Map result = results + (PHASED ? i : piece.phase.y * phases + piece.phase.x) * MAP_BYTES;
                 if (elected())
 #pragma unroll 1
-                    for (int copy = 0; copy < (BIAS ? destinations : 1); copy++)
+                    for (int copy = 0; copy < (BIAS ? MAP_COUNT - 2 : 1); copy++)
                         box_store(buffer, result + copy * MAP_BYTES, at, BACKWARD && accumulate || !READS_SHARE && takes_share);
 #if POOL
                 pool_chunk(buffer, blocks, at.yzw, whole, at.x, width, START(other), other_stride);

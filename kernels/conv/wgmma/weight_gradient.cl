@@ -24,10 +24,11 @@ INLINE int2 chunk_place(Geometry g, uint warpgroup, uint chunk) {
 }
 
 __kernel GROUP(32 * WARPS + 32, 1) void conv_wgmma_weight_gradient(
-    SLICE(const uchar, maps), SLICE(float, sums), Geometry g, Blocks blocks, Clock clock) {
+    Maps maps, SLICE(float, sums), Geometry g, Blocks blocks, Clock clock) {
     ONLY_ON_SM_90A;
     SHARED(stages, STAGES * STAGE_BYTES + RING_BYTES);
-    const Map input = START(maps), delta = input + MAP_BYTES;
+    FIRST_MAP(input, conv_wgmma_weight_gradient);
+    const Map delta = input + MAP_BYTES;
     const uint warp = warp_index(), lane = get_local_id(0) % 32;
     if (get_local_id(0) < 2) map_prefetch(input + lane * MAP_BYTES);
     Ring ring = ring_init(stages + STAGES * STAGE_BYTES, STAGES, WARPS);

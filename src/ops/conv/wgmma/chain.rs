@@ -46,7 +46,16 @@ struct Link {
     addresses: [u64; 3],
     geometry: [i32; 14],
     blocks: [i32; 5],
-    fields: [u32; 11],
+    tiles: [u32; 2],
+    row_bytes: u32,
+    halo: u32,
+    activates: u32,
+    y_stride: u32,
+    y_spread: u32,
+    other_stride: u32,
+    pools: u32,
+    adds: u32,
+    unused: u32,
 }
 
 /// The chain that was planned last.
@@ -125,21 +134,20 @@ pub fn link(plan: &mut Plan, conv: &Conv, then: Option<Then>) {
         Some(Then::Upsample { to, stride }) => (to, stride, to),
         Some(Then::Add { from, to }) => (to, 1, from),
     };
-    let fields = [
-        chain.tiles,
-        chain.tiles + tiles,
-        2 * row,
-        halo.into(),
-        (activation != Activation::Linear).into(),
-        to.stride,
-        spread,
-        other.stride,
-        matches!(then, Some(Then::Pool { .. })).into(),
-        matches!(then, Some(Then::Add { .. })).into(),
-        0,
-    ];
-    let fields = fields.map(|field| field as u32);
-    let link = Link { addresses: [0; 3], geometry: shape.into(), blocks: blocks.into(), fields };
+    let link = Link {
+        geometry: shape.into(),
+        blocks: blocks.into(),
+        tiles: [chain.tiles, chain.tiles + tiles].map(|tile| tile as u32),
+        row_bytes: 2 * row as u32,
+        halo: halo.into(),
+        activates: (activation != Activation::Linear).into(),
+        y_stride: to.stride as u32,
+        y_spread: spread as u32,
+        other_stride: other.stride as u32,
+        pools: matches!(then, Some(Then::Pool { .. })).into(),
+        adds: matches!(then, Some(Then::Add { .. })).into(),
+        ..Link::zeroed()
+    };
     let (source, span) = (source(chain.activation), |tensor: Tensor| tensor.span(2));
     let args = args![chain.table, chain.links, Arg::value(link), bias, span(to), span(other)];
     plan.launch(&source, "chain_link", Grid::linear(1, 1), args).once = true;
@@ -147,7 +155,8 @@ pub fn link(plan: &mut Plan, conv: &Conv, then: Option<Then>) {
     (chain.links, chain.tiles) = (chain.links + 1, chain.tiles + tiles);
     let grid = Grid::linear(chain.tiles.min(plan.target.info().compute_units), 160);
     let mut args = args![chain.table, chain.links, chain.tiles];
-    let held = earlier.iter().flat_map(|launch| &launch.args[3..]).cloned();
+    let held = earlier.iter().flat_map(|launch| &launch.args).cloned();
+    let held = held.filter(|arg| matches!(arg, Arg::Indirect(_)));
     args.extend(held.chain([span(x), weights, bias, span(to), span(other)].map(Arg::Indirect)));
     let bytes = plan.bytes_of(x) + 2 * weights.len as u64 + plan.bytes_of(to);
     let launch = plan.launch(&source, "conv_chain", grid, args);

@@ -11,7 +11,7 @@ use crate::ops::conv::{Conv, Pass, Then};
 use crate::ops::{Arg, Plan, Tensor, Tiling};
 use crate::{args, kernel};
 
-/// The words that each group has for its signals, at the start of a schedule.
+/// A schedule starts with this many words for its counter, and as many for each group's signals.
 const SIGNALS: usize = 16;
 
 pub fn plan(plan: &mut Plan, conv: &Conv, tiling: &Tiling, then: Option<Then>) -> Option<Moments> {
@@ -48,7 +48,7 @@ pub fn plan(plan: &mut Plan, conv: &Conv, tiling: &Tiling, then: Option<Then>) -
         Map::pixels(to, chunk, blocks.quarter(), 1).phase([index % period, index / period], period)
     };
     maps.extend((0..period * period).filter_map(|index| Some(phase(to?, index))));
-    let (destinations, maps) = (maps.len() - 2, Map::write(plan, &maps));
+    let (map_count, maps) = (maps.len(), Map::argument(plan, &maps));
 
     let [columns, mut parts, _] = product.share(plan.target.info().compute_units, blocks, tiling);
     let schedule = (tiling["SCHEDULED"] > 0).then(|| {
@@ -57,13 +57,12 @@ pub fn plan(plan: &mut Plan, conv: &Conv, tiling: &Tiling, then: Option<Then>) -
         let grain = if bias.is_some() { product.depth } else { tile_k };
         let entries;
         (entries, parts) = schedule::deal(&tiles, grain, parts);
-        let signals = vec![0u32; SIGNALS * columns * parts];
+        let signals = vec![0u32; SIGNALS * (1 + columns * parts)];
         plan.constant(&[&signals, bytemuck::cast_slice(&entries)].concat())
     });
     let kinds = if backward { 2 } else { 3 };
     let moments =
         sums.then(|| Moments { values: plan.floats(parts * kinds * product.width), parts });
-    let extra = moments.map(|moments| moments.values).or(bias).unwrap_or(maps);
     let source = kernel!(
         "ptx/hopper.cl",
         "conv/geometry.cl",
@@ -73,18 +72,21 @@ pub fn plan(plan: &mut Plan, conv: &Conv, tiling: &Tiling, then: Option<Then>) -
         "conv/wgmma/gather.cl"
     )
     .tiling(tiling)
+    .define("MAP_COUNT", map_count)
+    .define("SIGNALS", SIGNALS)
     .flag("BACKWARD", backward)
     .flag("SUMS", sums)
     .flag("BIAS", bias.is_some())
     .flag("POOL", pooled.is_some())
     .activation(activation);
     let grid = Grid::linear(columns * parts, 128 * tiling["WARPGROUPS"] + 32 * tiling["LOADERS"]);
-    let mut args = args![maps, extra];
+    let mut args = args![maps];
+    args.extend(moments.map(|moments| moments.values).or(bias).map(Arg::from));
     args.extend(schedule.map(Arg::from));
     let shares = to.filter(|_| schedule.is_some() && sums && !backward);
     args.extend(pooled.or(shares).map(Arg::from));
     args.extend(upstream.map_or(vec![], |norm| args![norm.z, norm.statistics]));
-    args.extend(args![shape, blocks, columns, parts, accumulate, destinations]);
+    args.extend(args![shape, blocks, columns, parts, accumulate]);
     args.extend([indirect(from), Arg::Indirect(weights)]);
     args.extend(to.filter(|_| shares.is_none()).map(indirect));
     plan.launch(&with_multiply(source, tile_n, [false, backward]), "conv_wgmma", grid, args)

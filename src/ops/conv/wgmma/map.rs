@@ -59,15 +59,15 @@ impl Map {
         self
     }
 
-    /// The maps, one after another. They hold addresses, so a kernel that uses them must also take
+    /// The maps as a kernel's `MAPS` argument. They hold addresses, so the kernel must also take
     /// their tensors as [`Arg::Indirect`], which keeps those alive and in place.
-    pub fn write(plan: &mut Plan, maps: &[Self]) -> Slice {
+    pub fn argument(plan: &mut Plan, maps: &[Self]) -> Arg {
         let written = plan.constant(&vec![0u8; maps.len() * MAP_BYTES]);
         Self::write_to(plan, maps, written);
-        written
+        Arg::Contents(written)
     }
 
-    /// [`Self::write`] into part of a constant.
+    /// Writes the maps into a constant, one after another.
     pub fn write_to(plan: &mut Plan, maps: &[Self], written: Slice) {
         let vector = |sizes: [usize; 4]| Arg::value(sizes.map(|size| size as u32));
         for (index, map) in maps.iter().enumerate() {

@@ -34,8 +34,8 @@ const SHARED_BYTES: usize = 224 << 10;
 fn runs_on(target: &Target) -> Result<(), &'static str> {
     // Older drivers count the strides of a tensor map in other units.
     let driver = target.info().driver.split('.').next().and_then(|major| major.parse::<u32>().ok());
-    match (target.nvidia_sm, driver) {
-        (90, Some(560..)) if target.is_bf16() => Ok(()),
+    match driver {
+        Some(560..) if target.has_addresses() && target.is_bf16() => Ok(()),
         _ => Err("needs bf16, NVIDIA compute capability 9.0 and driver 560 or newer"),
     }
 }

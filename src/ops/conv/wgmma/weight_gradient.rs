@@ -72,7 +72,7 @@ pub fn plan(plan: &mut Plan, conv: &Conv, gradient: Slice, tiling: &Tiling) {
         (tiling["HALO"] > 0, tiling["WARPGROUPS"], tiling["TILE_N"], tiling["parts"]);
     let blocks = blocks(&shape, halo);
     let input = Map::pixels(x, tiling["CHUNK"], blocks.loaded(halo), shape.stride);
-    let maps = Map::write(plan, &[input, Map::pixels(y, 64, blocks.size, 1)]);
+    let maps = Map::argument(plan, &[input, Map::pixels(y, 64, blocks.size, 1)]);
 
     let source = kernel!(
         "ptx/hopper.cl",
@@ -80,7 +80,7 @@ pub fn plan(plan: &mut Plan, conv: &Conv, gradient: Slice, tiling: &Tiling) {
         "conv/wgmma/blocks.cl",
         "conv/wgmma/weight_gradient.cl"
     );
-    let source = with_multiply(source.tiling(tiling), tile_n, [true, true]);
+    let source = with_multiply(source.tiling(tiling).define("MAP_COUNT", 2), tile_n, [true, true]);
     let [columns, rows] = tiles(&shape, halo, warpgroups, tile_n);
     let grid = Grid { groups: [columns, rows, parts], items: [128 * warpgroups + 32, 1, 1] };
     in_parts(plan, parts, gradient, |plan, sums| {
