@@ -1,7 +1,7 @@
 // sample: fills a mini-batch from decoded images: crop, flip, rotation, mosaic and colour.
 //
 // Reads    script: a Picture per image from byte `first` on, and the boxes that they refer to
-//          pixels: images as rows of 8-bit RGB
+//          pixels: images as rows of 8-bit RGB or, except on a CPU, as a JPEG's planes of Y, Cb and Cr
 // Writes   input[batch][height][width][4], boxes[batch][max_boxes], counts[batch] (overwritten)
 // Defines  GREY (one channel, not three); RUN, the pixels that a work-item writes
 // Launch   axis 1 is the image; a group on axis 0 covers RUN pixels per item
@@ -15,7 +15,7 @@ typedef struct {
     float4 to_x, to_y; // source column and row = x * .x + y * .y + .z, up to .w
     float4 fill;
     float4 colour;     // hue shift from 0 to 6; saturation; exposure; whether any applies
-    uint4 image;       // first byte / 16, width, height
+    uint4 image;       // first byte / 16, width, height; for planes 4, + 1 and + 2 if Cb and Cr are halved across and down
 } Tile;
 
 typedef struct {
@@ -68,15 +68,39 @@ INLINE void recolour(Lanes *rgb, const Lanes *colour) {
     }
 }
 
+// A value of a plane, at a place that is less than a pixel outside it.
+INLINE float plane_at(__global const uchar *plane, uint2 size, float2 at) {
+    const uint2 low = convert_uint2(fmax(at, 0.0f)), high = min(low + 1, size - 1);
+    const float2 share = fmax(at - convert_float2(low), 0.0f);
+    __global const uchar *top = plane + low.y * size.x, *bottom = plane + high.y * size.x;
+    const float2 columns = mix((float2)(top[low.x], top[high.x]), (float2)(bottom[low.x], bottom[high.x]), share.y);
+    return mix(columns.x, columns.y, share.x);
+}
+
+// A halved plane's values lie midway between their pixels.
+INLINE float4 planes_at(__global const uchar *y, uint4 image, float2 at) {
+    const uint2 halved = (uint2)(image.w, image.w >> 1) & 1, size = (image.yz + halved) >> halved;
+    const float2 place = select(at, at * 0.5f - 0.25f, halved != 0);
+    __global const uchar *cb = y + image.y * image.z, *cr = cb + size.x * size.y;
+    return (float4)(plane_at(y, image.yz, at), plane_at(cb, size, place), plane_at(cr, size, place), 0.0f);
+}
+
+INLINE float4 planes_to_rgb(float4 c) {
+    const float4 blue = (float4)(0.0f, -0.344136f, 1.772f, 0.0f), red = (float4)(1.402f, -0.714136f, 0.0f, 0.0f);
+    return clamp(c.xxxw + (c.y - 128.0f) * blue + (c.z - 128.0f) * red, 0.0f, 255.0f);
+}
+
 INLINE float4 look_up(__global const uchar *pixels, __global const Tile *tile, float x, float y) {
     float4 to_x = tile->to_x, to_y = tile->to_y;
     uint4 image = tile->image;
     float u = x * to_x.x + y * to_x.y + to_x.z, last_u = to_x.w;
     float v = x * to_y.x + y * to_y.y + to_y.z, last_v = to_y.w;
-    if (!(u >= -MARGIN && v >= -MARGIN && u <= last_u + MARGIN && v <= last_v + MARGIN))
-        return tile->fill;
+    const bool inside = u >= -MARGIN && v >= -MARGIN && u <= last_u + MARGIN && v <= last_v + MARGIN;
+    pixels += 16 * (size_t)image.x;
+    if (!IS_CPU && image.w) return planes_to_rgb(inside ? planes_at(pixels, image, (float2)(u, v)) : tile->fill);
+    if (!inside) return tile->fill;
     int column = (int)u, row = (int)v;
-    __global const uchar *top = pixels + 16 * (size_t)image.x + 3 * (row * image.y + column);
+    __global const uchar *top = pixels + 3 * (row * image.y + column);
     __global const uchar *bottom = top + (row + 1 < image.z ? 3 * image.y : 0);
     int right = column + 1 < image.y ? 3 : 0;
     float across = GREATER(u - column, 0.0f), down = GREATER(v - row, 0.0f);

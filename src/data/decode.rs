@@ -9,7 +9,9 @@ use anyhow::{Context, Result, ensure};
 use image::metadata::Orientation;
 use image::{ColorType, DynamicImage, ImageDecoder, ImageFormat, ImageReader, Limits, RgbImage};
 use zune_jpeg::JpegDecoder;
-use zune_jpeg::zune_core::{bytestream::ZCursor, options::DecoderOptions};
+use zune_jpeg::zune_core::{bytestream::ZCursor, colorspace::ColorSpace, options::DecoderOptions};
+
+use super::Form;
 
 /// The most pixels that an image may have.
 const MAX_PIXELS: u64 = 1 << 27;
@@ -28,7 +30,7 @@ pub fn decode(path: &Path) -> Result<RgbImage> {
     Encoded::with_file(path, |encoded| {
         let size @ [width, height] = encoded.size();
         let mut image = RgbImage::new(width, height);
-        encoded.decode_into(size, &mut image).map(|()| image)
+        encoded.decode(size, false, &mut image).map(|_| image)
     })
 }
 
@@ -43,6 +45,7 @@ pub(super) fn read(path: &Path) -> Result<Vec<u8>> {
 
 /// An image of which only the header has been decoded.
 pub struct Encoded<'a> {
+    bytes: &'a [u8],
     decoder: Decoder<'a>,
     /// Its size before it is turned.
     stored: [u32; 2],
@@ -92,7 +95,8 @@ impl<'a> Encoded<'a> {
             (1..=MAX_PIXELS).contains(&(u64::from(width) * u64::from(height))),
             "it has {width}×{height} pixels; the limit is {MAX_PIXELS}"
         );
-        Ok(Self { decoder, stored, orientation: orientation.unwrap_or(Orientation::NoTransforms) })
+        let orientation = orientation.unwrap_or(Orientation::NoTransforms);
+        Ok(Self { bytes, decoder, stored, orientation })
     }
 
     /// Its width and height once it is turned.
@@ -108,9 +112,25 @@ impl<'a> Encoded<'a> {
         }
     }
 
-    /// Overwrites `pixels` with the rows of the turned image at `size`, in 8-bit RGB.
-    pub fn decode_into(self, size: [u32; 2], pixels: &mut [u8]) -> Result<()> {
+    /// Writes the turned image at `size` to `pixels`, which has three bytes for each. With `partly`,
+    /// a JPEG stays in its planes where it can.
+    pub fn decode(mut self, size: [u32; 2], partly: bool, pixels: &mut [u8]) -> Result<Form> {
         let (unturned, stored, orientation) = (self.turned(size), self.stored, self.orientation);
+        if let Decoder::Jpeg(jpeg) = &mut self.decoder
+            && partly
+            && (size, orientation) == (stored, Orientation::NoTransforms)
+            && let Some(form) = planar_form(jpeg, size)
+        {
+            let [(wide, luma), (narrow, chroma), _] = form.planes();
+            let (y, rest) = pixels.split_at_mut(luma);
+            let (cb, cr) = rest.split_at_mut(chroma);
+            let (planes, strides) = (&mut [y, cb, cr], [wide, narrow, narrow]);
+            if jpeg.raw_output().decode_into_planes_strided(planes, &strides).is_ok() {
+                return Ok(form);
+            }
+            // Only the way to RGB passes over damage.
+            self = Self::new(self.bytes)?;
+        }
         if unturned == stored {
             self.decoder.read(pixels)?;
         } else {
@@ -123,7 +143,7 @@ impl<'a> Encoded<'a> {
             image.apply_orientation(orientation);
             pixels.copy_from_slice(image.as_bytes());
         }
-        Ok(())
+        Ok(Form { size, halvings: None })
     }
 
     /// Fails unless the pixels decode.
@@ -158,6 +178,18 @@ impl Decoder<'_> {
                 Ok(())
             }
         }
+    }
+}
+
+/// The planes of a JPEG, if they are of the usual kinds.
+fn planar_form(jpeg: &mut JpegDecoder<ZCursor<&[u8]>>, size: [u32; 2]) -> Option<Form> {
+    jpeg.input_colorspace().filter(|&space| space == ColorSpace::YCbCr)?;
+    let planes = jpeg.raw_output().layout()?;
+    match planes.map(|plane| [plane.horizontal_sampling_factor, plane.vertical_sampling_factor]) {
+        [luma @ [1..=2, 1..=2], [1, 1], [1, 1], [0, 0]] => {
+            Some(Form { size, halvings: Some(luma.map(usize::ilog2)) })
+        }
+        _ => None,
     }
 }
 

@@ -45,7 +45,7 @@ fn shrink(config: &Config, augmented: bool) -> Shrink {
     let net = &config.net;
     let nominal = Shape { width: net.width, height: net.height, channels: net.channels };
     let input = sizes(config).pop().filter(|_| augmented).unwrap_or(nominal);
-    Shrink { input, fit: Fit::new(Task::of(config), net.letterbox), augmented }
+    Shrink { input, fit: Fit::new(Task::of(config), net.letterbox), augmented, partly: false }
 }
 
 /// The bytes that the training images take once decoded, largest first.
@@ -126,7 +126,7 @@ impl Feeder {
             }
         };
 
-        let shrink = shrink(config, config.augment.enabled);
+        let shrink = Shrink { partly: !target.is_cpu(), ..shrink(config, config.augment.enabled) };
         let store =
             Store::new(samples.iter().map(|sample| sample.image.clone()).collect(), shrink, kept);
         let resident = is_resident.then_some(total);
@@ -189,7 +189,8 @@ impl Images {
         paths: Vec<PathBuf>,
         repeat: bool,
     ) -> Result<Self> {
-        let (shrink, count, size) = (shrink(config, false), paths.len(), batch.size);
+        let shrink = Shrink { partly: !target.is_cpu(), ..shrink(config, false) };
+        let (count, size) = (paths.len(), batch.size);
         let batches = count.div_ceil(size);
         // Growing a slot stalls the first packets, so a long pass guesses from its first image.
         let first = (batches > 2).then(|| Encoded::with_file(&paths[0], |image| Ok(image.size())));

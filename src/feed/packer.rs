@@ -212,13 +212,13 @@ impl Packer {
             for (tile, &Piece { image, view, colour }) in
                 picture.tiles.iter_mut().zip(&scene.pieces)
             {
-                let Some(&Ok((start, Facts { original, size, mean }))) = places.get(&image) else {
+                let Some(&Ok((start, Facts { original, form, mean }))) = places.get(&image) else {
                     continue;
                 };
-                let fill = if view.is_some() { mean } else { [127.5; 3] };
+                let fill = view.map(|_| mean);
                 let view =
                     view.unwrap_or_else(|| View::plain(self.store.shrink.fit, original, shape));
-                *tile = Tile::new(start, size, view.pixel_map(size), fill, colour);
+                *tile = Tile::new(start, form, view.pixel_map(form.size), fill, colour);
             }
             picture.cut = scene.cut;
             picture.first_word = ((boxes_start + size_of_val(&truths[..])) / 4) as u32;

@@ -7,16 +7,17 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use anyhow::Result;
 
 use crate::config::Shape;
-use crate::data::{Encoded, Fit, View};
-use crate::ops::sample::Tile;
+use crate::data::{Encoded, Fit, Form, View};
 
-/// The size that images are kept at.
+/// The size and the form that images are kept in.
 #[derive(Clone, Copy)]
 pub struct Shrink {
     pub input: Shape,
     pub fit: Fit,
     /// Whether crops will be taken, which want more pixels than the input has.
     pub augmented: bool,
+    /// Whether the device finishes the decoding of JPEGs, which is too slow on a CPU.
+    pub partly: bool,
 }
 
 impl Shrink {
@@ -38,19 +39,20 @@ impl Shrink {
 pub struct Facts {
     /// The size in its file.
     pub original: [u32; 2],
-    pub size: [u32; 2],
+    pub form: Form,
+    /// In the form's own channels.
     pub mean: [f32; 3],
 }
 
 /// The mean colour of a lattice of the pixels.
-fn mean(pixels: &[u8], size: [u32; 2]) -> [f32; 3] {
+fn mean(pixels: &[u8], form: Form) -> [f32; 3] {
     const SIDE: usize = 16;
-    let [width, height] = size.map(|side| side as usize);
+    let [width, height] = form.size.map(|side| side as usize);
     let middle = |at: usize, side: usize| (2 * at + 1) * side / (2 * SIDE);
     let mut sum = [0.0; 3];
     for at in 0..SIDE * SIDE {
-        let pixel = &pixels[3 * (middle(at / SIDE, height) * width + middle(at % SIDE, width))..];
-        sum.iter_mut().zip(pixel).for_each(|(sum, &value)| *sum += f32::from(value));
+        let places = form.places(middle(at % SIDE, width), middle(at / SIDE, height));
+        sum.iter_mut().zip(places).for_each(|(sum, place)| *sum += f32::from(pixels[place]));
     }
     sum.map(|sum| sum / (SIDE * SIDE) as f32)
 }
@@ -87,18 +89,18 @@ impl Store {
     ) -> Result<Facts> {
         let mut kept = self.kept[image].lock().expect("no thread panics with this lock");
         if let Some((facts, pixels)) = &*kept {
-            claim(facts.size)[..pixels.len()].copy_from_slice(pixels);
+            claim(facts.form.size)[..pixels.len()].copy_from_slice(pixels);
             return Ok(*facts);
         }
         Encoded::with_file(&self.paths[image], |encoded| {
             let original = encoded.size();
             let size @ [width, height] = self.shrink.size(original);
             let pixels = &mut claim(size)[..3 * width as usize * height as usize];
-            encoded.decode_into(size, pixels)?;
-            let facts = Facts { original, size, mean: mean(pixels, size) };
-            let spend = |left: usize| left.checked_sub(Tile::room(size));
+            let form = encoded.decode(size, self.shrink.partly, pixels)?;
+            let facts = Facts { original, form, mean: mean(pixels, form) };
+            let spend = |left: usize| left.checked_sub(form.bytes());
             if self.bytes_left.try_update(Ordering::Relaxed, Ordering::Relaxed, spend).is_ok() {
-                *kept = Some((facts, pixels.to_vec()));
+                *kept = Some((facts, pixels[..form.bytes()].to_vec()));
             }
             Ok(facts)
         })

@@ -1,13 +1,14 @@
 use std::path::Path;
 
 use image::Rgb;
+use jpeg_encoder::SamplingFactor::*;
 use rand::{RngExt, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 use tempfile::TempDir;
 
 use super::*;
 use crate::data::Object;
-use crate::opencl::test_device;
+use crate::opencl::{Device, DeviceKind, test_device};
 
 const DETECTOR: &str = "[[layers]]\ntype = 'conv'\n[[layers]]\ntype = 'region'\nanchors = [[1, 1]]";
 const CLASSIFIER: &str = "[[layers]]\ntype = 'connected'\n[[layers]]\ntype = 'softmax'";
@@ -155,6 +156,40 @@ fn inference_stretches_letterboxes_and_crops_as_darknet_does() {
             "{back:?}"
         );
         assert_eq!([placed.width, placed.height], [width, height]);
+    }
+}
+
+#[test]
+fn a_gpu_finishes_jpegs_as_the_decoder_would() {
+    let mut info = test_device().info().clone();
+    info.kind = DeviceKind::DiscreteGpu;
+    let gpu = Device::open(Box::leak(Box::new(info))).unwrap();
+    let wave = |x: u32, y: u32, turns: f32| 128.0 + 90.0 * (turns * (x + 2 * y) as f32).sin();
+    let image = RgbImage::from_fn(39, 23, |x, y| Rgb([0.05, 0.11, 0.2].map(|t| wave(x, y, t) as u8)));
+    let kinds = [(R_4_4_4, Some([0, 0])), (R_4_2_2, Some([1, 0])), (R_4_4_0, Some([0, 1]))];
+    for (sampling, halvings) in kinds.into_iter().chain([(R_4_2_0, Some([1, 1])), (R_4_1_1, None)]) {
+        let mut rig = Rig::new(DETECTOR, "net.width=39 net.height=27 net.letterbox=true");
+        rig.target = Target::new(&gpu, &rig.config.kernels).unwrap();
+        rig.add(&image, &[]);
+        let (path, mut jpeg) = (rig.samples[0].image.clone(), Vec::new());
+        let mut encoder = jpeg_encoder::Encoder::new(&mut jpeg, 90);
+        encoder.set_sampling_factor(sampling);
+        encoder.encode(&image, 39, 23, jpeg_encoder::ColorType::Rgb).unwrap();
+        std::fs::write(&path, jpeg).unwrap();
+        let form = Encoded::with_file(&path, |it| it.decode([39, 23], true, &mut [0; 3 * 39 * 23]));
+        assert_eq!(form.unwrap().halvings, halvings);
+
+        // The second has a margin of the mean colour, and lies between the pixels.
+        let seen = |rig: &Rig| (rig.infer().0, rig.feed(6, 1, &[0], 0, 1));
+        let (plain, augmented) = seen(&rig);
+        crate::data::decode(&path).unwrap().save(&path).unwrap();
+        let (expected, expected_augmented) = seen(&rig);
+        let worst = plain.iter().zip(expected).map(|(a, b)| (a - b).abs()).fold(0.0, f32::max);
+        assert!(worst < 3.0 / 255.0, "{halvings:?}: {}", worst * 255.0);
+        for ((found, _), (expected, _)) in augmented.iter().zip(expected_augmented) {
+            let apart = found.iter().zip(&*expected).map(|(a, b)| usize::from(a.abs_diff(*b)));
+            assert!(apart.clone().sum::<usize>() < 2 * found.len(), "{halvings:?} {}", apart.sum::<usize>());
+        }
     }
 }
 

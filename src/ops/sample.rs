@@ -9,6 +9,7 @@ use bytemuck::{Pod, Zeroable, bytes_of};
 
 use super::{Batch, Target};
 use crate::config::Shape;
+use crate::data::Form;
 use crate::kernel;
 use crate::opencl::{Buffer, Grid, Kernel};
 
@@ -35,18 +36,21 @@ impl Tile {
     }
 
     /// `map` takes a pixel `[x, y, 1]` of the input to one of the image at byte `start`. `colour`
-    /// is the hue shift in turns and the factors of saturation and value. `fill` is from 0 to 255.
+    /// is the hue shift in turns and the factors of saturation and value. `fill` is in the image's
+    /// own channels, from 0 to 255, and is grey by default.
     pub fn new(
         start: usize,
-        size: [u32; 2],
+        Form { size, halvings }: Form,
         map: [[f64; 3]; 2],
-        fill: [f32; 3],
+        fill: Option<[f32; 3]>,
         colour: [f32; 3],
     ) -> Self {
         let row = |[x, y, constant]: [f64; 3], side| {
             [x, y, constant, f64::from(side - 1)].map(|v| v as f32)
         };
         let [hue, saturation, value] = colour;
+        let fill = fill.unwrap_or(halvings.map_or([127.5; 3], |_| [127.5, 128.0, 128.0]));
+        let planar = halvings.map_or(0, |[across, down]| 4 | down << 1 | across);
         Self {
             map: [row(map[0], size[0]), row(map[1], size[1])],
             fill: [fill[0], fill[1], fill[2], 0.0],
@@ -56,7 +60,7 @@ impl Tile {
                 value,
                 f32::from(colour != [0.0, 1.0, 1.0]),
             ],
-            image: [(start / Self::ALIGNMENT) as u32, size[0], size[1], 0],
+            image: [(start / Self::ALIGNMENT) as u32, size[0], size[1], planar],
         }
     }
 

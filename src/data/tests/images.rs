@@ -60,7 +60,7 @@ fn a_turned_image_shrinks_as_its_upright_twin_does() {
     let upright = decode(&Folder::new().file("a.jpg", SAVED[3]).path("a.jpg")).unwrap();
     let [turned, upright] = [SAVED[3], &encode(upright, ImageFormat::Png)].map(|bytes| {
         let mut pixels = [0; 3 * 12 * 5];
-        Encoded::new(bytes).unwrap().decode_into([12, 5], &mut pixels).unwrap();
+        Encoded::new(bytes).unwrap().decode([12, 5], false, &mut pixels).unwrap();
         pixels
     });
     assert!(turned.iter().zip(upright).all(|(a, b)| a.abs_diff(b) <= 1));
@@ -75,13 +75,16 @@ fn a_damaged_jpeg_that_decodes_fills_every_pixel() {
     for whole in [SAVED[0], SAVED[1], &encode(pattern, ImageFormat::Jpeg)] {
         for length in 2..whole.len() {
             let bytes = [&whole[..length], &[0xff, 0xd9]].concat();
-            let [over_black, over_white] = [0, 255].map(|earlier| {
+            let runs = [(false, 0), (false, 255), (true, 0), (true, 255)];
+            let [over_black, over_white, partly, again] = runs.map(|(partly, earlier)| {
                 let encoded = Encoded::new(&bytes).ok()?;
                 let size @ [width, height] = encoded.size();
                 let mut pixels = vec![earlier; (3 * width * height) as usize];
-                encoded.decode_into(size, &mut pixels).ok().map(|()| pixels)
+                let form = encoded.decode(size, partly, &mut pixels).ok()?;
+                Some(pixels[..form.bytes()].to_vec())
             });
-            assert!(over_black == over_white, "cut at {length}");
+            assert!(over_black == over_white && partly == again, "cut at {length}");
+            assert!(partly.is_some() || over_black.is_none(), "cut at {length}");
             decoded += usize::from(over_black.is_some());
         }
     }
