@@ -165,9 +165,11 @@ fn a_gpu_finishes_jpegs_as_the_decoder_would() {
     info.kind = DeviceKind::DiscreteGpu;
     let gpu = Device::open(Box::leak(Box::new(info))).unwrap();
     let wave = |x: u32, y: u32, turns: f32| 128.0 + 90.0 * (turns * (x + 2 * y) as f32).sin();
-    let image = RgbImage::from_fn(39, 23, |x, y| Rgb([0.05, 0.11, 0.2].map(|t| wave(x, y, t) as u8)));
+    let image =
+        RgbImage::from_fn(39, 23, |x, y| Rgb([0.05, 0.11, 0.2].map(|t| wave(x, y, t) as u8)));
     let kinds = [(R_4_4_4, Some([0, 0])), (R_4_2_2, Some([1, 0])), (R_4_4_0, Some([0, 1]))];
-    for (sampling, halvings) in kinds.into_iter().chain([(R_4_2_0, Some([1, 1])), (R_4_1_1, None)]) {
+    for (sampling, halvings) in kinds.into_iter().chain([(R_4_2_0, Some([1, 1])), (R_4_1_1, None)])
+    {
         let mut rig = Rig::new(DETECTOR, "net.width=39 net.height=27 net.letterbox=true");
         rig.target = Target::new(&gpu, &rig.config.kernels).unwrap();
         rig.add(&image, &[]);
@@ -188,7 +190,11 @@ fn a_gpu_finishes_jpegs_as_the_decoder_would() {
         assert!(worst < 3.0 / 255.0, "{halvings:?}: {}", worst * 255.0);
         for ((found, _), (expected, _)) in augmented.iter().zip(expected_augmented) {
             let apart = found.iter().zip(&*expected).map(|(a, b)| usize::from(a.abs_diff(*b)));
-            assert!(apart.clone().sum::<usize>() < 2 * found.len(), "{halvings:?} {}", apart.sum::<usize>());
+            assert!(
+                apart.clone().sum::<usize>() < 2 * found.len(),
+                "{halvings:?} {}",
+                apart.sum::<usize>()
+            );
         }
     }
 }

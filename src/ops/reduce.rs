@@ -55,7 +55,6 @@ pub fn arg_max(plan: &mut Plan, values: Slice, results: Slice) -> Result<()> {
 
 const TREE: Variant<Problem, Planner> = Variant {
     name: "tree",
-    summary: "a local-memory tree in each group, and a second launch for the groups",
     runs_on: |_| Ok(()),
     tilings: |target, problem| spread(target, problem, usize::MAX),
     preferred: |_, _| true,
@@ -66,7 +65,6 @@ const TREE: Variant<Problem, Planner> = Variant {
 pub static VARIANTS: &[Variant<Problem, Planner>] = &[
     Variant {
         name: "vector",
-        summary: "one work-item per group sums a contiguous block in wide vectors",
         tilings: |_, problem| {
             let blocks = |block| problem.length.div_ceil(block).max(1);
             let tiling = |block| Tiling::from([("ITEMS", 1), ("groups", blocks(block))]);
@@ -79,14 +77,12 @@ pub static VARIANTS: &[Variant<Problem, Planner>] = &[
     TREE,
     Variant {
         name: "multipass",
-        summary: "the group tree, relaunched between two buffers until one value is left",
         tilings: |target, _| vec![[("ITEMS", target.group_size())].into()],
         plan: multipass,
         ..TREE
     },
     Variant {
         name: "atomic",
-        summary: "one launch; groups add into 64-bit fixed point",
         tilings: |target, problem| sums_only(problem, spread(target, problem, 255)),
         plan: |plan, reduction, tiling| {
             let state = plan.constant(&vec![0u32; 3 * reduction.problem.rows]);
@@ -99,7 +95,6 @@ pub static VARIANTS: &[Variant<Problem, Planner>] = &[
     },
     Variant {
         name: "halving",
-        summary: "each launch adds the upper half onto the lower",
         tilings: |target, problem| {
             sums_only(problem, vec![[("ITEMS", target.group_size())].into()])
         },
@@ -108,21 +103,18 @@ pub static VARIANTS: &[Variant<Problem, Planner>] = &[
     },
     Variant {
         name: "host",
-        summary: "the groups' sums are read back and finished on the host",
         tilings: |target, problem| sums_only(problem, spread(target, problem, usize::MAX)),
         plan: host,
         ..TREE
     },
     Variant {
         name: "kahan",
-        summary: "one work-item, with compensated summation",
         tilings: |_, problem| sums_only(problem, vec![[("ITEMS", 1)].into()]),
         plan: |plan, reduction, tiling| _ = reduction.launch(plan, "reduce_kahan", tiling, 1, None),
         ..TREE
     },
     Variant {
         name: "serial",
-        summary: "one work-item adds everything: the definition",
         tilings: |_, _| vec![[("ITEMS", 1)].into()],
         plan: |plan, reduction, tiling| {
             _ = reduction.launch(plan, "reduce_serial", tiling, 1, None)

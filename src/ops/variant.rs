@@ -15,7 +15,6 @@ use crate::opencl::Source;
 pub struct Variant<Problem, Planner> {
     /// `family` or `family/member`. A config may give either; a family stands for its best member.
     pub name: &'static str,
-    pub summary: &'static str,
     /// Says why not, if the variant cannot run on the target at all.
     pub runs_on: fn(&Target) -> Result<(), &'static str>,
     /// The candidates for the tuner, the default first. None if the variant cannot do this problem.

@@ -11,7 +11,6 @@ use crate::{args, kernel};
 
 pub const FUSED: Variant<Problem, Planner> = Variant {
     name: "fused",
-    summary: "partial sums come from the convolution's epilogue",
     tilings: |target, problem| if problem.moments { tilings(target, problem) } else { vec![] },
     plan: |plan, norm, moments, y, tiling| {
         let moments = moments.expect("only problems with moments have tilings");
@@ -22,7 +21,6 @@ pub const FUSED: Variant<Problem, Planner> = Variant {
 
 pub const WELFORD: Variant<Problem, Planner> = Variant {
     name: "welford",
-    summary: "mean and variance in one pass",
     runs_on: |_| Ok(()),
     tilings,
     preferred: |_, _| true,
@@ -32,12 +30,7 @@ pub const WELFORD: Variant<Problem, Planner> = Variant {
     },
 };
 
-pub const FAST: Variant<Problem, Planner> = Variant {
-    name: "fast",
-    summary: "fast_mean, then fast_variance, in local memory",
-    plan: fast,
-    ..WELFORD
-};
+pub const FAST: Variant<Problem, Planner> = Variant { name: "fast", plan: fast, ..WELFORD };
 
 fn tilings(target: &Target, problem: &Problem) -> Vec<Tiling> {
     walk::tilings(target, problem.pixels, problem.channels)

@@ -10,7 +10,6 @@ use crate::{args, kernel};
 
 pub const VARIANT: Variant<Problem, Planner> = Variant {
     name: "serial",
-    summary: "one work-item per channel: the definition",
     runs_on: |_| Ok(()),
     tilings: |_, _| vec![Tiling::default()],
     preferred: |_, _| true,

@@ -10,7 +10,6 @@ use crate::{args, kernel};
 
 pub const VARIANT: Variant<Problem, Planner> = Variant {
     name: "depthwise",
-    summary: "a filter per channel: weights in registers, and a tile of pixels from one window",
     runs_on: |_| Ok(()),
     tilings: |target, problem| {
         tilings(target, &problem.shape, problem.direction != Direction::Forward)
@@ -21,7 +20,6 @@ pub const VARIANT: Variant<Problem, Planner> = Variant {
 
 pub const FUSED: Variant<fused::Problem, fused::Planner> = Variant {
     name: "depthwise/fused",
-    summary: "the same, fused with the batch norms around it",
     runs_on: |_| Ok(()),
     tilings: |target, problem| tilings(target, &problem.shape, problem.after.is_some()),
     // A CPU runs out of registers and is faster with the passes apart; a GPU runs out past 5x5.

@@ -8,14 +8,8 @@ use crate::ops::batchnorm::Moments;
 use crate::ops::{Arg, Plan, Target, Tiling, Variant, padded};
 use crate::{args, kernel};
 
-pub const VARIANT: Variant<Problem, Planner> = Variant {
-    name: "grouped",
-    summary: "bundles of groups as dense convolutions on views",
-    runs_on: |_| Ok(()),
-    tilings,
-    preferred: |_, _| true,
-    plan,
-};
+pub const VARIANT: Variant<Problem, Planner> =
+    Variant { name: "grouped", runs_on: |_| Ok(()), tilings, preferred: |_, _| true, plan };
 
 /// `groups` is the number in a bundle. Views start at multiples of 8 channels.
 fn tilings(target: &Target, &Problem { shape, .. }: &Problem) -> Vec<Tiling> {

@@ -10,7 +10,6 @@ use crate::{args, kernel};
 
 pub const VARIANT: Variant<Problem, Planner> = Variant {
     name: "tensor/mma",
-    summary: "implicit GEMM on bf16 tensor cores",
     runs_on,
     tilings,
     preferred: |target, _| target.nvidia_sm >= 80,

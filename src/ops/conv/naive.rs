@@ -8,7 +8,6 @@ use crate::{args, kernel};
 
 pub const VARIANT: Variant<Problem, Planner> = Variant {
     name: "naive",
-    summary: "one value per work-item: the definition",
     runs_on: |_| Ok(()),
     tilings: |_, _| vec![Tiling::default()],
     preferred: |_, _| true,

@@ -9,7 +9,6 @@ use crate::{args, kernel};
 
 pub const VARIANT: Variant<Problem, Planner> = Variant {
     name: "neuron",
-    summary: "a connected layer: each neuron has a work-group, which sums in local memory",
     runs_on: |_| Ok(()),
     tilings,
     // With few images the weights are read once, and a matrix kernel's tiles would be mostly empty.

@@ -11,7 +11,6 @@ use crate::{args, kernel};
 
 pub const DIRECT: Variant<Problem, Planner> = Variant {
     name: "simd/direct",
-    summary: "implicit GEMM in a CPU's vector registers",
     runs_on,
     tilings: |target, problem| if gather::is_dense(problem) { tilings(target) } else { vec![] },
     preferred: |_, _| true,
@@ -20,7 +19,6 @@ pub const DIRECT: Variant<Problem, Planner> = Variant {
 
 pub const WINOGRAD: Variant<Problem, Planner> = Variant {
     name: "simd/winograd",
-    summary: "Winograd F(4x4, 3x3) in a CPU's vector registers",
     runs_on,
     tilings: |target, problem| {
         let blocks = if winograd::applies(target, problem) { tilings(target) } else { vec![] };
@@ -37,7 +35,6 @@ pub const WINOGRAD: Variant<Problem, Planner> = Variant {
 
 pub const CACHED_WINOGRAD: Variant<Problem, Planner> = Variant {
     name: "simd/winograd-cached",
-    summary: "Winograd F(4x4, 3x3) in one launch, a few tiles at a time in each core's cache",
     runs_on,
     tilings: |target, problem| {
         let (channels, filters) = (problem.shape.padded_channels, problem.shape.padded_filters());

@@ -10,7 +10,6 @@ use crate::{args, kernel};
 
 pub const VARIANT: Variant<Problem, Planner> = Variant {
     name: "tensor/thin",
-    summary: "1x1 with the weights in local memory, fused with the batch norms around it",
     runs_on: mma::runs_on,
     tilings,
     // Past that, the warps wait for local memory rather than for the tensors.

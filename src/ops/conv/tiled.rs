@@ -10,7 +10,6 @@ use crate::{args, kernel};
 
 pub const DIRECT: Variant<Problem, Planner> = Variant {
     name: "tiled/direct",
-    summary: "implicit GEMM on tiles in local memory",
     runs_on: gather::needs_f32,
     tilings: |target, problem| {
         if !gather::is_dense(problem) {
@@ -25,7 +24,6 @@ pub const DIRECT: Variant<Problem, Planner> = Variant {
 
 pub const WINOGRAD: Variant<Problem, Planner> = Variant {
     name: "tiled/winograd",
-    summary: "Winograd F(4x4, 3x3) on tiles in local memory",
     runs_on: gather::needs_f32,
     tilings: |target, problem| {
         if !winograd::applies(target, problem) {

@@ -8,7 +8,6 @@ use crate::{args, kernel};
 
 pub const SIMD: Variant<Problem, Planner> = Variant {
     name: "simd/stem",
-    summary: "the first layer in a CPU's vectors, without storing the convolution's output",
     runs_on: |target| if target.is_cpu() { needs_f32(target) } else { Err("needs a CPU") },
     tilings: |target, problem| {
         let lanes = target.info().vector_width.clamp(8, 16).min(problem.shape.padded_filters());
@@ -20,7 +19,6 @@ pub const SIMD: Variant<Problem, Planner> = Variant {
 
 pub const TILED: Variant<Problem, Planner> = Variant {
     name: "tiled/stem",
-    summary: "the first layer from tiles in local memory, without storing the convolution's output",
     runs_on: |target| match target.group_size() >= 64 && target.info().local_bytes >= 32 << 10 {
         true => needs_f32(target),
         false => Err("needs groups of 64 and 32 KiB of local memory"),

@@ -8,7 +8,6 @@ use crate::{args, kernel};
 
 pub const VARIANT: Variant<Problem, Planner> = Variant {
     name: "tensor/stem",
-    summary: "the first layer on bf16 tensor cores, without storing the convolution's output",
     runs_on: mma::runs_on,
     tilings,
     preferred: |target, _| target.nvidia_sm >= 80,

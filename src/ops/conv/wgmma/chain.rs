@@ -15,7 +15,6 @@ use crate::{args, kernel};
 
 pub const VARIANT: Variant<Problem, Planner> = Variant {
     name: "tensor/chain",
-    summary: "consecutive small layers of an inference in one launch, on Hopper",
     runs_on: super::runs_on,
     tilings: |_, Problem { shape, light, .. }| {
         Vec::from_iter((*light && super::is_dense(shape)).then(Tiling::default))

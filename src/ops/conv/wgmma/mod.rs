@@ -19,14 +19,8 @@ use crate::ops::{Plan, Target, Tiling, Variant};
 
 pub use gather::plan as plan_then;
 
-pub const VARIANT: Variant<Problem, Planner> = Variant {
-    name: "tensor/wgmma",
-    summary: "implicit GEMM on Hopper's warpgroup tensor cores, fed by its copy engine",
-    runs_on,
-    tilings,
-    preferred,
-    plan,
-};
+pub const VARIANT: Variant<Problem, Planner> =
+    Variant { name: "tensor/wgmma", runs_on, tilings, preferred, plan };
 
 /// The shared memory that a group can have, less its barriers and the slack for alignment.
 const SHARED_BYTES: usize = 224 << 10;
