@@ -68,26 +68,37 @@ INLINE void recolour(Lanes *rgb, const Lanes *colour) {
     }
 }
 
-// A value of a plane, at a place that is less than a pixel outside it.
-INLINE float plane_at(__global const uchar *plane, uint2 size, float2 at) {
-    const uint2 low = convert_uint2(fmax(at, 0.0f)), high = min(low + 1, size - 1);
-    const float2 share = fmax(at - convert_float2(low), 0.0f);
-    __global const uchar *top = plane + low.y * size.x, *bottom = plane + high.y * size.x;
-    const float2 columns = mix((float2)(top[low.x], top[high.x]), (float2)(bottom[low.x], bottom[high.x]), share.y);
-    return mix(columns.x, columns.y, share.x);
+// The 2x2 values of a plane around a place, which may lie just outside it.
+typedef struct {
+    uint first, width;
+    float2 share;
+} Square;
+
+INLINE Square square_at(uint2 size, float2 at) {
+    const int2 low = min(convert_int2(at), as_int2(size - 2));
+    return (Square){low.y * size.x + low.x, size.x, fmin(fmax(at - convert_float2(low), 0.0f), 1.0f)};
+}
+
+INLINE float interpolated(__global const uchar *pixels, uint plane, Square square) {
+    __global const uchar *top = pixels + (plane + square.first), *bottom = top + square.width;
+    // These bits are those of 256 more than each value, and cost less than a conversion.
+    const float4 v = as_float4((uint4)(top[0], top[1], bottom[0], bottom[1]) * 0x8000u + 0x43800000u);
+    const float2 columns = v.lo + (v.hi - v.lo) * square.share.y;
+    return columns.x + (columns.y - columns.x) * square.share.x - 256.0f;
 }
 
 // A halved plane's values lie midway between their pixels.
-INLINE float4 planes_at(__global const uchar *y, uint4 image, float2 at) {
+INLINE float4 planes_at(__global const uchar *pixels, uint4 image, float2 at) {
     const uint2 halved = (uint2)(image.w, image.w >> 1) & 1, size = (image.yz + halved) >> halved;
-    const float2 place = select(at, at * 0.5f - 0.25f, halved != 0);
-    __global const uchar *cb = y + image.y * image.z, *cr = cb + size.x * size.y;
-    return (float4)(plane_at(y, image.yz, at), plane_at(cb, size, place), plane_at(cr, size, place), 0.0f);
+    const Square luma = square_at(image.yz, at), chroma = square_at(size, select(at, at * 0.5f - 0.25f, halved != 0));
+    const uint cb = image.y * image.z, cr = cb + size.x * size.y;
+    return (float4)(interpolated(pixels, 0, luma), interpolated(pixels, cb, chroma), interpolated(pixels, cr, chroma), 0.0f);
 }
 
 INLINE float4 planes_to_rgb(float4 c) {
-    const float4 blue = (float4)(0.0f, -0.344136f, 1.772f, 0.0f), red = (float4)(1.402f, -0.714136f, 0.0f, 0.0f);
-    return clamp(c.xxxw + (c.y - 128.0f) * blue + (c.z - 128.0f) * red, 0.0f, 255.0f);
+    const float cb = c.y - 128.0f, cr = c.z - 128.0f;
+    const float3 rgb = (float3)(c.x + 1.402f * cr, c.x - 0.344136f * cb - 0.714136f * cr, c.x + 1.772f * cb);
+    return (float4)(fmin(fmax(rgb, 0.0f), 255.0f), 0.0f);
 }
 
 INLINE float4 look_up(__global const uchar *pixels, __global const Tile *tile, float x, float y) {

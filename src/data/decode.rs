@@ -181,9 +181,10 @@ impl Decoder<'_> {
     }
 }
 
-/// The planes of a JPEG, if they are of the usual kinds.
+/// The planes of a JPEG, if they are of the usual kinds and have at least two values each way.
 fn planar_form(jpeg: &mut JpegDecoder<ZCursor<&[u8]>>, size: [u32; 2]) -> Option<Form> {
-    jpeg.input_colorspace().filter(|&space| space == ColorSpace::YCbCr)?;
+    jpeg.input_colorspace()
+        .filter(|&space| space == ColorSpace::YCbCr && size[0].min(size[1]) > 2)?;
     let planes = jpeg.raw_output().layout()?;
     match planes.map(|plane| [plane.horizontal_sampling_factor, plane.vertical_sampling_factor]) {
         [luma @ [1..=2, 1..=2], [1, 1], [1, 1], [0, 0]] => {
