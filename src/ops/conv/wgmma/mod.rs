@@ -40,6 +40,7 @@ fn preferred(_: &Target, Problem { direction, shape, .. }: &Problem) -> bool {
     let backward = *direction == Direction::InputGradient;
     let channels = if backward { shape.padded_filters() } else { shape.padded_channels };
     has_halo(shape)
+        || backward && has_phases(shape)
         || channels > 64
         || channels.is_multiple_of(16)
         || backward && shape.flops() < 1 << 26
@@ -90,6 +91,11 @@ fn flattened(mut shape: ConvShape) -> ConvShape {
 /// Whether one load of a block with its border can serve all taps.
 fn has_halo(shape: &ConvShape) -> bool {
     (shape.size, shape.stride, shape.dilation) == (3, 1, 1)
+}
+
+/// Whether one such load can serve the four phases of an input gradient.
+fn has_phases(shape: &ConvShape) -> bool {
+    (shape.size, shape.stride, shape.padding) == (3, 2, 1)
 }
 
 /// The channels in a row of a swizzled tile.

@@ -2,7 +2,7 @@
 
 use super::blocks::{Blocks, Cut, HALO_SIDE};
 use super::schedule::Window;
-use super::{SHARED_BYTES, chunk, copy_cycles, has_halo, multiply_cycles};
+use super::{SHARED_BYTES, chunk, copy_cycles, has_halo, has_phases, multiply_cycles};
 use crate::ops::Tiling;
 use crate::ops::conv::ConvShape;
 
@@ -128,7 +128,7 @@ impl Product {
         (TILES.into_iter())
             .filter(|&(sharing, ..)| match sharing {
                 Sharing::Halo => has_halo(&shape),
-                Sharing::Phased => (phases, shape.size, shape.padding) == (2, 3, 1),
+                Sharing::Phased => self.backward && has_phases(&shape),
                 Sharing::Tiles | Sharing::Turns => true,
             })
             .filter(|&(.., tile_n)| tile_n == 16 || tile_n < 2 * width)
