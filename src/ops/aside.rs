@@ -6,6 +6,9 @@ use super::{BufferId, Launch, Plan, Slice, Step};
 /// The work, as [`duration`] counts it, that repays the events of a second queue.
 const RUN_MICROSECONDS: u64 = 15;
 
+/// Each trial of dropping waits passes over the whole plan, so a deep network tries several at once.
+const MOST_TRIALS: usize = 128;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Lane {
     Main,
@@ -85,10 +88,13 @@ impl Plan {
         awaited.retain(|turn| turn.lane == Lane::Awaited);
         awaited.pop();
         let limit = self.peak(0) / 16 * 15;
-        for Turn { step, .. } in awaited {
-            assign(&mut self.steps[step..=step], Lane::Aside);
-            if self.peak(step) > limit {
-                assign(&mut self.steps[step..=step], Lane::Awaited);
+        for some in awaited.chunks(awaited.len() / MOST_TRIALS + 1) {
+            let set = |plan: &mut Self, lane| {
+                some.iter().for_each(|turn| assign(&mut plan.steps[turn.step..=turn.step], lane));
+            };
+            set(self, Lane::Aside);
+            if self.peak(some[0].step) > limit {
+                set(self, Lane::Awaited);
             }
         }
     }
