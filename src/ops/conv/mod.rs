@@ -2,9 +2,10 @@
 
 mod depthwise;
 pub mod fused;
-pub(super) mod gather;
+mod gather;
 mod grouped;
 pub(super) mod mma;
+pub(super) mod multiplier;
 mod naive;
 mod neuron;
 mod shape;

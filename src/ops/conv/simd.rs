@@ -1,6 +1,7 @@
 //! Dense convolution for CPUs: explicit vectors across channels, and no barriers.
 
-use super::gather::{self, Correlation, Gather, Job, Multiplier, Operands, Panels, Product};
+use super::gather::{Gather, Panels, staggered};
+use super::multiplier::{self, Correlation, Job, Multiplier, Operands, Product};
 use super::winograd::{self, PART, PLANES, Transforms};
 use super::{Conv, Planner, Problem};
 use crate::config::Activation;
@@ -12,9 +13,9 @@ use crate::{args, kernel};
 pub const DIRECT: Variant<Problem, Planner> = Variant {
     name: "simd/direct",
     runs_on,
-    tilings: |target, problem| if gather::is_dense(problem) { tilings(target) } else { vec![] },
+    tilings: |target, problem| if multiplier::is_dense(problem) { tilings(target) } else { vec![] },
     preferred: |_, _| true,
-    plan: gather::direct::<Simd>,
+    plan: multiplier::direct::<Simd>,
 };
 
 pub const WINOGRAD: Variant<Problem, Planner> = Variant {
@@ -63,7 +64,7 @@ const CACHED: usize = 64 << 10;
 const GROUPS_PER_CORE: usize = 8;
 
 fn runs_on(target: &Target) -> Result<(), &'static str> {
-    if target.is_cpu() { gather::needs_f32(target) } else { Err("needs a CPU") }
+    if target.is_cpu() { multiplier::needs_f32(target) } else { Err("needs a CPU") }
 }
 
 /// A block takes 28 of AVX-512's 32 registers. The narrow one fills AVX2's 16, or NEON's 32
@@ -153,7 +154,7 @@ fn plan_cached_winograd(plan: &mut Plan, conv: &Conv, tiling: &Tiling) -> Option
     let matrix = transforms.matrix;
     let share = matrix.cells().div_ceil(simd.wanted_groups / 4).next_multiple_of(BATCH);
     let groups = matrix.cells().div_ceil(share);
-    let steps = [matrix.depth(), matrix.width()].map(|padded| gather::staggered(BATCH * padded));
+    let steps = [matrix.depth(), matrix.width()].map(|padded| staggered(BATCH * padded));
     let scratch = plan.floats(groups * PLANES * (steps[0] + steps[1]));
     let shared = args![matrix, transforms.sheets.clone(), scratch, steps[0], steps[1], share];
     let launch = |plan: &mut Plan, kernel, activation, args: Vec<_>| {

@@ -1,6 +1,7 @@
 //! Dense convolution for any GPU, in plain OpenCL C: tiles in local memory, blocks in registers.
 
-use super::gather::{self, Correlation, Gather, Multiplier, Operands, Panels, Phase, Product};
+use super::gather::{Gather, Panels, Phase};
+use super::multiplier::{self, Correlation, Multiplier, Operands, Product};
 use super::{Direction, Planner, Problem, winograd};
 use crate::config::Activation;
 use crate::opencl::{Grid, Source};
@@ -10,21 +11,21 @@ use crate::{args, kernel};
 
 pub const DIRECT: Variant<Problem, Planner> = Variant {
     name: "tiled/direct",
-    runs_on: gather::needs_f32,
+    runs_on: multiplier::needs_f32,
     tilings: |target, problem| {
-        if !gather::is_dense(problem) {
+        if !multiplier::is_dense(problem) {
             return vec![];
         }
         let gather = Phase::all(problem)[0].gather;
         ranked(target, problem.direction, &gather, 1, usize::MAX).map(Tiling::from).collect()
     },
     preferred: |_, _| true,
-    plan: gather::direct::<Tiled>,
+    plan: multiplier::direct::<Tiled>,
 };
 
 pub const WINOGRAD: Variant<Problem, Planner> = Variant {
     name: "tiled/winograd",
-    runs_on: gather::needs_f32,
+    runs_on: multiplier::needs_f32,
     tilings: |target, problem| {
         if !winograd::applies(target, problem) {
             return vec![];

@@ -6,8 +6,10 @@ use std::ops::Range;
 
 use bytemuck::{Pod, Zeroable};
 
-use super::gather::{self, Correlation, Epilogue, Gather, Job, Multiplier, Operands, Output};
-use super::gather::{Panels, Product, Update};
+use super::gather::{Gather, Panels, staggered};
+use super::multiplier::{
+    self, Correlation, Epilogue, Job, Multiplier, Operands, Output, Product, Update,
+};
 use super::{Conv, ConvShape, Direction, Problem};
 use crate::config::Activation;
 use crate::opencl::{Grid, Source};
@@ -27,7 +29,7 @@ pub fn applies(target: &Target, problem: &Problem) -> bool {
     let ConvShape { size, stride, padding, dilation, padded_channels, .. } = problem.shape;
     // With as much again for the padding of panels.
     let bytes = 2 * PLANES * padded_channels * problem.shape.padded_filters() * size_of::<f32>();
-    gather::is_dense(problem)
+    multiplier::is_dense(problem)
         && (size, stride, padding, dilation) == (3, 1, 1, 1)
         && padded_channels >= 8
         && bytes as u64 <= target.info().max_buffer_bytes
@@ -93,7 +95,7 @@ struct Planes {
 
 impl Planes {
     fn new(plan: &mut Plan, tiles: usize, padded: usize) -> Self {
-        let step = gather::staggered(tiles * padded);
+        let step = staggered(tiles * padded);
         Self { values: plan.floats(PLANES * step), padded, step }
     }
 

@@ -2,7 +2,7 @@
 
 use super::{Planned, Planner, Problem, Records, Saved, Stem, grid, is_stem};
 use crate::opencl::{Grid, Source};
-use crate::ops::conv::gather::needs_f32;
+use crate::ops::conv::multiplier::needs_f32;
 use crate::ops::{Plan, Tensor, Tiling, Variant};
 use crate::{args, kernel};
 
