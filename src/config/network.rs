@@ -31,6 +31,13 @@ pub struct Network {
     pub nodes: Vec<Node>,
 }
 
+impl Network {
+    /// The head whose settings hold for all, such as those of NMS.
+    pub fn last_head(&self) -> Option<&LayerKind> {
+        self.nodes.iter().map(|node| &node.layer.kind).rfind(|kind| kind.is_head())
+    }
+}
+
 #[derive(Clone, Debug, PartialEq)]
 pub struct Node {
     pub layer: Layer,

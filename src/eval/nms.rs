@@ -42,8 +42,7 @@ fn iou(a: Bounds, b: Bounds) -> f32 {
 impl Nms {
     /// The kind that the network's last head names.
     pub fn new(network: &Network, overlap: f32) -> Self {
-        let last = network.nodes.iter().rfind(|node| node.is_head());
-        let exponent = match last.map(|node| &node.layer.kind) {
+        let exponent = match network.last_head() {
             Some(LayerKind::Yolo(yolo)) => match yolo.nms_kind {
                 NmsKind::Default => None,
                 NmsKind::Greedy => Some(GREEDY_EXPONENT),

@@ -22,9 +22,7 @@ pub fn write_onnx(path: &Path, model: &Model) -> Result<()> {
     };
     let mut metadata =
         vec![("names", serde_json::to_string(&model.names)?), ("resize", resize.into())];
-    if let Some(LayerKind::Yolo(yolo)) =
-        network.nodes.iter().rfind(|n| n.is_head()).map(|n| &n.layer.kind)
-    {
+    if let Some(LayerKind::Yolo(yolo)) = network.last_head() {
         metadata.extend([
             ("nms_kind", <&str>::from(yolo.nms_kind).into()),
             ("beta_nms", yolo.beta_nms.to_string()),
