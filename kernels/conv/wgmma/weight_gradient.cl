@@ -4,7 +4,8 @@
 // Writes   sums[parts][padded filters][taps][padded channels]; one part follows the clock
 // Defines  TILE_N columns, in chunks of CHUNK channels of one tap; STAGES blocks in flight
 //          WARPGROUPS, which take 64 filters each or, with HALO, one row each of a 3x3 window
-// Launch   [column tiles, filter tiles, parts] groups, each of the warpgroups and one loading warp
+// Launch   [filter tiles, column tiles, parts] groups, each of the warpgroups and one loading warp.
+//          Neighbours then load the same input, the larger operand, which is up to an eighth faster.
 // Order    fixed: a part takes every parts-th block of pixels
 
 #define WARPS (4 * WARPGROUPS)
@@ -18,8 +19,8 @@
 
 // The first channel and the tap of one of this group's chunks. Past the last, the tap is too large.
 INLINE int2 chunk_place(Geometry g, uint warpgroup, uint chunk) {
-    if (HALO) return (int2)(get_group_id(0) * CHUNK, 3 * warpgroup + chunk);
-    uint index = get_group_id(0) * CHUNKS + chunk, per_tap = (g.padded_channels + CHUNK - 1) / CHUNK;
+    if (HALO) return (int2)(get_group_id(1) * CHUNK, 3 * warpgroup + chunk);
+    uint index = get_group_id(1) * CHUNKS + chunk, per_tap = (g.padded_channels + CHUNK - 1) / CHUNK;
     return (int2)(index % per_tap * CHUNK, index / per_tap);
 }
 
@@ -33,7 +34,7 @@ __kernel GROUP(32 * WARPS + 32, 1) void conv_wgmma_weight_gradient(
     if (get_local_id(0) < 2) map_prefetch(input + lane * MAP_BYTES);
     Ring ring = ring_init(stages + STAGES * STAGE_BYTES, STAGES, WARPS);
     const uint part = get_group_id(2), parts = get_num_groups(2);
-    const int first_filter = get_group_id(1) * 64 * FILTER_BOXES, taps = g.size * g.size;
+    const int first_filter = get_group_id(0) * 64 * FILTER_BOXES, taps = g.size * g.size;
 
     if (warp == WARPS) {
         if (!elected()) return;

@@ -82,7 +82,7 @@ pub fn plan(plan: &mut Plan, conv: &Conv, gradient: Slice, tiling: &Tiling) {
     );
     let source = with_multiply(source.tiling(tiling).define("MAP_COUNT", 2), tile_n, [true, true]);
     let [columns, rows] = tiles(&shape, halo, warpgroups, tile_n);
-    let grid = Grid { groups: [columns, rows, parts], items: [128 * warpgroups + 32, 1, 1] };
+    let grid = Grid { groups: [rows, columns, parts], items: [128 * warpgroups + 32, 1, 1] };
     in_parts(plan, parts, gradient, |plan, sums| {
         let args = args![maps, sums, shape, blocks, Arg::Clock, indirect(x), indirect(y)];
         plan.launch(&source, "conv_wgmma_weight_gradient", grid, args).flops = shape.flops();
