@@ -27,8 +27,9 @@ pub struct Folder {
 }
 
 impl Folder {
-    /// The folder of the run being resumed, or `--out`, or a new one under `runs`.
-    pub fn claim(request: &Request, origin: &Origin) -> Result<Self> {
+    /// The folder of the run being resumed, or `--out`. Without either, a [`Self::numbered`] one
+    /// is only tried: a start that is interrupted must not use up its name.
+    pub fn claim(request: &Request, origin: &Origin) -> Result<Option<Self>> {
         let same = |a: &Path, b: &Path| fs::canonicalize(a).ok() == fs::canonicalize(b).ok();
         if let Origin::Checkpoint { file, .. } = origin
             && let Some(home) =
@@ -40,13 +41,9 @@ impl Folder {
             let mut folder = Self::lock(home, false)?;
             folder.is_resumed = true;
             folder.remove_partial_files()?;
-            return Ok(folder);
+            return Ok(Some(folder));
         }
-        let Some(out) = &request.out else {
-            let name = request.config.as_deref().and_then(Path::file_stem);
-            let name = name.map_or("resumed".into(), |name| name.to_string_lossy());
-            return Self::lock(&numbered(&name)?, true);
-        };
+        let Some(out) = &request.out else { return Self::numbered(request).map(|_| None) };
         let is_new = !out.exists();
         fs::create_dir_all(out).with_context(|| format!("cannot create {}", out.display()))?;
         let folder = Self::lock(out, is_new)?;
@@ -58,7 +55,24 @@ impl Folder {
                 out.display()
             );
         }
-        Ok(folder)
+        Ok(Some(folder))
+    }
+
+    /// Creates `runs/NAME`, or else `runs/NAME-2` and so on.
+    pub fn numbered(request: &Request) -> Result<Self> {
+        let name = request.config.as_deref().and_then(Path::file_stem);
+        let (runs, name) =
+            (Path::new("runs"), name.map_or("resumed".into(), |n| n.to_string_lossy()));
+        fs::create_dir_all(runs)
+            .context("cannot create the folder `runs`; choose one with --out")?;
+        let (mut path, mut number) = (runs.join(&*name), 1);
+        while let Err(error) = fs::create_dir(&path) {
+            let taken = error.kind() == ErrorKind::AlreadyExists;
+            ensure!(taken, "cannot create {}: {error}", path.display());
+            number += 1;
+            path = runs.join(format!("{name}-{number}"));
+        }
+        Self::lock(&path, true)
     }
 
     /// Brings along the metrics and the best checkpoint of a run that continues in a new folder.
@@ -107,18 +121,4 @@ impl Drop for Folder {
             _ = fs::remove_file(self.path.join(LOCK)).and_then(|()| fs::remove_dir(&self.path));
         }
     }
-}
-
-/// Creates `runs/NAME`, or else `runs/NAME-2` and so on.
-fn numbered(name: &str) -> Result<PathBuf> {
-    let runs = Path::new("runs");
-    fs::create_dir_all(runs).context("cannot create the folder `runs`; choose one with --out")?;
-    let (mut path, mut number) = (runs.join(name), 1);
-    while let Err(error) = fs::create_dir(&path) {
-        let taken = error.kind() == ErrorKind::AlreadyExists;
-        ensure!(taken, "cannot create {}: {error}", path.display());
-        number += 1;
-        path = runs.join(format!("{name}-{number}"));
-    }
-    Ok(path)
 }

@@ -108,7 +108,7 @@ fn run_members(
         let (step, best_score) = (checkpoint.state.step, checkpoint.state.best_score);
         return Ok(leads.then(|| Outcome { run, step, steps, best_score, ..Outcome::default() }));
     }
-    let folder = leads.then(|| Folder::claim(request, &origin)).transpose()?;
+    let folder = if leads { Folder::claim(request, &origin)? } else { None };
     let spinner = leads.then(|| progress::spinner("preparing the data and the kernels"));
     let open_all = || threads::each(places, |&(name, nth)| open(name, nth, &config));
     let (targets, start) = threads::beside(open_all, || origin.load(request));
@@ -120,7 +120,9 @@ fn run_members(
         let mut replica = Replica::new(target, start, member)?;
         replica.feeder.wait()?;
         starting.store(false, Ordering::Relaxed);
-        if let Some(folder) = folder.as_ref().filter(|_| replica.member.rank == 0) {
+        if replica.member.rank == 0 {
+            let folder =
+                if let Some(folder) = &folder { folder } else { &Folder::numbered(request)? };
             spinner.iter().for_each(|spinner| spinner.finish_and_clear());
             let leader = Leader { replica, start, request, folder, last_step, stop: &stop };
             return leader.run().map(Some);

@@ -39,6 +39,24 @@ fn a_run_that_cannot_start_says_why_and_leaves_no_folder() {
 }
 
 #[test]
+#[cfg(unix)]
+fn an_interrupted_start_does_not_use_up_the_runs_name() {
+    let project = project();
+    std::process::Command::new("mkfifo").arg(project.path("slow.data")).succeeds();
+    let mut job = Job::start(&mut project.train("net.toml --data slow.data"));
+    // This opens once the run has begun to read its data, and keeps it waiting.
+    let pipe = project.path("slow.data");
+    let writer = std::thread::spawn(|| fs::File::create(pipe).unwrap());
+    job.wait_until(|| writer.is_finished());
+    super::signal("INT", job.child.id());
+    assert_eq!(job.exit_code(), None);
+    assert_eq!(
+        project.train("net.toml --stop-after 1 --json").succeeds().json()["run"],
+        "runs/net"
+    );
+}
+
+#[test]
 fn weights_from_past_the_schedule_are_not_a_finished_model() {
     let words = "net.cfg --resume before.weights --data x.data --set train.steps=100";
     project().train(words).fails_with("--weights");
