@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use anyhow::{Result, ensure};
 use serde_json::json;
 
-use super::{Overrides, print};
+use super::{Overrides, print_and_go_on as print};
 use crate::config::Config;
 use crate::data::{self, Dataset, Problem, Report, Request, Sample, Task};
 use crate::{ops, report};

@@ -125,7 +125,7 @@ fn is_closed_pipe(error: &anyhow::Error) -> bool {
     error.downcast_ref().is_some_and(|error: &io::Error| error.kind() == io::ErrorKind::BrokenPipe)
 }
 
-/// [`print`] for a command that has files still to write, which a closed pipe must not cut short.
+/// [`print`] for a command with files or a verdict still to come, which a closed pipe must not lose.
 fn print_and_go_on(line: impl Display) -> Result<()> {
     print(line).or_else(|error| if is_closed_pipe(&error) { Ok(()) } else { Err(error) })
 }

@@ -6,7 +6,7 @@ use anyhow::{Result, ensure};
 use serde::Serialize;
 use serde_json::json;
 
-use super::{Options, print};
+use super::{Options, print_and_go_on as print};
 use crate::config::{Config, Kernels, Precision};
 use crate::opencl::{self, Device};
 use crate::ops::Target;

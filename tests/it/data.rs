@@ -38,6 +38,7 @@ fn check_lists_problems_and_needs_no_device() {
     let problems = &check("--json").fails_with("found 2 errors").json()["problems"];
     assert_eq!((&problems[0]["level"], &problems[0]["line"]), (&json!("error"), &json!(2)));
     assert!(problems[1]["file"].as_str().unwrap().ends_with("4.bmp"));
+    check("").stdout(std::io::pipe().unwrap().1).fails_with("found 2 errors");
     assert!(check("--set data.skip_bad=true").succeeds().stdout.ends_with("No errors.\n"));
     let wrong = check("--set data.skip_bad=true --set net.classes=5").exits(1);
     wrong.prints("the network has 5 classes and the data has 2");
@@ -96,6 +97,9 @@ fn init_writes_a_config_that_fits_the_data_and_overwrites_nothing() {
 
     init("--out a/b.toml --set train.steps=7 --set kernels.precision=f32 --set augment.hue=.2", 0);
     init("--out a/b.toml", 1).logs("exists");
+    init("--out a", 1).logs("a is a folder");
+    init("--set net.preset=classifier", 1).logs("this data is for a detector");
+    init("--set net.classes=5", 1).logs("5 classes and the data has 2");
     let changed = folder.config("a/b.toml");
     assert_eq!(changed.augment.hue, 0.2);
     assert!(changed.train.steps == 7 && changed.kernels.precision.is_some());
@@ -108,6 +112,7 @@ fn init_knows_class_folders_and_the_toy_set() {
         pets(&folder, class);
         (0..20).for_each(|at| fs::remove_file(folder.path(format!("{class}/{at}.txt"))).unwrap());
     }
+    folder.run("init set --set net.preset=detector").fails_with("this data is for a classifier");
     folder.run("init set").succeeds();
     assert!(folder.config("cfg/set.toml").is_classifier());
     #[cfg(unix)]

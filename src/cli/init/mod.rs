@@ -29,6 +29,7 @@ pub fn run(Args { data, out, overrides }: Args) -> Result<()> {
     let name = data.as_deref().map_or(Ok("tiny".into()), name_of)?;
     let is_named = out.is_some();
     let out = out.unwrap_or_else(|| Path::new("cfg").join(format!("{name}.toml")));
+    ensure!(!out.is_dir(), "{} is a folder; --out names the file to write", out.display());
     ensure!(
         !config::has_extension(&out, "cfg"),
         "{}: the config is TOML; name it .toml",

@@ -3,7 +3,7 @@
 use std::fmt::Write;
 use std::path::Path;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 
 use super::Draft;
 use crate::config::{self, LayerKind, Net};
@@ -28,7 +28,11 @@ impl Draft<'_> {
         let [across, down] = data::harmless_flips(&train);
         self.set("augment.flip", across);
         self.set("augment.flip_vertical", down);
-        let config = self.config()?;
+        let mut config = self.config()?;
+        let (at, kind) =
+            (config.locate("net.preset"), if classifies { "classifier" } else { "detector" });
+        ensure!(config.is_classifier() == classifies, "{at}: this data is for a {kind}");
+        config.set_classes(classes.len())?;
         let steps = steps(train.len(), config.train.batch, classifies);
         self.set("train.steps", steps as i64);
         self.set("train.warmup", (self.config()?.train.steps / 20).min(1000) as i64);
