@@ -102,11 +102,9 @@ impl Model {
         if config.kernels.layers.conv.is_none() {
             config.kernels.precision.get_or_insert(Precision::F32);
         }
-        if !config.is_classifier() {
-            let (mode, other) =
-                if config.net.letterbox { ("letterboxed", false) } else { ("stretched", true) };
+        if !config.is_classifier() && !config.source.states("net.letterbox") {
             log::info!(
-                "assuming that images were {mode} in training; if not, --set net.letterbox={other}"
+                "assuming that images were stretched in training; if not, --set net.letterbox=true"
             );
         }
         let classes = config.network()?.classes;

@@ -6,7 +6,7 @@ use tempfile::tempdir;
 use trainer::config::Config;
 use trainer::format::{Weights, darknet};
 
-use crate::common::{Run, repository, shared, trainer};
+use crate::common::{Folder, Run, repository, shared, trainer};
 
 #[test]
 fn weights_survive_a_checkpoint_byte_for_byte() {
@@ -29,6 +29,15 @@ fn weights_survive_a_checkpoint_byte_for_byte() {
             [cfg, exported.with_extension("cfg")].map(|cfg| Config::load(&cfg, &[]));
         assert_eq!(after.unwrap(), before.unwrap());
     }
+}
+
+#[test]
+fn resizing_is_assumed_only_where_nothing_states_it() {
+    let folder = Folder::golden("region");
+    let assumes = |words| folder.run(words).succeeds().stderr.contains("were stretched");
+    assert!(assumes("export net.cfg --weights before.weights --to a.weights"));
+    assert!(!assumes("export a.cfg --weights a.weights --to a.onnx"));
+    assert!(!assumes("export net.cfg --weights a.weights --to a.onnx --set net.letterbox=false"));
 }
 
 #[test]
