@@ -104,6 +104,7 @@ fn bench_times_steps_launches_and_variants() {
     let forward = bench("--layers --forward-only --batch 3").succeeds().prints("TFLOP/s");
     assert!(!forward.stdout.contains("backward"));
 
+    bench("--variants --only convv").fails_with("no variant matches `convv`");
     let result = bench("--json --variants").args(["--only", "conv forward"]).succeeds().json();
     let rows = list(&result["variants"]);
     assert!(rows.len() > 1 && rows.iter().filter(|row| row["auto"] == true).count() == 1);

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use itertools::Itertools;
 use serde_json::{Value, json};
 
@@ -39,9 +39,8 @@ pub fn run(args: &Args, target: &Target, mut all: Vec<Work>) -> Result<()> {
         let Work { case, layers, .. } = &all[index];
         let auto = verify::pick(&automatic, &**case)?.choice;
         trials.sort_by_key(|trial| trial.timing.as_ref().map_or(Duration::MAX, |time| time.total));
-        if json {
-            rows.extend(trials.iter().map(|trial| to_json(&all[index], trial, &auto, &peak)));
-        } else if !trials.is_empty() {
+        rows.extend(trials.iter().map(|trial| to_json(&all[index], trial, &auto, &peak)));
+        if !json && !trials.is_empty() {
             let list = layers.iter().join(", ");
             let place = if list.is_empty() { list } else { format!(" (layer {list})") };
             let header = ["", "variant", "µs", "GB/s", "TFLOP/s", "of peak", "error", "tiling", ""];
@@ -50,6 +49,7 @@ pub fn run(args: &Args, target: &Target, mut all: Vec<Work>) -> Result<()> {
         }
         Ok(())
     })?;
+    ensure!(!rows.is_empty(), "no variant matches `{}`", args.only.join("` or `"));
     if json {
         print(json!({ "device": target.info().name, "peak": peak, "variants": rows }))?;
     }
