@@ -135,7 +135,10 @@ __kernel void sample(__global const uint *restrict script, uint first,
 
     uint items = get_local_size(0), at = get_group_id(0) * items * RUN + get_local_id(0);
     uint x = at % width, y = at / width, step_x = items % width, step_y = items / width;
-    for (uint run = 0; run < RUN && at < area; run += LANES) {
+#if !IS_CPU // A GPU's run is short, and its loads overlap if nothing ends it early.
+#pragma unroll
+#endif
+    for (uint run = 0; run < RUN && (!IS_CPU || at < area); run += LANES) {
         Lanes rgb[3], colour[4];
         bool recolours = false;
         // Lanes past the last pixel are looked up like any place, and then dropped.
