@@ -84,10 +84,11 @@ fn text(image: &Path, prediction: &Prediction, names: &[String]) -> String {
     let mut text = format!("{image}: {count} found");
     for &Detection { class, score, bounds } in &prediction.detections {
         let ([left, top, ..], name) = (bounds.corners(), printable(&names[class]));
-        let (left, top, w, h) = (left * width, top * height, bounds.w * width, bounds.h * height);
+        let sides = [left * width, top * height, bounds.w * width, bounds.h * height];
+        let [left, top, w, h] = sides.map(|side| side.round() as i64);
         _ = write!(
             text,
-            "\n  {name:16} {score:.3}  left {left:4.0}  top {top:4.0}  width {w:4.0}  height {h:4.0}"
+            "\n  {name:16} {score:.3}  left {left:4}  top {top:4}  width {w:4}  height {h:4}"
         );
     }
     text

@@ -5,7 +5,7 @@ use std::fs::File;
 use std::io::{Read, Write};
 use std::path::Path;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use serde::Serialize;
 
 use super::Detection;
@@ -55,7 +55,7 @@ impl<'a> CocoExport<'a> {
     pub fn may_write(path: &Path) -> Result<()> {
         let mut start = Vec::new();
         if let Ok(file) = File::open(path) {
-            file.take(16).read_to_end(&mut start)?;
+            file.take(16).read_to_end(&mut start).with_context(|| path.display().to_string())?;
         }
         ensure!(
             start.is_empty() || start == b"[\n]\n" || start.starts_with(b"[\n{\"image_id\""),

@@ -38,7 +38,7 @@ pub fn check(
         if all.is_empty() {
             return Ok(());
         }
-        log::info!("checking {} kernels before their first use on {device}", all.len());
+        log::info!("checking kernels before their first use on {device}");
         let previews: Vec<_> = all.iter().map(|work| work.case.preview()).collect();
         let mut checks: Vec<(&dyn Case, Vec<Choice>)> = Vec::new();
         for (work, preview) in all.iter().zip(&previews) {
