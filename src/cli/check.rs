@@ -56,7 +56,7 @@ fn inspect(mut config: Config, args: &Args) -> Result<Report> {
     let counted = if classes > 0 { config.set_classes(classes) } else { Ok(()) };
     // The sizes of multi-scale training must fit the layers too.
     let sizes = data::draw::sizes(&config).into_iter().filter(|_| config.classes().is_some());
-    let mut networks = sizes.map(|size| config.network_at(size.width, size.height).map(drop));
+    let mut networks = sizes.map(|size| config.trainable_at(size).map(drop));
     let fits = counted.and_then(|()| networks.try_for_each(|network| network));
     for error in [ops::check_names(&config), fits].into_iter().filter_map(Result::err) {
         report.problems.insert(0, in_config(&args.config, &format!("{error:#}")));

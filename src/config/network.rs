@@ -32,6 +32,12 @@ pub struct Network {
 }
 
 impl Network {
+    /// The number of layers, from the first, that do not learn.
+    pub fn frozen(&self, train: &super::Train) -> usize {
+        let stopped = self.nodes.iter().rposition(|node| node.layer.stop_backward);
+        stopped.map_or(0, |layer| layer + 1).max(train.freeze)
+    }
+
     /// The head whose settings hold for all, such as those of NMS.
     pub fn last_head(&self) -> Option<&LayerKind> {
         self.nodes.iter().map(|node| &node.layer.kind).rfind(|kind| kind.is_head())

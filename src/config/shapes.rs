@@ -20,6 +20,15 @@ impl Config {
         })
     }
 
+    /// [`Self::network_at`], if it has anything to train.
+    pub fn trainable_at(&self, Shape { width, height, .. }: Shape) -> Result<Network> {
+        let network = self.network_at(width, height)?;
+        let mut free = network.nodes.iter().skip(network.frozen(&self.train));
+        let learns = free.any(|node| node.filters().is_some());
+        ensure!(learns, "{}: no layer is left to learn", self.locate("train.freeze"));
+        Ok(network)
+    }
+
     /// Tries multiples of 32 first, which are what people expect, then any size close by.
     fn nearest_size(&self, width: usize, height: usize) -> Option<(usize, usize)> {
         let nearest = |side: usize| {

@@ -43,12 +43,6 @@ struct Ports {
 }
 
 impl Setup<'_> {
-    /// The number of layers, from the first, that do not learn.
-    pub fn frozen(&self) -> usize {
-        let stopped = self.networks[0].nodes.iter().rposition(|node| node.layer.stop_backward);
-        stopped.map_or(0, |layer| layer + 1).max(self.train.freeze)
-    }
-
     fn largest_input(&self) -> Shape {
         let inputs = self.networks.iter().map(|network| network.input);
         inputs.max_by_key(|input| input.width * input.height).unwrap_or_default()
@@ -64,7 +58,7 @@ impl Setup<'_> {
         let Ports { views, gradients, images, truths } = ports;
         let training = Some(Training { gradients, fresh: self.fresh });
         let forward = Forward::plan(plan, network, layout, views, images, training)?;
-        backward::plan(plan, &forward, truths, gradients, self.frozen())
+        backward::plan(plan, &forward, truths, gradients, network.frozen(self.train))
     }
 
     /// The plan of a pass for each input size, made without allocating. They cannot be bound, but
@@ -173,7 +167,8 @@ impl Learner {
         plan.phase = Phase::Update;
         let (arenas, records) =
             (parameters.arenas(&mut plan)?, plan.external(&ring, size_of::<Record>()));
-        let segments = parameters.layout.segments(nominal, setup.frozen(), setup.fresh);
+        let segments =
+            parameters.layout.segments(nominal, nominal.frozen(setup.train), setup.fresh);
         update::update(&mut plan, setup.train, &arenas, &segments, records)?;
 
         let all: Vec<_> = plans.iter().chain([&plan]).collect();

@@ -48,13 +48,11 @@ impl<'a> Replica<'a> {
         if notes.device == target.info().name {
             Arc::make_mut(&mut target.tuned).extend(notes.kernels);
         }
-        let at = |size: Shape| config.network_at(size.width, size.height);
+        let at = |size| config.trainable_at(size);
         let networks: Vec<_> = feed::sizes(config).into_iter().map(at).collect::<Result<_>>()?;
         let (train, max_boxes) = (&config.train, feed::max_boxes(config, samples));
         let setup =
             Setup { networks: &networks, train, mini_batch: 1, max_boxes, fresh: &state.fresh };
-        let learning = networks[0].nodes.iter().skip(setup.frozen()).any(|n| n.filters().is_some());
-        ensure!(learning, "{}: no layer is left to learn", config.locate("train.freeze"));
 
         let budget = budget::plan(&target, start, setup, &mut member)?;
         let mini_batch = budget.mini_batch;

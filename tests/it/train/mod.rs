@@ -153,6 +153,7 @@ fn fine_tuning_starts_at_step_0_and_leaves_frozen_layers() {
     let same = |at: usize| first.weights.layers[at].weights == second.weights.layers[at].weights;
     assert_eq!([same(0), same(1)], [true, false]);
     project.train("net.toml --set train.freeze=4").fails_with("no layer is left to learn");
+    project.run("check net.toml --set train.freeze=4").exits(1).prints("no layer is left to learn");
 }
 
 #[test]
