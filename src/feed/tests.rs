@@ -8,7 +8,7 @@ use tempfile::TempDir;
 
 use super::*;
 use crate::data::Object;
-use crate::opencl::{Device, DeviceKind, test_device};
+use crate::opencl::{DeviceKind, test_device};
 
 const DETECTOR: &str = "[[layers]]\ntype = 'conv'\n[[layers]]\ntype = 'region'\nanchors = [[1, 1]]";
 const CLASSIFIER: &str = "[[layers]]\ntype = 'connected'\n[[layers]]\ntype = 'softmax'";
@@ -161,9 +161,7 @@ fn inference_stretches_letterboxes_and_crops_as_darknet_does() {
 
 #[test]
 fn a_gpu_finishes_jpegs_as_the_decoder_would() {
-    let mut info = test_device().info().clone();
-    info.kind = DeviceKind::DiscreteGpu;
-    let gpu = Device::open(Box::leak(Box::new(info))).unwrap();
+    let gpu = crate::verify::tests::disguised(|info| info.kind = DeviceKind::DiscreteGpu);
     let wave = |x: u32, y: u32, turns: f32| 128.0 + 90.0 * (turns * (x + 2 * y) as f32).sin();
     let image =
         RgbImage::from_fn(39, 23, |x, y| Rgb([0.05, 0.11, 0.2].map(|t| wave(x, y, t) as u8)));

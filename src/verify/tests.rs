@@ -1,10 +1,27 @@
 use super::*;
 use crate::args;
 use crate::config::{Activation, Precision, Tuning};
-use crate::opencl::{Grid, Source, test_device};
+use crate::opencl::{Device, DeviceInfo, DeviceKind, Grid, Source, test_device};
 use crate::ops::conv::Direction;
 use crate::ops::reduce::{self, Operation};
 use crate::ops::{Clock, Plan, Replay};
+
+/// The tests' device, taken for a Hopper. Its plans run only on a real one.
+pub fn hopper(compute_units: usize) -> Target {
+    let device = disguised(|info| {
+        (info.kind, info.nvidia_sm, info.driver) =
+            (DeviceKind::DiscreteGpu, Some(90), "560".into());
+        (info.compute_units, info.max_work_group) = (compute_units, 1024);
+    });
+    Target::new(&device, &Kernels::default()).unwrap()
+}
+
+/// The tests' device, with other facts about itself.
+pub fn disguised(change: impl FnOnce(&mut DeviceInfo)) -> Device {
+    let mut info = test_device().info().clone();
+    change(&mut info);
+    Device::open(Box::leak(Box::new(info))).unwrap()
+}
 
 pub fn target(precision: Precision) -> Target {
     let kernels = Kernels { precision: Some(precision), ..Kernels::default() };

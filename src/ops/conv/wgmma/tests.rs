@@ -3,19 +3,10 @@
 use proptest::prelude::*;
 
 use super::{VARIANT, chain};
-use crate::config::{Activation, Kernels, Shape};
-use crate::opencl::{Device, DeviceKind, test_device};
+use crate::config::{Activation, Shape};
 use crate::ops::conv::{Conv, ConvShape, Direction, Pass, Problem, Then};
 use crate::ops::{Arg, Launch, Plan, Target};
-use crate::verify::ConvCase;
-
-fn hopper(compute_units: usize) -> Target {
-    let mut info = test_device().info().clone();
-    (info.kind, info.nvidia_sm, info.driver) = (DeviceKind::DiscreteGpu, Some(90), "560".into());
-    (info.compute_units, info.max_work_group) = (compute_units, 1024);
-    let device = Device::open(Box::leak(Box::new(info))).unwrap();
-    Target::new(&device, &Kernels::default()).unwrap()
-}
+use crate::verify::{ConvCase, tests::hopper};
 
 fn shapes() -> impl Strategy<Value = ConvShape> {
     let up_to = |bits: u32| (0..=bits).prop_flat_map(|bits| 1..=1usize << bits);
