@@ -52,10 +52,11 @@ pub fn check(
             checks.push((case, vec![choice]));
         }
         Trials::compile(target, &checks, next(target));
-        let excluded = target.excluded.len();
+        // An exclusion can rule out other choices of this round, which could then not be tried.
+        let planned = target.clone();
         for ((case, choices), work) in checks.into_iter().zip(&all) {
             for Trial { choice: Choice { variant, .. }, error, .. } in
-                trials.run(target, case, &choices)?
+                trials.run(&planned, case, &choices)?
             {
                 if let Some(Err(error)) = error {
                     log::warn!(
@@ -68,7 +69,7 @@ pub fn check(
                 }
             }
         }
-        if target.excluded.len() == excluded {
+        if target.excluded == planned.excluded {
             return Ok(());
         }
     }

@@ -1,7 +1,8 @@
 use super::*;
 use crate::config::Precision;
-use crate::verify::tests::{Sabotaged, target};
-use crate::verify::{self, Case, Trials};
+use crate::ops::conv::Direction;
+use crate::verify::tests::{Sabotaged, hopper, target};
+use crate::verify::{self, Case, ConvCase, Trials};
 
 fn wrong(variant: &'static str) -> Box<dyn Case> {
     Box::new(Sabotaged { variant, at: 0, factor: 2.0, term: 0.0 })
@@ -25,6 +26,21 @@ fn first_use_steers_auto_away_from_a_wrong_kernel() {
     (target.excluded, target.kernels.reduce) = (Vec::new(), Some(name.into()));
     let error = first_use::check(&mut target, &mut passed, workload, |_| None).unwrap_err();
     assert!(error.to_string().ends_with("set kernels.reduce to auto"), "{error}");
+}
+
+#[test]
+fn a_failure_does_not_end_the_checks_of_kernels_that_it_rules_out() {
+    let (mut target, mut passed) = (hopper(132), BTreeSet::new());
+    let name = usual(&target);
+    let conv = ConvCase::new(Direction::Forward, ConvCase::shape([1, 8, 8, 32], 32, 3, 1));
+    assert_eq!(verify::pick(&target, &conv).unwrap().choice.variant, "tensor/wgmma");
+    let workload = |target: &Target| match target.has_addresses() {
+        true => vec![work(target, wrong(name)), work(target, Box::new(conv))],
+        false => Vec::new(),
+    };
+    first_use::check(&mut target, &mut passed, workload, |_| None).unwrap();
+    assert_eq!(target.excluded[0], name);
+    assert_eq!(verify::pick(&target, &conv).unwrap().choice.variant, "tensor/mma");
 }
 
 fn work(target: &Target, case: Box<dyn Case>) -> Work {
