@@ -45,7 +45,7 @@ fn shrink(config: &Config, augmented: bool) -> Shrink {
     let net = &config.net;
     let nominal = Shape { width: net.width, height: net.height, channels: net.channels };
     let input = sizes(config).pop().filter(|_| augmented).unwrap_or(nominal);
-    Shrink { input, fit: Fit::new(Task::of(config), net.letterbox), augmented, partly: false }
+    Shrink { input, fit: Fit::new(Task::of(config), net.letterbox), augmented }
 }
 
 /// The bytes that the training images take once decoded, largest first.
@@ -126,9 +126,8 @@ impl Feeder {
             }
         };
 
-        let shrink = Shrink { partly: !target.is_cpu(), ..shrink(config, config.augment.enabled) };
-        let store =
-            Store::new(samples.iter().map(|sample| sample.image.clone()).collect(), shrink, kept);
+        let paths = samples.iter().map(|sample| sample.image.clone()).collect();
+        let store = Store::new(target, paths, shrink(config, config.augment.enabled), kept);
         let resident = is_resident.then_some(total);
         let (mut draw, config, size) = (Draw::new(config, samples), config.clone(), batch.size);
         let places = (share.first_step..).flat_map(move |step| {
@@ -189,7 +188,7 @@ impl Images {
         paths: Vec<PathBuf>,
         repeat: bool,
     ) -> Result<Self> {
-        let shrink = Shrink { partly: !target.is_cpu(), ..shrink(config, false) };
+        let shrink = shrink(config, false);
         let (count, size) = (paths.len(), batch.size);
         let batches = count.div_ceil(size);
         // Growing a slot stalls the first packets, so a long pass guesses from its first image.
@@ -198,6 +197,7 @@ impl Images {
             slot_bytes(size, 1, 0, iter::repeat(Tile::room(shrink.size(first))))
         });
         let store = Store::new(
+            target,
             paths,
             shrink,
             usize::from(repeat) * (host_budget(config) / VALIDATION_PARTS),

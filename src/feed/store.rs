@@ -8,16 +8,15 @@ use anyhow::Result;
 
 use crate::config::Shape;
 use crate::data::{Encoded, Fit, Form, View};
+use crate::ops::Target;
 
-/// The size and the form that images are kept in.
+/// The size that images are kept at.
 #[derive(Clone, Copy)]
 pub struct Shrink {
     pub input: Shape,
     pub fit: Fit,
     /// Whether crops will be taken, which want more pixels than the input has.
     pub augmented: bool,
-    /// Whether the device finishes the decoding of JPEGs, which is too slow on a CPU.
-    pub partly: bool,
 }
 
 impl Shrink {
@@ -61,6 +60,8 @@ type Decoded = (Facts, Vec<u8>);
 
 pub struct Store {
     pub shrink: Shrink,
+    /// Whether the device finishes the decoding of JPEGs, which is too slow on a CPU.
+    partly: bool,
     paths: Vec<PathBuf>,
     /// The images that fitted the budget, first come, first served. Under random access, replacing
     /// them would gain nothing.
@@ -69,12 +70,12 @@ pub struct Store {
 }
 
 impl Store {
-    pub fn new(paths: Vec<PathBuf>, shrink: Shrink, budget: usize) -> Self {
+    pub fn new(target: &Target, paths: Vec<PathBuf>, shrink: Shrink, budget: usize) -> Self {
         // glibc returns free memory to the system beyond twice the largest block that was ever
         // freed, up to 32 MiB. Without this one, the decoders' pages are faulted in for each image.
         drop(std::hint::black_box(Vec::<u8>::with_capacity(30 << 20)));
         let kept = paths.iter().map(|_| Mutex::default()).collect();
-        Self { shrink, paths, kept, bytes_left: budget.into() }
+        Self { shrink, partly: !target.is_cpu(), paths, kept, bytes_left: budget.into() }
     }
 
     pub fn count(&self) -> usize {
@@ -96,7 +97,7 @@ impl Store {
             let original = encoded.size();
             let size @ [width, height] = self.shrink.size(original);
             let pixels = &mut claim(size)[..3 * width as usize * height as usize];
-            let form = encoded.decode(size, self.shrink.partly, pixels)?;
+            let form = encoded.decode(size, self.partly, pixels)?;
             let facts = Facts { original, form, mean: mean(pixels, form) };
             let spend = |left: usize| left.checked_sub(form.bytes());
             if self.bytes_left.try_update(Ordering::Relaxed, Ordering::Relaxed, spend).is_ok() {
