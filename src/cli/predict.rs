@@ -186,8 +186,7 @@ impl Job<'_> {
 
 /// A line of a YOLO label file, for the part of the box that is in the image.
 fn label(found: &Detection) -> Option<String> {
-    let data::Bounds { x, y, w, h } =
-        data::Bounds::from_corners(found.bounds.corners().map(|edge| edge.clamp(0.0, 1.0)));
+    let data::Bounds { x, y, w, h } = found.bounds.clipped();
     (w.min(h) >= 1e-6).then(|| format!("{} {x:.6} {y:.6} {w:.6} {h:.6}\n", found.class))
 }
 

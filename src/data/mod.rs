@@ -88,6 +88,12 @@ impl Bounds {
         Self { x: (x - left) / frame.w, y: (y - top) / frame.h, w: w / frame.w, h: h / frame.h }
     }
 
+    /// The part that is in the image.
+    #[must_use]
+    pub fn clipped(self) -> Self {
+        Self::from_corners(self.corners().map(|edge| edge.clamp(0.0, 1.0)))
+    }
+
     /// The left, top, right and bottom edges.
     pub fn corners(self) -> [f32; 4] {
         let Self { x, y, w, h } = self;

@@ -93,8 +93,7 @@ impl Rules {
         let bounds = Bounds { x, y, w, h };
         let inside = |edge: &f32| (-ROUNDING..=1.0 + ROUNDING).contains(edge);
         let clipped = !bounds.corners().iter().all(inside);
-        let within = Bounds::from_corners(bounds.corners().map(|edge| edge.clamp(0.0, 1.0)));
-        Ok(Some((if clipped { within } else { bounds }, clipped)))
+        Ok(Some((if clipped { bounds.clipped() } else { bounds }, clipped)))
     }
 }
 
