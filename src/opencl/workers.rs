@@ -9,6 +9,7 @@ use std::time::Instant;
 use anyhow::{Context, Result, ensure};
 
 use super::{Device, Program, Source, select};
+use crate::threads;
 
 /// Starting a worker costs about as much as compiling one program.
 const PROGRAMS_PER_WORKER: usize = 3;
@@ -54,13 +55,9 @@ pub(super) fn precompile(device: &Device, sources: &[&Source], built: &(impl Fn(
     }
     let (queue, start) = (Mutex::new(sources.iter()), Instant::now());
     let next = || queue.lock().ok()?.next().map(|source| source.text());
-    std::thread::scope(|scope| {
-        for _ in 0..count {
-            scope.spawn(|| {
-                if let Err(error) = direct(device, &next, built) {
-                    log::debug!("a compiling process failed: {error:#}");
-                }
-            });
+    threads::each(0..count, |_| {
+        if let Err(error) = direct(device, &next, built) {
+            log::debug!("a compiling process failed: {error:#}");
         }
     });
     log::debug!("{count} processes compiled {} programs in {:.2?}", sources.len(), start.elapsed());
