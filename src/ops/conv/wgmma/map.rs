@@ -59,7 +59,7 @@ impl Map {
         self
     }
 
-    /// The maps as a kernel's `MAPS` argument. They hold addresses, so the kernel must also take
+    /// The maps as a kernel's `Maps` argument. They hold addresses, so the kernel must also take
     /// their tensors as [`Arg::Indirect`], which keeps those alive and in place.
     pub fn argument(plan: &mut Plan, maps: &[Self]) -> Arg {
         let written = plan.constant(&vec![0u8; maps.len() * MAP_BYTES]);
