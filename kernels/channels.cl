@@ -12,8 +12,7 @@ __kernel void copy_channels(CONST_TENSOR(from), TENSOR(to), int first, int end, 
         } else {
             int8 channel = at.channel + ZERO_TO_SEVEN, changes = channel >= first & channel < zeros_end;
             float values[8];
-#pragma unroll
-            for (int lane = 0; lane < 8; lane++) {
+            EACH(lane, 8) {
                 int c = at.channel + lane;
                 values[lane] = c >= first && c < end ? load1(AT(from, at.pixel, c + shift)) : 0.0f;
             }

@@ -7,6 +7,18 @@
 #define INLINE static inline __attribute__((always_inline))
 #define GROUP(x, y) __attribute__((reqd_work_group_size(x, y, 1)))
 
+// Loops that are unrolled, which keeps their arrays in registers, and loops that must not be.
+#define EACH(i, count) _Pragma("unroll") for (int i = 0; i < (count); i++)
+#define ROLLED _Pragma("unroll 1")
+
+// These work on constants and on vectors alike.
+#define CEIL(a, b) (((a) + (b) - 1) / (b))
+#define LESSER(a, b) ((a) < (b) ? (a) : (b))
+#define LARGER(a, b) ((a) > (b) ? (a) : (b))
+#define ZERO_TO_SEVEN ((int8)(0, 1, 2, 3, 4, 5, 6, 7))
+// Every bit of a uint reaches every bit of the result. Mirrored in src/verify/array.rs.
+#define SCRAMBLE(x) ((x) ^= (x) >> 16, (x) *= 0x85ebca6bu, (x) ^= (x) >> 13, (x) *= 0xc2b2ae35u, (x) ^= (x) >> 16)
+
 #if BF16
 typedef ushort stored;
 #else
@@ -22,6 +34,7 @@ typedef float stored;
 // is aligned to 8 values. The network's input alone may be padded and aligned to 4.
 #define TENSOR(x) SLICE(stored, x), uint x##_stride
 #define CONST_TENSOR(x) SLICE(const stored, x), uint x##_stride
+#define PASS(x) x##_base, x##_offset, x##_stride
 #define AT(x, pixel, channel) (START(x) + ((uint)(pixel) * x##_stride + (channel)))
 
 // What changes from launch to launch of one kernel. Mirrors `Clock` in src/ops/clock.rs.
@@ -54,6 +67,15 @@ INLINE float2 unpack_bf16(uint packed) {
     return (float2)(as_float(packed << 16), as_float(packed & 0xffff0000u));
 }
 
+// The same for 8 values.
+INLINE uint4 pack_chunk(float8 v) {
+    return (uint4)(pack_bf16(v.s0, v.s1), pack_bf16(v.s2, v.s3), pack_bf16(v.s4, v.s5), pack_bf16(v.s6, v.s7));
+}
+
+INLINE float8 unpack_chunk(uint4 v) {
+    return (float8)(unpack_bf16(v.x), unpack_bf16(v.y), unpack_bf16(v.z), unpack_bf16(v.w));
+}
+
 // Loads and stores of 1, 4 or 8 values, at an address aligned to that many.
 #if BF16
 INLINE float load1(__global const stored *p) { return as_float((uint)*p << 16); }
@@ -61,18 +83,12 @@ INLINE float4 load4(__global const stored *p) {
     uint2 v = *(__global const uint2 *)p;
     return (float4)(unpack_bf16(v.x), unpack_bf16(v.y));
 }
-INLINE float8 load8(__global const stored *p) {
-    uint4 v = *(__global const uint4 *)p;
-    return (float8)(unpack_bf16(v.x), unpack_bf16(v.y), unpack_bf16(v.z), unpack_bf16(v.w));
-}
+INLINE float8 load8(__global const stored *p) { return unpack_chunk(*(__global const uint4 *)p); }
 INLINE void store1(__global stored *p, float v) { *p = (ushort)pack_bf16(v, 0.0f); }
 INLINE void store4(__global stored *p, float4 v) {
     *(__global uint2 *)p = (uint2)(pack_bf16(v.x, v.y), pack_bf16(v.z, v.w));
 }
-INLINE void store8(__global stored *p, float8 v) {
-    *(__global uint4 *)p = (uint4)(pack_bf16(v.s0, v.s1), pack_bf16(v.s2, v.s3),
-                                   pack_bf16(v.s4, v.s5), pack_bf16(v.s6, v.s7));
-}
+INLINE void store8(__global stored *p, float8 v) { *(__global uint4 *)p = pack_chunk(v); }
 #else
 INLINE float load1(__global const stored *p) { return *p; }
 INLINE float4 load4(__global const stored *p) { return *(__global const float4 *)p; }

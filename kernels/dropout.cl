@@ -1,6 +1,3 @@
-// Scrambles a uint or a vector of them, so that every input bit reaches every output bit.
-#define SCRAMBLE(x) ((x) ^= (x) >> 16, (x) *= 0x85ebca6bu, (x) ^= (x) >> 13, (x) *= 0xc2b2ae35u, (x) ^= (x) >> 16)
-
 INLINE uint absorb(uint key, uint value) {
     key += 0x9e3779b9u * (value + 1);
     return SCRAMBLE(key);

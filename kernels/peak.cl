@@ -10,13 +10,10 @@ __kernel void peak_copy(SLICE(const VECTOR, from), SLICE(VECTOR, to)) {
 // Twelve independent chains of multiply-adds, each `rounds` long.
 __kernel void peak_multiply(SLICE(VECTOR, to), float factor, uint rounds) {
     VECTOR sums[12], total = 0.0f;
-#pragma unroll
-    for (int chain = 0; chain < 12; chain++) sums[chain] = START(to)[chain];
+    EACH(chain, 12) sums[chain] = START(to)[chain];
     for (uint round = 0; round < rounds; round++) {
-#pragma unroll
-        for (int chain = 0; chain < 12; chain++) sums[chain] = sums[chain] * factor + factor;
+        EACH(chain, 12) sums[chain] = sums[chain] * factor + factor;
     }
-#pragma unroll
-    for (int chain = 0; chain < 12; chain++) total += sums[chain];
+    EACH(chain, 12) total += sums[chain];
     START(to)[12 + get_global_id(0)] = total;
 }

@@ -38,10 +38,8 @@ __kernel void maxpool_forward(CONST_TENSOR(x), TENSOR(y), SLICE(WINNER, winners)
         int8 winner = 0;
         if (first_row == 0 && first_column == 0 && rows == 2 && columns == 2) {
             float8 cells[4];
-#pragma unroll
-            for (int i = 0; i < 4; i++) cells[i] = load8(AT(x, corner + i / 2 * input.width + i % 2, at.channel));
-#pragma unroll
-            for (int i = 0; i < 4; i++) contest(cells[i], i / 2 * window.columns.size + i % 2, &best, &winner);
+            EACH(i, 4) cells[i] = load8(AT(x, corner + i / 2 * input.width + i % 2, at.channel));
+            EACH(i, 4) contest(cells[i], i / 2 * window.columns.size + i % 2, &best, &winner);
         } else {
             for (int row = first_row; row < rows; row++)
                 for (int column = first_column; column < columns; column++)
@@ -86,11 +84,7 @@ __kernel void maxpool_backward_2x2(CONST_TENSOR(dy), TENSOR(dx), SLICE(const WIN
         int corner = pixel_at(input, at.image, 2 * at.row, 2 * at.column);
         float8 delta = load8(AT(dy, at.pixel, at.channel)), cells[4] = {0.0f, 0.0f, 0.0f, 0.0f};
         int8 winner = convert_int8(*WINNERS_AT(at.pixel, at.channel, walk));
-        if (accumulate)
-#pragma unroll
-            for (int i = 0; i < 4; i++) cells[i] = load8(AT(dx, corner + i / 2 * input.width + i % 2, at.channel));
-#pragma unroll
-        for (int i = 0; i < 4; i++)
-            store8(AT(dx, corner + i / 2 * input.width + i % 2, at.channel), cells[i] + share(delta, winner, i));
+        if (accumulate) EACH(i, 4) cells[i] = load8(AT(dx, corner + i / 2 * input.width + i % 2, at.channel));
+        EACH(i, 4) store8(AT(dx, corner + i / 2 * input.width + i % 2, at.channel), cells[i] + share(delta, winner, i));
     }
 }

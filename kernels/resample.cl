@@ -21,8 +21,7 @@ __kernel void sum_blocks(CONST_TENSOR(from), TENSOR(to), int rows, int columns, 
         int corner = pixel_at(source, at.image, at.row * rows, at.column * columns);
         float8 sum = 0.0f;
         if (rows == 2 && columns == 2) {
-#pragma unroll
-            for (int i = 0; i < 4; i++) sum += load8(AT(from, corner + i / 2 * source.width + i % 2, at.channel));
+            EACH(i, 4) sum += load8(AT(from, corner + i / 2 * source.width + i % 2, at.channel));
         } else {
             for (int row = 0; row < rows; row++)
 #pragma unroll 8
@@ -45,8 +44,7 @@ __kernel void permute(CONST_TENSOR(from), TENSOR(to), SLICE(const int, places), 
         __global const int *place =
             START(places) + (at.row * walk.width.value + at.column) * walk.vectors.value * 8 + at.channel;
         float values[8];
-#pragma unroll
-        for (int lane = 0; lane < 8; lane++) values[lane] = place[lane] < 0 ? 0.0f : load1(image + place[lane]);
+        EACH(lane, 8) values[lane] = place[lane] < 0 ? 0.0f : load1(image + place[lane]);
         put8(AT(to, at.pixel, at.channel), vload8(0, values), accumulate);
     }
 }

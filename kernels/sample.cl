@@ -45,25 +45,21 @@ typedef float floats;
 #endif
 typedef union { floats all; float lane[LANES]; } Lanes;
 
-#define LESSER(a, b) ((a) < (b) ? (a) : (b))
-#define GREATER(a, b) ((a) > (b) ? (a) : (b))
-
 // Shifts hue and scales saturation and value, on a scale of 0 to 255.
 INLINE void recolour(Lanes *rgb, const Lanes *colour) {
     floats r = rgb[0].all, g = rgb[1].all, b = rgb[2].all, zero = 0.0f, one = 1.0f, tiny = 1e-6f;
-    floats high = GREATER(r, GREATER(g, b)), range = high - LESSER(r, LESSER(g, b));
+    floats high = LARGER(r, LARGER(g, b)), range = high - LESSER(r, LESSER(g, b));
     floats sector = high == r ? zero : high == g ? 2.0f * one : 4.0f * one;
     floats lean = high == r ? g - b : high == g ? b - r : r - g;
-    floats hue = sector + DIVIDE(lean, GREATER(range, tiny)) + colour[0].all;
+    floats hue = sector + DIVIDE(lean, LARGER(range, tiny)) + colour[0].all;
     hue = hue > 5.0f ? hue - 6.0f : hue;
-    floats saturation = DIVIDE(range, GREATER(high, tiny)) * colour[1].all, value = high * colour[2].all;
+    floats saturation = DIVIDE(range, LARGER(high, tiny)) * colour[1].all, value = high * colour[2].all;
     value = LESSER(value, 255.0f * one);
     floats chroma = value * LESSER(saturation, one);
-#pragma unroll
-    for (int c = 0; c < 3; c++) {
+    EACH(c, 3) {
         // A channel is full within one sixth of a turn of its own hue, and least beyond two.
         floats fade = 2.0f - fabs(fabs(hue - 2.0f * c) - 3.0f);
-        fade = GREATER(fade, zero);
+        fade = LARGER(fade, zero);
         rgb[c].all = colour[3].all != 0.0f ? value - chroma * LESSER(fade, one) : rgb[c].all;
     }
 }
@@ -114,7 +110,7 @@ INLINE float4 look_up(__global const uchar *pixels, __global const Tile *tile, f
     __global const uchar *top = pixels + 3 * (row * image.y + column);
     __global const uchar *bottom = top + (row + 1 < image.z ? 3 * image.y : 0);
     int right = column + 1 < image.y ? 3 : 0;
-    float across = GREATER(u - column, 0.0f), down = GREATER(v - row, 0.0f);
+    float across = LARGER(u - column, 0.0f), down = LARGER(v - row, 0.0f);
     float4 a = rgb_at(top), b = rgb_at(top + right), c = rgb_at(bottom), d = rgb_at(bottom + right);
     a += (b - a) * across;
     c += (d - c) * across;

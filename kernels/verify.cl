@@ -1,6 +1,6 @@
 // Fills and inspects the arrays of a trial, so that one of any size costs the host almost nothing.
 
-// Mirrors `Array` in src/verify/rig.rs. The buffer holds `len` values, and all that are not in the
+// Mirrors `Array` in src/verify/array.rs. The buffer holds `len` values, and all that are not in the
 // padded rows and channels are guards.
 typedef struct {
     uint len, offset, stride, rows, padded_rows, channels, padded, is_bf16, seed, bits;
@@ -13,9 +13,7 @@ typedef struct {
 
 INLINE float noise(Array a, uint index) {
     uint x = index + a.seed * 0x9e3779b9u;
-    x = (x ^ x >> 16) * 0x85ebca6bu;
-    x = (x ^ x >> 13) * 0xc2b2ae35u;
-    x = (x ^ x >> 16) >> (32 - a.bits);
+    x = SCRAMBLE(x) >> (32 - a.bits);
     float unit = (float)((int)(2 * x + 1) - (1 << a.bits)) * as_float((127 - a.bits) << 23);
     return fma(unit, a.spread, a.centre);
 }

@@ -30,8 +30,6 @@ INLINE Place first_place(Walk walk) {
     if (at.image < walk.batch)
 #endif
 
-#define ZERO_TO_SEVEN ((int8)(0, 1, 2, 3, 4, 5, 6, 7))
-
 // The height and width of the tensor that a kernel does not walk.
 typedef struct { int height, width; } Extent;
 

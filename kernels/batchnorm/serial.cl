@@ -20,7 +20,7 @@ INLINE uint winner(CONST_TENSOR(z), Layout l, uint pixel, uint channel, Statisti
     }
     return best;
 }
-#define WINNER(pixel) winner(z_base, z_offset, z_stride, l, pixel, channel, s)
+#define WINNER(pixel) winner(PASS(z), l, pixel, channel, s)
 
 __kernel void serial_statistics(CONST_TENSOR(z), FORWARD_ARRAYS, Layout l) {
     uint channel = get_global_id(0), pixels = l.pixels * (l.pool ? 4 : 1);

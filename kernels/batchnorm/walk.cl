@@ -24,7 +24,6 @@ typedef struct {
 #define PART ((uint)get_group_id(1))
 // Whether this is the one item of the launch that speaks for its channels.
 #define LEADS(share) ((share).writes && !(share).resumes && PART == 0)
-#define EACH(u, count) _Pragma("unroll") for (uint u = 0; u < (count); u++)
 
 #if ITEMS == 1
 
@@ -89,9 +88,7 @@ INLINE Pair group_total(Pair mine, uint rows, Walk w, __local float4 *scratch) {
 #if BF16 && WIDTH == 8
 typedef uint4 packed;
 INLINE packed load_packed(__global const stored *p) { return *(__global const uint4 *)p; }
-INLINE floats unpack(packed v) {
-    return (floats)(unpack_bf16(v.x), unpack_bf16(v.y), unpack_bf16(v.z), unpack_bf16(v.w));
-}
+#define unpack unpack_chunk
 #else
 typedef floats packed;
 #define load_packed LOAD
@@ -102,7 +99,6 @@ typedef floats packed;
 // the constants are found: left to itself, a compiler waits for memory several times a round.
 typedef struct { packed at[LOADS]; } Round;
 #define EACH_OF_ROUND(u, pixels) EACH(u, pixels) if (n + u < share.count)
-#define PASS(x) x##_base, x##_offset, x##_stride
 INLINE uint nth(Share share, uint n) { return share.first + n * share.step; }
 
 // `count` pixels of the share from its `n`th on; zeros past its end. The loop's bound is a

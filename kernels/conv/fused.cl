@@ -6,7 +6,6 @@
 
 #define X_ACTIVATE(x) PASTE(X_ACTIVATION, value)(x)
 #define X_SLOPE(x) PASTE(X_ACTIVATION, slope)(x)
-#define EACH(i, count) _Pragma("unroll") for (int i = 0; i < (count); i++)
 
 // normalised = gain z + shift, and δz = gain g + slope z + offset
 typedef struct { lanes mean, gain, shift, slope, offset; } Folded;

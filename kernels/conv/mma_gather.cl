@@ -15,7 +15,6 @@
 #define ROW_ITEMS (TILE_K / PIECE)
 #define ROWS_AT_ONCE (ITEMS / ROW_ITEMS)
 #define OUT_ITEMS (TILE_N / 8)
-#define LARGER(a, b) ((a) > (b) ? (a) : (b))
 
 // The taps of one phase along one axis. Tap i is the kernel's `first + i * skip`, and for the
 // pixel at p in the phase it reads `p * pace + origin + i * reach`.
@@ -175,7 +174,7 @@ __kernel GROUP(ITEMS, 1) void conv_mma_gather(CONST_TENSOR(from), SLICE(const st
             uint4 chunk = stages[swizzled(row, item % OUT_ITEMS, OUT_ITEMS)];
             if (channel < channels) *(__global uint4 *)AT(to, pixel, channel) = chunk;
 #if MOMENTS
-            float8 value = (float8)(unpack_bf16(chunk.x), unpack_bf16(chunk.y), unpack_bf16(chunk.z), unpack_bf16(chunk.w));
+            float8 value = unpack_chunk(chunk);
             if (count == 0.0f) pivot = value;
             value -= pivot;
             sum += value, squares += value * value, count += 1.0f;

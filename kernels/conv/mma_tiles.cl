@@ -53,11 +53,11 @@ INLINE void multiply_stage(Warp warp, __local const uint4 *stage, Sums sums) {
 // Sets `sums` to the product over `steps` steps. `LOAD(step, stage)` starts a step's copies.
 #define MULTIPLY(warp, stages, sums, steps, LOAD)                                        \
     EACH_FRAGMENT(m, n) sums[m][n] = 0.0f;                                               \
-    _Pragma("unroll 1") for (int step = 0; step < STAGES - 1; step++) {                  \
+    ROLLED for (int step = 0; step < STAGES - 1; step++) {                               \
         if (step < (steps)) LOAD(step, stages + step * STAGE_CHUNKS);                    \
         COMMIT_COPIES();                                                                 \
     }                                                                                    \
-    _Pragma("unroll 1") for (int step = 0, now = 0, idle = STAGES - 1; step < (steps); step++) { \
+    ROLLED for (int step = 0, now = 0, idle = STAGES - 1; step < (steps); step++) {      \
         AWAIT_COPIES(STAGES - 2);                                                        \
         barrier(CLK_LOCAL_MEM_FENCE);                                                    \
         if (step + STAGES - 1 < (steps)) LOAD(step + STAGES - 1, stages + idle * STAGE_CHUNKS); \

@@ -16,12 +16,9 @@ __kernel GROUP(GROUP_SIZE, 1) void conv_neuron_forward(CONST_TENSOR(x), SLICE(co
     float sums[IMAGES] = {0.0f};
     for (int channel = 8 * item; channel < g.padded_channels; channel += 8 * GROUP_SIZE) {
         float8 weights = load8(START(w) + neuron * g.padded_channels + channel);
-#pragma unroll
-        for (int i = 0; i < IMAGES; i++)
-            if (i < images) sums[i] += total(weights * load8(AT(x, first + i, channel)));
+        EACH(i, IMAGES) if (i < images) sums[i] += total(weights * load8(AT(x, first + i, channel)));
     }
-#pragma unroll
-    for (int i = 0; i < IMAGES; i++) shares[i][item] = sums[i];
+    EACH(i, IMAGES) shares[i][item] = sums[i];
     barrier(CLK_LOCAL_MEM_FENCE);
     for (int reach = GROUP_SIZE / 2; reach > 0; reach /= 2) {
         for (int i = 0; item < reach && i < images; i++) shares[i][item] += shares[i][item + reach];

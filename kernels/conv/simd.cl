@@ -24,7 +24,7 @@ __kernel GROUP(1, 1) void conv_simd_product(
         bool interior = true;
         if (count == ROWS && cell.column + ROWS <= g.columns) {
             int row = source_row(g, cell), column = source_column(g, cell);
-            UNROLL for (int i = 0; i < ROWS; i++) {
+            EACH(i, ROWS) {
                 block.row[i] = row;
                 block.column[i] = column + i * g.from_step;
                 block.pixel[i] = source_pixel(g, cell) + i * g.from_step;
@@ -140,7 +140,7 @@ __kernel GROUP(1, 1) void conv_simd_correlation(CONST_TENSOR(from), CONST_TENSOR
                 else GATHER(float4, load4);
             }
             __global const float *ahead[VECTORS];
-            UNROLL for (int v = 0; v < VECTORS; v++) {
+            EACH(v, VECTORS) {
                 Tap tap = tap_at(g, column + min(v * LANES, room - 4));
                 ahead[v] = source + (source_pixel(g, cell) * (int)from_stride +
                                      tap_offset(g, tap, from_stride));

@@ -5,8 +5,6 @@
 
 #define VECTORS 3
 #define PANEL (VECTORS * LANES)
-#define UNROLL _Pragma("unroll")
-#define ROLLED _Pragma("nounroll")
 
 // Makes `call` with the `vectors` that `columns` need as a constant, so that it can unroll.
 #define WITH_VECTORS(count, call) { const int vectors = count; call; }
@@ -15,9 +13,7 @@
     else if ((columns) > LANES) WITH_VECTORS(2, call)      \
     else WITH_VECTORS(1, call)
 
-#define EACH_SUM(vectors)                   \
-    UNROLL for (int i = 0; i < ROWS; i++)   \
-        UNROLL for (int v = 0; v < VECTORS; v++) if (v < (vectors))
+#define EACH_SUM(vectors) EACH(i, ROWS) EACH(v, VECTORS) if (v < (vectors))
 
 // The cells of one register block, by where their first taps read.
 typedef struct {
@@ -31,13 +27,13 @@ INLINE void multiply_block(int vectors, bool interior, Gather g, const Block *bl
     lanes sums[VECTORS][ROWS];
     EACH_SUM(vectors) sums[v][i] = 0.0f;
     __global const float *left[ROWS];
-    UNROLL for (int i = 0; i < ROWS; i++) left[i] = from + block->pixel[i] * stride;
+    EACH(i, ROWS) left[i] = from + block->pixel[i] * stride;
     ROLLED for (int down = 0; down < g.taps_down; down++) {
         ROLLED for (int across = 0; across < g.taps_across; across++) {
             Tap tap = {down * g.tap_step, across * g.tap_step, 0};
             ptrdiff_t k = tap_offset(g, tap, stride);
             if (!interior) {
-                UNROLL for (int i = 0; i < ROWS; i++) {
+                EACH(i, ROWS) {
                     bool inside =
                         is_inside(g, block->row[i] + tap.down, block->column[i] + tap.across);
                     left[i] = inside ? from + block->pixel[i] * stride + k : zeros;

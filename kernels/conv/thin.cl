@@ -18,8 +18,6 @@
 #define X_TILE (PIXELS * PITCH(X_CHUNKS))
 #define Z_TILE (PIXELS * PITCH(Z_CHUNKS))
 #define WEIGHTS (FILTERS * PITCH(X_CHUNKS))
-#define CEIL(a, b) (((a) + (b) - 1) / (b))
-#define MAX(a, b) ((a) > (b) ? (a) : (b))
 #define ITEM ((uint)get_local_id(0))
 
 // The item's chunks among `count` rows of `chunks`: each one's row, and its place in the tile.
@@ -36,14 +34,6 @@
         uint pixel = (index) * PIXELS + row;                                                   \
         copy_async16(to + place, AT(x, min(pixel, pixels - 1), OWN_CHANNEL(chunks)), pixel < pixels); \
     }
-
-INLINE float8 unpack(uint4 v) {
-    return (float8)(unpack_bf16(v.x), unpack_bf16(v.y), unpack_bf16(v.z), unpack_bf16(v.w));
-}
-
-INLINE uint4 pack(float8 v) {
-    return (uint4)(pack_bf16(v.s0, v.s1), pack_bf16(v.s2, v.s3), pack_bf16(v.s4, v.s5), pack_bf16(v.s6, v.s7));
-}
 
 // The 16x16 block at (down, across) of a tile. What lies past the tile's edges repeats them.
 INLINE uint4 load_block(Warp warp, __local const uint4 *tile, int rows, int chunks, int down, int across,
@@ -107,7 +97,7 @@ INLINE void add_items(float8 sums[2], __local uint4 *memory) {
 __kernel GROUP(ITEMS, 1) void conv_thin(CONST_TENSOR(x), SLICE(const float, x_statistics), SLICE(const stored, w),
                                         TENSOR(z), SLICE(float, moments), uint pixels) {
     WARP(warp, ITEMS);
-    __local uint4 memory[MAX(STAGES * X_TILE + Z_TILE + WEIGHTS, TREE)];
+    __local uint4 memory[LARGER(STAGES * X_TILE + Z_TILE + WEIGHTS, TREE)];
     __local uint4 *out = memory + STAGES * X_TILE, *weights = out + Z_TILE;
     uint first = get_group_id(0), groups = get_num_groups(0), count = 0;
     COPY_WEIGHTS();
@@ -124,16 +114,16 @@ __kernel GROUP(ITEMS, 1) void conv_thin(CONST_TENSOR(x), SLICE(const float, x_st
         COPY_TILE(memory + (stage + STAGES - 1) % STAGES * X_TILE, x, X_CHUNKS, tile + (STAGES - 1) * groups)
         COMMIT_COPIES();
         AWAIT_COPIES(STAGES - 1);
-        if (X_NORM) EACH_OWN(PIXELS, X_CHUNKS) in[place] = pack(input_value(unpack(in[place]), norm));
+        if (X_NORM) EACH_OWN(PIXELS, X_CHUNKS) in[place] = pack_chunk(input_value(unpack_chunk(in[place]), norm));
         barrier(CLK_LOCAL_MEM_FENCE);
         multiply(warp, in, weights, out);
         barrier(CLK_LOCAL_MEM_FENCE);
         // Deviations from one sample keep a small variance under a large mean.
-        if (tile == first) shift = unpack(out[ITEM % Z_CHUNKS]);
+        if (tile == first) shift = unpack_chunk(out[ITEM % Z_CHUNKS]);
         uint rows = min((uint)PIXELS, pixels - tile * PIXELS);
         EACH_OWN(PIXELS, Z_CHUNKS) if (row < rows) {
             uint4 chunk = out[place];
-            float8 deviation = unpack(chunk) - shift;
+            float8 deviation = unpack_chunk(chunk) - shift;
             sums[0] += deviation, sums[1] += deviation * deviation;
             *(__global uint4 *)AT(z, tile * PIXELS + row, OWN_CHANNEL(Z_CHUNKS)) = chunk;
         }
@@ -180,7 +170,7 @@ __kernel GROUP(ITEMS, 1) void conv_thin_backward(
     SLICE(const float, statistics), SLICE(const float, coefficients), TENSOR(dx), uint accumulate,
     SLICE(float, partials), SLICE(float, x_sums), uint pixels) {
     WARP(warp, ITEMS);
-    __local uint4 memory[MAX(STAGES * STAGE + 2 * X_TILE + WEIGHTS, TREE)];
+    __local uint4 memory[LARGER(STAGES * STAGE + 2 * X_TILE + WEIGHTS, TREE)];
     __local Parked x_norms[X_CHUNKS], norms[Z_CHUNKS];
     // `spare` takes the activated x, or else what dx holds.
     __local uint4 *out = memory + STAGES * STAGE, *weights = out + X_TILE, *spare = weights + WEIGHTS;
@@ -207,10 +197,10 @@ __kernel GROUP(ITEMS, 1) void conv_thin_backward(
         uint rows = min((uint)PIXELS, pixels - tile * PIXELS);
         Folded norm = unpark(norms + ITEM % Z_CHUNKS);
         EACH_OWN(PIXELS, Z_CHUNKS) if (row < rows)
-            deltas[place] = pack(output_delta(unpack(deltas[place]), unpack(outputs[place]), norm));
+            deltas[place] = pack_chunk(output_delta(unpack_chunk(deltas[place]), unpack_chunk(outputs[place]), norm));
         if (X_NORM) {
             norm = unpark(x_norms + ITEM % X_CHUNKS);
-            EACH_OWN(PIXELS, X_CHUNKS) spare[place] = pack(input_value(unpack(in[place]), norm));
+            EACH_OWN(PIXELS, X_CHUNKS) spare[place] = pack_chunk(input_value(unpack_chunk(in[place]), norm));
         }
         barrier(CLK_LOCAL_MEM_FENCE);
         multiply(warp, deltas, weights, out);
@@ -231,8 +221,8 @@ __kernel GROUP(ITEMS, 1) void conv_thin_backward(
         EACH_OWN(PIXELS, X_CHUNKS) if (row < rows) {
             __global uint4 *to = (__global uint4 *)AT(dx, tile * PIXELS + row, OWN_CHANNEL(X_CHUNKS));
             uint4 chunk = out[place];
-            if (X_NORM) chunk = pack(input_delta(unpack(chunk), unpack(in[place]), norm, sums));
-            else if (accumulate) chunk = pack(unpack(chunk) + unpack(spare[place]));
+            if (X_NORM) chunk = pack_chunk(input_delta(unpack_chunk(chunk), unpack_chunk(in[place]), norm, sums));
+            else if (accumulate) chunk = pack_chunk(unpack_chunk(chunk) + unpack_chunk(spare[place]));
             *to = chunk;
         }
     }

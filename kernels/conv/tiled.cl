@@ -11,8 +11,6 @@
 #define TILE_M (ITEMS_M * BLOCK_M)
 #define TILE_N (ITEMS_N * BLOCK_N)
 #define ITEMS (ITEMS_M * ITEMS_N * SLICES)
-#define CEIL(a, b) (((a) + (b) - 1) / (b))
-#define EACH(i, count) _Pragma("unroll") for (int i = 0; i < (count); i++)
 
 // A stage holds left[TILE_K][TILE_M], then right[TILE_K][TILE_N]. These count float4s.
 #define LEFT_ROW (TILE_M / 4)

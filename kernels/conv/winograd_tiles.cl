@@ -14,8 +14,6 @@
 #define NEAR_WEIGHT (0.5f / (NEAR2 * (NEAR2 - FAR2)))
 #define FAR_WEIGHT (0.5f / (FAR2 * (FAR2 - NEAR2)))
 
-#define EACH(i, count) _Pragma("unroll") for (int i = 0; i < (count); i++)
-
 // Each transform works in place on values that lie `s` apart.
 
 // Bt: 6 inputs to 6 points.
@@ -123,9 +121,8 @@ INLINE void spread_tile(bool is_delta, __global const float *x, uint stride, con
 #define OUTPUT                                                                                  \
     TENSOR(y), SLICE(const float, bias), uint has_bias, uint accumulate, SLICE(float, moments), \
         uint has_moments, uint channels
-#define PASS_OUTPUT                                                                  \
-    y_base, y_offset, y_stride, bias_base, bias_offset, has_bias, accumulate, moments_base, \
-        moments_offset, has_moments, channels
+#define PASS_OUTPUT \
+    PASS(y), bias_base, bias_offset, has_bias, accumulate, moments_base, moments_offset, has_moments, channels
 
 // Writes or adds a vector of `count` tiles from `first` on, which lie in the planes from `slot` on,
 // and their statistics as `part`.

@@ -103,7 +103,7 @@ INLINE uint slot_number(Slot slot, Cells cells, uint first, uint slots) {
 
 // Classes are taken eight at a time: a GPU then waits once for eight loads, and a CPU has a vector.
 #define EACH_EIGHT(first, classes) for (int first = 0; first < (classes); first += 8)
-#define EIGHT(first) ((first) + (int8)(0, 1, 2, 3, 4, 5, 6, 7))
+#define EIGHT(first) ((first) + ZERO_TO_SEVEN)
 
 // The lanes past the last class repeat it.
 INLINE float8 load_classes(__global const stored *values, int first, int classes) {
@@ -114,9 +114,7 @@ INLINE float8 load_classes(__global const stored *values, int first, int classes
 
 INLINE void store_classes(__global stored *values, int first, int classes, float8 eight) {
     float lanes[8] = {eight.s0, eight.s1, eight.s2, eight.s3, eight.s4, eight.s5, eight.s6, eight.s7};
-#pragma unroll
-    for (int lane = 0; lane < 8; lane++)
-        if (first + lane < classes) store1(values + first + lane, lanes[lane]);
+    EACH(lane, 8) if (first + lane < classes) store1(values + first + lane, lanes[lane]);
 }
 
 // The sum of the lanes that hold a class.

@@ -41,7 +41,7 @@ __kernel GROUP(GROUP_SIZE, 1) void region_loss(LOSS_ARGUMENTS, SLICE(const float
     __local float4 shared[GROUP_SIZE];
     float2 grid = (float2)(cells.width, cells.height);
     float4 cost = 0.0f;
-    clear_run(dx_base, dx_offset, dx_stride, cells);
+    clear_run(PASS(dx), cells);
     EACH_OF_GROUP(index, run_pixels(cells) * cells.anchors) {
         Slot slot = slot_of_run(cells, index);
         __global const stored *input = AT(x, slot.pixel, slot.channel);
@@ -94,7 +94,7 @@ __kernel GROUP(GROUP_SIZE, 1) void region_loss(LOSS_ARGUMENTS, SLICE(const float
 
 // The activated values. Sizes stay as they are.
 __kernel GROUP(GROUP_SIZE, 1) void region_activate(CONST_TENSOR(x), TENSOR(y), Region head, Cells cells) {
-    clear_run(y_base, y_offset, y_stride, cells);
+    clear_run(PASS(y), cells);
     EACH_OF_GROUP(index, run_pixels(cells) * cells.anchors) {
         Slot slot = slot_of_run(cells, index);
         __global const stored *input = AT(x, slot.pixel, slot.channel);

@@ -94,7 +94,7 @@ __kernel GROUP(GROUP_SIZE, 1) void yolo_loss(LOSS_ARGUMENTS, SLICE(const float2,
                                              Yolo head, Cells cells) {
     __local float4 shared[GROUP_SIZE];
     float4 cost = 0.0f; // box, object, class, and the number of positives
-    clear_run(dx_base, dx_offset, dx_stride, cells);
+    clear_run(PASS(dx), cells);
     EACH_OF_GROUP(index, run_pixels(cells) * cells.anchors) {
         Slot slot = slot_of_run(cells, index);
         __global const stored *input = AT(x, slot.pixel, slot.channel);

@@ -7,7 +7,7 @@
 // Ends a kernel that has not been retargeted, which spares the driver compiling its body twice.
 #define ONLY_ON_SM_90A asm volatile("exit; //until sm_90a")
 
-#define ROUND_UP(value, step) (((value) + (step) - 1) / (step) * (step))
+#define ROUND_UP(value, step) (CEIL(value, step) * (step))
 
 // Declares `name` as the address of `bytes` of shared memory, aligned as swizzled tiles must be.
 #define SHARED(name, bytes)                    \

@@ -44,8 +44,7 @@ INLINE Partial item_total(__global const float *from, uint length, bool first) {
     Partial total = NOTHING;
     for (uint at = get_group_id(0) * 8 * ITEMS + get_local_id(0); at < length; at += 8 * get_global_size(0)) {
         Partial round[8];
-#pragma unroll
-        for (uint u = 0; u < 8; u++) round[u] = element(from, length, first, at + u * ITEMS);
+        EACH(u, 8) round[u] = element(from, length, first, at + u * ITEMS);
 #pragma unroll
         for (uint u = 1; u < 8; u++) round[0] = combine(round[0], round[u]);
         total = combine(total, round[0]);

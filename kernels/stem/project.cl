@@ -17,8 +17,7 @@ INLINE void project(__local const float *totals, __local float gram[PATCH + 1][P
     for (int i = item; i < (PATCH + 1) * PATCH; i += items) {
         int low = min(i / PATCH, i % PATCH), high = max(i / PATCH, i % PATCH);
         float sum = 0.0f;
-#pragma unroll
-        for (int place = 0; place < SIDE * SIDE; place++) {
+        EACH(place, SIDE * SIDE) {
             int below = place / 2, shift = place % 2 * 4;
             sum += window_sum(totals, low / 12 + below, low % 12 + shift, high == PATCH ? -1 : high / 12 + below, high % 12 + shift);
         }

@@ -60,8 +60,7 @@ INLINE void load_stage(Cursor *at, const Link *link, Map maps, int4 origin, uint
     const uint count = link->halo ? 1 : min(at->left, (uint)UNITS), full = ring_full(at->ring);
     uint to = stages + at->ring.stage * STAGE_BYTES + (weights ? WEIGHTS_AT(link->halo) : 0);
     if (weights) ring_acquire(at->ring, count * link->row_bytes * (link->halo ? HALO_SIDE * HALO_SIDE + 9 * TILE_N : 64 + TILE_N));
-#pragma unroll 1
-    for (uint unit = 0; unit < count; unit++, to += (weights ? TILE_N : 64) * link->row_bytes) {
+    ROLLED for (uint unit = 0; unit < count; unit++, to += (weights ? TILE_N : 64) * link->row_bytes) {
         const int2 corner = origin.xy * link->g.stride + (int2)(at->x, at->y) * link->g.dilation - link->g.padding;
         if (weights) box_load(to, maps + MAP_BYTES, (int4)(at->channel, origin.w, at->tap, 0), full);
         else box_load(to, maps, (int4)(at->channel, corner, origin.z), full);
@@ -76,17 +75,13 @@ INLINE void load_stage(Cursor *at, const Link *link, Map maps, int4 origin, uint
 INLINE void multiply_tile(float *d, Ring *ring, uint stages, uint units, uint row_bytes, bool halo) {
     uint previous = 0;
     accumulators_ready(d);
-#pragma unroll 1
-    for (uint unit = 0; unit < units; unit++) {
+    ROLLED for (uint unit = 0; unit < units; unit++) {
         const uint stage = stages + ring->stage * STAGE_BYTES, place = halo ? 0 : unit % UNITS;
         const ulong a = operand(stage + place * 64 * row_bytes, row_bytes, (halo ? HALO_SIDE : 8) * row_bytes, 0);
         const ulong b = operand(stage + WEIGHTS_AT(halo) + place * TILE_N * row_bytes, row_bytes, 8 * row_bytes, 0);
         barrier_wait(ring_full(*ring), ring->parity);
         multiplies_begin();
-#pragma unroll
-        for (int tap = 0; tap < (halo ? 9 : 1); tap++)
-#pragma unroll
-        for (int k = 0; k < row_bytes / 32; k++)
+        EACH(tap, halo ? 9 : 1) EACH(k, row_bytes / 32)
             multiply(d, a + (tap / 3 * HALO_SIDE + tap % 3) * row_bytes / 16 + 2 * k, b + tap * TILE_N * row_bytes / 16 + 2 * k, 1);
         multiplies_commit();
         multiplies_wait(1);
@@ -131,8 +126,7 @@ __kernel GROUP(160, 1) void conv_chain(SLICE(uchar, table), uint link_count, uin
             Cursor weights = {ring, unit_count(&link)}, pixels = weights;
             map_prefetch(maps);
             if (seen_done < link.first_tile) {
-#pragma unroll 1
-                for (int i = 0; i < STAGES && weights.left; i++) load_stage(&weights, &link, maps, origin, stages, true);
+                ROLLED for (int i = 0; i < STAGES && weights.left; i++) load_stage(&weights, &link, maps, origin, stages, true);
                 seen_done = await_count(done, link.first_tile);
             }
             while (pixels.left) {
@@ -182,8 +176,7 @@ __kernel GROUP(160, 1) void conv_chain(SLICE(uchar, table), uint link_count, uin
         const int3 first = origin.xyz + (int3)(0, 2 * warp, 0);
         if (link.pools) pool_chunk(buffer, link.blocks, first, whole, origin.w, link.g.padded_filters, other, link.other_stride);
         const int channel = origin.w + lane % 4 * 8, spread = link.y_spread;
-#pragma unroll
-        for (int row = 0; row < 2; row++) {
+        EACH(row, 2) {
             const int3 at = first + (int3)(lane / 4, row, 0);
             const int pixel = pixel_index(at, whole);
             if (pixel < 0 || channel >= link.g.padded_filters) continue;
@@ -193,10 +186,8 @@ __kernel GROUP(160, 1) void conv_chain(SLICE(uchar, table), uint link_count, uin
                 v = (uint4)(sum_bf16(v.x, w.x), sum_bf16(v.y, w.y), sum_bf16(v.z, w.z), sum_bf16(v.w, w.w));
             }
             const int corner = ((at.z * whole.y + at.y) * spread * whole.x + at.x) * spread;
-#pragma unroll 1
-            for (int down = 0; down < spread; down++)
-#pragma unroll 1
-            for (int across = 0; across < spread; across++)
+            ROLLED for (int down = 0; down < spread; down++)
+            ROLLED for (int across = 0; across < spread; across++)
                 *(__global uint4 *)(y + (corner + down * spread * whole.x + across) * link.y_stride + channel) = v;
         }
     }

@@ -12,8 +12,7 @@ INLINE uint word_at(uint buffer, int word) {
 
 // The same words of a tensor. Lane l has the index of row l % 16 in `pixel`.
 INLINE void load_words(uint *words, __global const stored *channels, uint stride, int pixel) {
-#pragma unroll
-    for (int i = 0; i < WORDS; i++) {
+    EACH(i, WORDS) {
         uint row = from_lane(max(pixel, 0), (32 * i + get_local_id(0) % 32) / ROW_WORDS);
         asm volatile("ld.global.cg.b32 %0, [%1];" : "=r"(words[i]) : "l"(channels + row * stride));
     }
@@ -21,8 +20,7 @@ INLINE void load_words(uint *words, __global const stored *channels, uint stride
 
 // Adds such words to the rows whose bits are set in `inside`.
 INLINE void add_words(uint buffer, const uint *words, uint inside) {
-#pragma unroll
-    for (int i = 0; i < WORDS; i++) {
+    EACH(i, WORDS) {
         uint word = inside >> (32 * i + get_local_id(0) % 32) / ROW_WORDS & 1 ? words[i] : 0;
         shared_store(word_at(buffer, i), sum_bf16(shared_load(word_at(buffer, i)), word));
     }
@@ -30,8 +28,7 @@ INLINE void add_words(uint buffer, const uint *words, uint inside) {
 
 // Sets a block's accumulators to the biases of the filters from `first` on.
 INLINE void start_from_bias(float *d, __global const float *biases, int first, int padded) {
-#pragma unroll
-    for (int j = 0; j < TILE_N / 8; j++) {
+    EACH(j, TILE_N / 8) {
         float2 bias = *(__global const float2 *)(biases + min(first + 8 * j + (int)get_local_id(0) % 4 * 2, padded - 2));
         d[4 * j] = d[4 * j + 2] = bias.x, d[4 * j + 1] = d[4 * j + 3] = bias.y;
     }
@@ -69,8 +66,7 @@ INLINE void pool_chunk(uint buffer, Blocks blocks, int3 first, int3 whole, int c
     const int pixel = pixel_index((first + block_pixel(blocks, corner)) >> halve, whole >> halve);
     if (pixel < 0 || own >= min(CHUNK, padded - channel)) return;
     uint4 most;
-#pragma unroll
-    for (int i = 0; i < 4; i++) {
+    EACH(i, 4) {
         int row = corner + i % 2 + (i / 2 << blocks.width_bits);
         uint4 v = shared_load4(buffer + swizzled(2 * (row * CHUNK + own), 2 * CHUNK));
         most = i == 0 ? v : (uint4)(larger_bf16(most.x, v.x), larger_bf16(most.y, v.y), larger_bf16(most.z, v.z), larger_bf16(most.w, v.w));

@@ -104,23 +104,17 @@ __kernel GROUP(32 * (WARPS + LOADERS), 1) void conv_wgmma(
             const Taps xs = piece.xs, ys = piece.ys;
             const bool has_weights = !RESIDENT || index == 0;
             int3 origins[TILE_BLOCKS];
-#pragma unroll
-            for (int b = 0; b < TILE_BLOCKS; b++) origins[b] = block_origin(blocks, piece_block(piece, b)) * (int3)(stride, stride, 1);
-#pragma unroll 1
-            for (int k = piece.first_channel; k < piece.end_channel; k += TILE_K)
-#pragma unroll 1
-            for (int y = 0; y < ys.count; y++)
-#pragma unroll 1
-            for (int x = 0; x < xs.count; x++) {
+            EACH(b, TILE_BLOCKS) origins[b] = block_origin(blocks, piece_block(piece, b)) * (int3)(stride, stride, 1);
+            ROLLED for (int k = piece.first_channel; k < piece.end_channel; k += TILE_K)
+            ROLLED for (int y = 0; y < ys.count; y++)
+            ROLLED for (int x = 0; x < xs.count; x++) {
                 uint to = stages + ring.stage * STAGE_BYTES, full = ring_full(ring);
                 int3 shift = (int3)(xs.offset + x * xs.step, ys.offset + y * ys.step, 0);
                 int tap = (ys.tap + y * phases) * g.size + xs.tap + x * phases;
                 ring_acquire(ring, TILE_BLOCKS * BOX_BYTES + (has_weights ? WEIGHTS_BYTES : 0));
-#pragma unroll
-                for (int b = 0; b < TILE_BLOCKS; b++) box_load(to + b * BLOCK_BYTES, source, (int4)(before.x + k, origins[b] + shift), full);
+                EACH(b, TILE_BLOCKS) box_load(to + b * BLOCK_BYTES, source, (int4)(before.x + k, origins[b] + shift), full);
                 to = RESIDENT ? resident + k / TILE_K * WEIGHTS_BYTES : to + TILE_BLOCKS * BLOCK_BYTES;
-#pragma unroll
-                for (int i = 0; i < STEP_TAPS; i++)
+                EACH(i, STEP_TAPS)
                     if (has_weights) load_weights(to + i * TAP_BYTES, weights, !HALO ? tap : BACKWARD ? 8 - i : i,
                                                   BACKWARD ? before.x + k : k, BACKWARD ? n - before.y : n, full);
                 ring_advance(&ring);
@@ -133,8 +127,7 @@ __kernel GROUP(32 * (WARPS + LOADERS), 1) void conv_wgmma(
     float d[BLOCKS][TILE_N / 2];
     const int3 whole = (int3)(BACKWARD ? (int2)(g.in_width, g.in_height) : (int2)(g.out_width, g.out_height), g.batch);
     float4 sums[CHUNKS]; // two kinds, of two channels each
-#pragma unroll
-    for (int c = 0; c < CHUNKS; c++) sums[c] = 0.0f;
+    EACH(c, CHUNKS) sums[c] = 0.0f;
     uint count = 0, stores = 0;
     const uint warpgroup = warp / 4, own_block = TURNS ? 0 : warpgroup * OWN_BLOCKS, own_row = warp % 4 * 16;
 #define OWN_CHANNEL(c) min(n + (c) * CHUNK + (int)lane % ROW_WORDS * 2, width - 2)
@@ -151,8 +144,7 @@ __kernel GROUP(32 * (WARPS + LOADERS), 1) void conv_wgmma(
         const bool gives_share = SCHEDULED && piece.end_channel < source_channels(g);
         int3 origins[BLOCKS];
         int pixels[BLOCKS];
-#pragma unroll
-        for (int i = 0; i < BLOCKS; i++) {
+        EACH(i, BLOCKS) {
             origins[i] = block_origin(blocks, SCHEDULED ? piece_block(piece, own_block + i) : piece.blocks.x + own_block + i % OWN_BLOCKS);
             int3 at = origins[i] + block_pixel(blocks, own_row + lane % 16);
             pixels[i] = pixel_index((int3)(PHASED ? at.xy * 2 + (int2)(i % 2, i / 2) : at.xy * phases + piece.phase, at.z), whole);
@@ -174,19 +166,13 @@ __kernel GROUP(32 * (WARPS + LOADERS), 1) void conv_wgmma(
 #endif
         if (TURNS && index > 0) turn_wait(warpgroup);
         uint previous = 0;
-#pragma unroll 1
-        for (int step = 0; step < steps; step++) {
+        ROLLED for (int step = 0; step < steps; step++) {
             uint stage = stages + ring.stage * STAGE_BYTES;
             ulong a = operand(stage + own_block * BLOCK_BYTES, ROW_BYTES, (HALO ? HALO_SIDE : 8) * ROW_BYTES, 0);
             ulong b = weights_operand(RESIDENT ? resident + step * WEIGHTS_BYTES : stage + TILE_BLOCKS * BLOCK_BYTES);
             barrier_wait(ring_full(ring), ring.parity);
             multiplies_begin();
-#pragma unroll
-            for (int tap = 0; tap < STEP_TAPS; tap++)
-#pragma unroll
-            for (int k = 0; k < TILE_K / 16; k++)
-#pragma unroll
-            for (int i = 0; i < OWN_BLOCKS; i++) {
+            EACH(tap, STEP_TAPS) EACH(k, TILE_K / 16) EACH(i, OWN_BLOCKS) {
                 // At stride 2 an even place has the middle tap, and an odd one has the outer two.
                 const int x = tap % 3, y = tap / 3, phase = 2 * (y != 1) + (x != 1);
                 const int shift = PHASED ? y / 2 * HALO_SIDE + x / 2 : y * HALO_SIDE + x;
@@ -209,13 +195,11 @@ __kernel GROUP(32 * (WARPS + LOADERS), 1) void conv_wgmma(
         }
 
         // Each warp sends its 16 pixels out through buffers of its own, a chunk at a time.
-#pragma unroll
-        for (int i = 0; i < BLOCKS; i++) {
+        EACH(i, BLOCKS) {
             accumulators_ready(d[i]);
             const uint inside = SUMS ? lanes_where(pixels[i] >= 0) : ~0u;
             if (!gives_share) count += popcount(inside) / 2;
-#pragma unroll
-            for (int c = 0; c < CHUNKS; c++) {
+            EACH(c, CHUNKS) {
                 const uint buffer = outgoing + (warp * STORES + stores++ % STORES) * STORE_BYTES;
                 const int chunk = i * CHUNKS + c;
 #if NORM_SUMS
@@ -239,16 +223,14 @@ __kernel GROUP(32 * (WARPS + LOADERS), 1) void conv_wgmma(
                 const int4 at = (int4)(n + c * CHUNK, origins[i] + block_pixel(blocks, own_row));
                 const Map result = results + (PHASED ? i : piece.phase.y * phases + piece.phase.x) * MAP_BYTES;
                 if (elected())
-#pragma unroll 1
-                    for (int copy = 0; copy < (BIAS ? MAP_COUNT - 2 : 1); copy++)
+                    ROLLED for (int copy = 0; copy < (BIAS ? MAP_COUNT - 2 : 1); copy++)
                         box_store(buffer, result + copy * MAP_BYTES, at, BACKWARD && accumulate || !READS_SHARE && takes_share);
 #if POOL
                 pool_chunk(buffer, blocks, at.yzw, whole, at.x, width, START(other), other_stride);
 #endif
                 // The backward sums are linear, so each share adds its own.
                 if (!SUMS || READS_SHARE && gives_share) continue;
-#pragma unroll
-                for (int word = 0; word < WORDS; word++) {
+                EACH(word, WORDS) {
                     float2 v = unpack_bf16(shared_load(word_at(buffer, word))), factor = v;
 #if NORM_SUMS
                     factor = unpack_bf16(words[chunk][word]) - mean;
@@ -269,8 +251,7 @@ __kernel GROUP(32 * (WARPS + LOADERS), 1) void conv_wgmma(
     const uint shares = stages + 4 * WARPS;
     sync_some(32 * WARPS);
     if (lane == 0) shared_store(stages + 4 * warp, count);
-#pragma unroll
-    for (int c = 0; c < CHUNKS; c++) {
+    EACH(c, CHUNKS) {
         uint at = shares + 16 * (c * 32 * WARPS + get_local_id(0));
         shared_store(at, as_uint(sums[c].x)), shared_store(at + 4, as_uint(sums[c].y));
         shared_store(at + 8, as_uint(sums[c].z)), shared_store(at + 12, as_uint(sums[c].w));
@@ -278,8 +259,7 @@ __kernel GROUP(32 * (WARPS + LOADERS), 1) void conv_wgmma(
     sync_some(32 * WARPS);
     for (int column = get_local_id(0); column < TILE_N && n + column < width; column += 32 * WARPS) {
         float rows = 0.0f, sum = 0.0f, products = 0.0f;
-#pragma unroll
-        for (int other = 0; other < WARPS; other++) rows += shared_load(stages + 4 * other);
+        EACH(other, WARPS) rows += shared_load(stages + 4 * other);
 #pragma unroll
         for (int item = 0; item < 32 * WARPS; item += CHUNK / 2) {
             uint at = shares + 16 * (column / CHUNK * 32 * WARPS + item + column % CHUNK / 2) + column % 2 * 4;

@@ -41,21 +41,17 @@ __kernel GROUP(32 * WARPS + 32, 1) void conv_wgmma_weight_gradient(
         if (!elected()) return;
         const int before = g.groups > 1 ? first_filter * g.groups / g.padded_filters * g.padded_channels : 0;
         int4 shifts[CHUNKS];
-#pragma unroll
-        for (int c = 0; c < CHUNKS; c++) {
+        EACH(c, CHUNKS) {
             int2 place = chunk_place(g, 0, c), tap = (int2)(place.y % g.size, place.y / g.size);
             shifts[c] = (int4)(place.y < taps ? before + place.x : g.groups * g.padded_channels, tap * g.dilation - g.padding, 0);
         }
-#pragma unroll 1
-        for (uint block = part; block < blocks.count; block += parts) {
+        ROLLED for (uint block = part; block < blocks.count; block += parts) {
             uint to = stages + ring.stage * STAGE_BYTES, full = ring_full(ring);
             int3 origin = block_origin(blocks, block);
             int4 corner = (int4)(0, origin.xy * g.stride, origin.z);
             ring_acquire(ring, FILTER_BOXES * FILTER_BYTES + INPUT_BYTES);
-#pragma unroll
-            for (int f = 0; f < FILTER_BOXES; f++) box_load(to + f * FILTER_BYTES, delta, (int4)(first_filter + 64 * f, origin), full);
-#pragma unroll
-            for (int c = 0; c < (HALO ? 1 : CHUNKS); c++)
+            EACH(f, FILTER_BOXES) box_load(to + f * FILTER_BYTES, delta, (int4)(first_filter + 64 * f, origin), full);
+            EACH(c, HALO ? 1 : CHUNKS)
                 box_load(to + FILTER_BOXES * FILTER_BYTES + c * 64 * ROW_BYTES, input, corner + shifts[c], full);
             ring_advance(&ring);
         }
@@ -65,16 +61,14 @@ __kernel GROUP(32 * WARPS + 32, 1) void conv_wgmma_weight_gradient(
     float d[TILE_N / 2];
     const uint own_filters = HALO ? 0 : warp / 4, own_row = HALO ? warp / 4 : 0;
     uint previous = 0;
-#pragma unroll 1
-    for (uint block = part; block < blocks.count; block += parts) {
+    ROLLED for (uint block = part; block < blocks.count; block += parts) {
         uint stage = stages + ring.stage * STAGE_BYTES;
         ulong a = operand(stage + own_filters * FILTER_BYTES, 128, 8 * 128, 0);
         // With a halo, the chunks are the same pixels, each one further to the right.
         ulong b = operand(stage + FILTER_BOXES * FILTER_BYTES + own_row * GROUP_BYTES, ROW_BYTES, GROUP_BYTES, (HALO ? 1 : 64) * ROW_BYTES);
         barrier_wait(ring_full(ring), ring.parity);
         multiplies_begin();
-#pragma unroll
-        for (int k = 0; k < 4; k++) multiply(d, a + k * 128, b + k * 2 * GROUP_BYTES / 16, k || block != part);
+        EACH(k, 4) multiply(d, a + k * 128, b + k * 2 * GROUP_BYTES / 16, k || block != part);
         multiplies_commit();
         multiplies_wait(1);
         if (block != part) ring_release(previous);
@@ -86,11 +80,9 @@ __kernel GROUP(32 * WARPS + 32, 1) void conv_wgmma_weight_gradient(
 
     const int filter = first_filter + 64 * own_filters + warp % 4 * 16 + lane / 4;
     const bool add = parts == 1 && clock.accumulate;
-#pragma unroll
-    for (int c = 0; c < CHUNKS; c++) {
+    EACH(c, CHUNKS) {
         int2 place = chunk_place(g, own_row, c);
-#pragma unroll
-        for (int row = 0; row < 2; row++) {
+        EACH(row, 2) {
             if (place.y >= taps || filter + 8 * row >= g.padded_filters) continue;
             uint line = (part * g.padded_filters + filter + 8 * row) * taps + place.y;
             __global float2 *to = (__global float2 *)(START(sums) + (line * g.padded_channels + place.x)) + lane % 4;

@@ -78,8 +78,7 @@ __kernel GROUP(ITEMS, 1) void stem_backward(CONST_TENSOR(x), SLICE(const float, 
         if (ITEMS == 1) hand_over(sums, &sum, totals);
     }
 
-#pragma unroll 1
-    for (int turn = 0; turn < ITEMS / FILTER_ITEMS; turn++) {
+    ROLLED for (int turn = 0; turn < ITEMS / FILTER_ITEMS; turn++) {
         if (turn == sharer) hand_over(sums, &sum, totals);
         barrier(CLK_LOCAL_MEM_FENCE);
     }

@@ -62,8 +62,7 @@ __kernel GROUP(ITEMS, 1) void stem_gram(CONST_TENSOR(x), SLICE(const float, w), 
         }
     }
 
-#pragma unroll 1
-    for (int turn = 0; turn < JOB_SHARERS; turn++) {
+    ROLLED for (int turn = 0; turn < JOB_SHARERS; turn++) {
         for (int own = 0; own < OWN_JOBS && turn == sharer; own++) {
             int job = item % JOBS + own, first = job / ROW_PAIRS * JOB_PIXELS;
             __local float *block = totals + job % ROW_PAIRS * 17 * 16;

@@ -12,7 +12,6 @@
 #define LINE (2 * COLUMNS + SIDE)
 #define LINES (2 * ROWS + SIDE)
 #define FILTER_ITEMS (SLAB / LANES)
-#define EACH(i, count) _Pragma("unroll") for (int i = 0; i < (count); i++)
 
 typedef union {
     lanes all;
@@ -64,7 +63,7 @@ INLINE bool is_inside(Layer l, int3 at, uint cell) {
 
 // Heads a loop over this item's share of the cells that a task has inside the image.
 #define EACH_CELL(cell, l, at, sharer, sharers)                                 \
-    _Pragma("unroll 1") for (uint cell = sharer; cell < COLUMNS * ROWS; cell += sharers) \
+    ROLLED for (uint cell = sharer; cell < COLUMNS * ROWS; cell += sharers) \
         if (is_inside(l, at, cell))
 
 INLINE int window_place(uint cell) { return cell / COLUMNS * 2 * LINE + cell % COLUMNS * 2; }

@@ -74,7 +74,7 @@ __kernel GROUP(128, 1) void stem_backward(CONST_TENSOR(x), SLICE(const stored, w
     UNROLL for (int i = 0; i <= BIAS_BLOCK; i++) sums[i] = 0.0f;
     int2 across = across_first(warp);
     EACH_TASK(warp, l) {
-        _Pragma("unroll 1") for (int row = 0; row < ROWS; row++) {
+        ROLLED for (int row = 0; row < ROWS; row++) {
             uint4 windows[WINDOW], deltas[KEPT * KEPT];
             UNROLL for (int i = 0; i < WINDOW; i++) windows[i] = load_windows(warp, buffer, 2 * row + i, across, false);
             UNROLL for (int i = 0; i < KEPT * KEPT; i++)

@@ -55,8 +55,7 @@ __kernel GROUP(32 * GRAM_WARPS, 1) void stem_gram(CONST_TENSOR(x), SLICE(const s
     __global const float4 *with = (__global const float4 *)START(projections) +
                                   ((item % 2 ? item / 2 : filters) * get_num_groups(1) + part) * (RECORD / 4);
     float sum = 0.0f;
-#pragma unroll
-    for (int j = 0; j < PATCH / 4; j++) sum += dot(load4(START(w) + item / 2 * PATCH + 4 * j), with[j]);
+    EACH(j, PATCH / 4) sum += dot(load4(START(w) + item / 2 * PATCH + 4 * j), with[j]);
     START(moments)[2 * part * filters + item] = sum;
 }
 #undef FETCH
