@@ -120,7 +120,10 @@ fn check(args: &Args, target: &Target) -> Result<Vec<Tally>> {
                 operation: operation.into(),
                 variant: candidate.variant.into(),
                 precision: precision.into(),
-                skipped: Some(candidate.tilings.err().unwrap_or("it would take too long".into())),
+                skipped: Some(format!(
+                    "it {}",
+                    candidate.tilings.err().unwrap_or("would take too long")
+                )),
                 ..Tally::default()
             });
             let own = trials.iter().filter(|trial| trial.choice.variant == candidate.variant);

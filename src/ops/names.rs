@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use anyhow::{Result, bail};
 
-use super::{Variant, batchnorm, conv, reduce, stem};
+use super::{Variant, batchnorm, conv, reduce};
 use crate::config::{Config, expected_one_of};
 
 fn names<Problem, Planner>(table: &[Variant<Problem, Planner>]) -> Vec<[&'static str; 2]> {
@@ -22,7 +22,7 @@ pub fn check_names(config: &Config) -> Result<()> {
         _ => Ok(()),
     };
     check("kernels.reduce".into(), &config.kernels.reduce, &names(reduce::VARIANTS))?;
-    let convolutions = [names(conv::VARIANTS), names(stem::VARIANTS)].concat();
+    let convolutions = names(conv::VARIANTS);
     let layers = config.layers.iter().enumerate();
     let layers = layers.map(|(index, layer)| (format!("layers.{index}."), &layer.kernels));
     for (place, kernels) in [(String::new(), &config.kernels.layers)].into_iter().chain(layers) {

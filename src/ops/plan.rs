@@ -1,13 +1,11 @@
 //! A list of launches over buffers that have no memory yet.
 
-use std::sync::Arc;
-
 use bytemuck::Pod;
 
 use super::aside::{Lane, Postponed};
 use super::conv::Chain;
 use super::memory::ALIGNMENT;
-use super::{BufferId, Chosen, Clock, Slice, Target, Tensor, padded};
+use super::{BufferId, Chosen, Slice, Target, Tensor, padded};
 use crate::config::{LayerKernels, Shape};
 use crate::opencl::{Buffer, Grid, PACKED, Source};
 
@@ -27,7 +25,7 @@ pub enum Arg {
     Value(Vec<u8>),
     /// A constant by value, as it is when the plan is bound and earlier launches have run once.
     Contents(Slice),
-    /// The [`Clock`] of the replay.
+    /// The [`super::Clock`] of the replay.
     Clock,
 }
 
@@ -35,6 +33,11 @@ impl Arg {
     /// A struct or vector passed by value.
     pub fn value<T: Pod>(value: T) -> Self {
         Self::Value(bytemuck::bytes_of(&value).to_vec())
+    }
+
+    /// A struct or vector of `int` or `uint` fields.
+    pub fn words(sizes: impl IntoIterator<Item = usize>) -> Self {
+        Self::Value(sizes.into_iter().flat_map(|size| (size as u32).to_ne_bytes()).collect())
     }
 
     /// The memory that the argument covers.
@@ -93,17 +96,13 @@ pub struct Launch {
     pub bytes: u64,
 }
 
-/// Turns what was read from the device into what is written back.
-pub type HostFunction = Arc<dyn Fn(&[f32], &Clock) -> Vec<f32> + Send + Sync>;
-
 #[derive(Clone)]
 pub enum Step {
     Launch(Launch),
-    /// Waits for the device, so it is for baselines only.
+    /// Sums each of `output.len` equal rows of `input`. It waits for the device, as a baseline.
     Host {
         input: Slice,
         output: Slice,
-        function: HostFunction,
     },
 }
 
@@ -111,7 +110,7 @@ impl Step {
     pub(super) fn slices(&self, target: &Target) -> Vec<Slice> {
         match self {
             Self::Launch(launch) => launch.args.iter().filter_map(|a| a.slice(target)).collect(),
-            Self::Host { input, output, .. } => vec![*input, *output],
+            Self::Host { input, output } => vec![*input, *output],
         }
     }
 }
@@ -175,10 +174,9 @@ impl Plan {
 
     /// [`Self::scratch`] as a dense tensor.
     pub fn tensor(&mut self, batch: usize, shape: Shape) -> Tensor {
-        let (Shape { width, height, channels }, padded) = (shape, padded(shape.channels));
-        let len = batch * height * width * padded;
-        let buffer = self.scratch(len, self.target.precision.bytes()).buffer;
-        Tensor { buffer, offset: 0, stride: padded, batch, height, width, channels, padded }
+        let padded = padded(shape.channels);
+        let len = batch * shape.height * shape.width * padded;
+        Tensor::dense(self.scratch(len, self.target.precision.bytes()), batch, shape, padded)
     }
 
     /// Moves slices of [`Self::floats`] into one, and says where in it each starts.
@@ -201,11 +199,8 @@ impl Plan {
 
     /// Memory that starts as `values` and keeps its contents between replays.
     pub fn constant<T: Pod>(&mut self, values: &[T]) -> Slice {
-        self.add(
-            Storage::Constant(bytemuck::cast_slice(values).to_vec()),
-            values.len(),
-            size_of::<T>(),
-        )
+        let bytes = bytemuck::cast_slice(values).to_vec();
+        self.add(Storage::Constant(bytes), values.len(), size_of::<T>())
     }
 
     /// Gives scratch memory a buffer of its own, zeroed at first, for the host to write or read.
@@ -254,18 +249,8 @@ impl Plan {
             Arg::Value(_) | Arg::Contents(_) | Arg::Clock => 0,
         };
         let (bytes, layer, phase) = (args.iter().map(size).sum(), self.layer, self.phase);
-        let launch = Launch {
-            source,
-            kernel,
-            grid,
-            args,
-            layer,
-            phase,
-            once: false,
-            lane: Lane::Main,
-            flops: 0,
-            bytes,
-        };
+        let (once, lane, flops) = (false, Lane::Main, 0);
+        let launch = Launch { source, kernel, grid, args, layer, phase, once, lane, flops, bytes };
         self.steps.push(Step::Launch(launch));
         match self.steps.last_mut() {
             Some(Step::Launch(launch)) => launch,

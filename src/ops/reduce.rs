@@ -1,11 +1,10 @@
 //! Reductions of each row of an array to one number.
 
 use std::fmt::Display;
-use std::sync::Arc;
 
 use anyhow::Result;
 
-use super::{Arg, Clock, Launch, Plan, Slice, Step, Target, Tiling, Variant};
+use super::{Arg, Launch, Plan, Slice, Step, Target, Tiling, Variant};
 use crate::opencl::Grid;
 use crate::{args, kernel};
 
@@ -86,10 +85,8 @@ pub static VARIANTS: &[Variant<Problem, Planner>] = &[
         tilings: |target, problem| sums_only(problem, spread(target, problem, 255)),
         plan: |plan, reduction, tiling| {
             let state = plan.constant(&vec![0u32; 3 * reduction.problem.rows]);
-            reduction
-                .launch(plan, "reduce_atomic", tiling, tiling["groups"], None)
-                .args
-                .push(state.into());
+            let launch = reduction.launch(plan, "reduce_atomic", tiling, tiling["groups"], None);
+            launch.args.push(state.into());
         },
         ..TREE
     },
@@ -123,8 +120,7 @@ pub static VARIANTS: &[Variant<Problem, Planner>] = &[
     },
 ];
 
-fn sums_only(problem: &Problem, mut tilings: Vec<Tiling>) -> Vec<Tiling> {
-    tilings.dedup();
+fn sums_only(problem: &Problem, tilings: Vec<Tiling>) -> Vec<Tiling> {
     if problem.operation == Operation::Sum { tilings } else { Vec::new() }
 }
 
@@ -137,9 +133,7 @@ fn spread(target: &Target, problem: &Problem, limit: usize) -> Vec<Tiling> {
         let groups = (target.info().compute_units * waves).div_ceil(problem.rows).min(useful);
         Tiling::from([("ITEMS", items), ("groups", groups)])
     };
-    let mut tilings = Vec::from([8, 16, 4].map(tiling));
-    tilings.dedup();
-    tilings
+    [8, 16, 4].map(tiling).into()
 }
 
 impl Reduction {
@@ -150,9 +144,8 @@ impl Reduction {
     }
 
     fn plan(self, plan: &mut Plan) -> Result<()> {
-        let name = plan.target.kernels.reduce.clone();
-        let (variant, tiling) =
-            plan.choose("reduce", VARIANTS, (None, name.as_deref()), &self.problem, self.problem)?;
+        let (names, problem) = (plan.names("reduce"), self.problem);
+        let (variant, tiling) = plan.choose("reduce", VARIANTS, names, &problem, problem)?;
         (variant.plan)(plan, self, &tiling);
         Ok(())
     }
@@ -174,12 +167,8 @@ impl Reduction {
         let source = source.tiling(tiling).flag("ARG_MAX", operation == Operation::ArgMax);
         let grid = Grid { groups: [groups, rows, 1], items: [tiling["ITEMS"], 1, 1] };
         let (to, last) = (partials.unwrap_or(self.results), partials.is_none());
-        plan.launch(
-            &source,
-            kernel,
-            grid,
-            args![self.values, to, length, self.first, last, Arg::Clock],
-        )
+        let args = args![self.values, to, length, self.first, last, Arg::Clock];
+        plan.launch(&source, kernel, grid, args)
     }
 
     /// Shortens each row to `groups` values, and gives what is left to do.
@@ -230,14 +219,9 @@ fn halving(plan: &mut Plan, reduction: Reduction, tiling: &Tiling) {
 }
 
 fn host(plan: &mut Plan, reduction: Reduction, tiling: &Tiling) {
-    let groups = tiling["groups"];
-    let input = reduction.shorten(plan, "reduce_tree", tiling, groups).values;
+    let input = reduction.shorten(plan, "reduce_tree", tiling, tiling["groups"]).values;
     let output = plan.floats(reduction.problem.rows);
-    let add = move |partials: &[f32], _: &Clock| {
-        let total = |row: &[f32]| row.iter().copied().map(f64::from).sum::<f64>() as f32;
-        partials.chunks(groups).map(total).collect()
-    };
-    plan.steps.push(Step::Host { input, output, function: Arc::new(add) });
+    plan.steps.push(Step::Host { input, output });
     // The sums of earlier mini-batches are on the device, so these join them there.
     let deliver = Reduction::new(Operation::Sum, output, reduction.results);
     deliver.launch(plan, "reduce_tree", tiling, 1, None);

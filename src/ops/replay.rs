@@ -53,11 +53,8 @@ impl Replay {
         let (target, memory, turns) = (&plan.target, Binding::new(&plan, pool)?, plan.turns());
         let bind = |step: &Step| match step {
             Step::Launch(launch) if launch.once => {
-                target
-                    .device
-                    .queue()
-                    .launch(memory.bind(target, launch)?.at(&Clock::default())?)?;
-                Ok(None)
+                let mut bound = memory.bind(target, launch)?;
+                target.device.queue().launch(bound.at(&Clock::default())?).map(|()| None)
             }
             Step::Launch(launch) => memory.bind(target, launch).map(Some),
             Step::Host { .. } => Ok(None),
@@ -129,23 +126,16 @@ impl Replay {
         latest.map_or(Ok(()), |event| main.wait_for(&event))
     }
 
-    /// Runs the plan once, and gives the device time of each of [`Plan::steps`].
-    pub fn profile(&mut self, clock: &Clock) -> Result<Vec<Duration>> {
-        self.profile_steps(0..self.kernels.len(), clock)
-    }
-
-    /// [`Self::profile`] for some of the steps.
-    pub fn profile_steps(&mut self, steps: Range<usize>, clock: &Clock) -> Result<Vec<Duration>> {
+    /// Runs some of [`Plan::steps`] once, and gives the device time of each.
+    pub fn profile(&mut self, steps: Range<usize>, clock: &Clock) -> Result<Vec<Duration>> {
         self.device().queue().finish()?;
         let queue = self.device().new_queue(true)?;
         let events: Vec<_> = steps
             .map(|step| self.enqueue(&queue, step, clock, None, true))
             .collect::<Result<_>>()?;
         queue.finish()?;
-        events
-            .iter()
-            .map(|event| event.as_ref().map_or(Ok(Duration::ZERO), Event::duration))
-            .collect()
+        let time = |event: Option<Event>| event.map_or(Ok(Duration::ZERO), |it| it.duration());
+        events.into_iter().map(time).collect()
     }
 
     fn enqueue(
@@ -159,10 +149,13 @@ impl Replay {
         if let Some(bound) = &mut self.kernels[step] {
             return queue.launch_after(bound.at(clock)?, after, with_event);
         }
-        if let Step::Host { input, output, function } = &self.plan.steps[step] {
+        if let Step::Host { input, output } = self.plan.steps[step] {
             after.map_or(Ok(()), Event::wait)?;
             queue.finish()?;
-            self.write(*output, &function(&self.read(*input)?, clock))?;
+            let total = |row: &[f32]| row.iter().copied().map(f64::from).sum::<f64>() as f32;
+            let sums: Vec<_> =
+                self.read(input)?.chunks(input.len / output.len).map(total).collect();
+            self.write(output, &sums)?;
         }
         Ok(None)
     }

@@ -54,6 +54,17 @@ pub struct Tensor {
 }
 
 impl Tensor {
+    /// Pixels of `padded` values, with no gaps.
+    pub fn dense(
+        Slice { buffer, offset, .. }: Slice,
+        batch: usize,
+        shape: Shape,
+        padded: usize,
+    ) -> Self {
+        let Shape { width, height, channels } = shape;
+        Self { buffer, offset, stride: padded, batch, height, width, channels, padded }
+    }
+
     pub fn shape(&self) -> Shape {
         Shape { width: self.width, height: self.height, channels: self.channels }
     }
@@ -149,18 +160,8 @@ impl Batch {
 
     /// The images as a dense tensor of this shape.
     pub fn images(&self, plan: &mut Plan, shape: Shape) -> Tensor {
-        let buffer = plan.external(&self.images, plan.target.precision.bytes()).buffer;
-        let (Shape { width, height, channels }, padded) = (shape, padded_input(shape.channels));
-        Tensor {
-            buffer,
-            offset: 0,
-            stride: padded,
-            batch: self.size,
-            height,
-            width,
-            channels,
-            padded,
-        }
+        let values = plan.external(&self.images, plan.target.precision.bytes());
+        Tensor::dense(values, self.size, shape, padded_input(shape.channels))
     }
 
     pub fn truths(&self, plan: &mut Plan) -> Truths {

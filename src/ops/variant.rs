@@ -5,10 +5,12 @@ use std::collections::BTreeMap;
 use std::fmt::Display;
 use std::sync::Arc;
 
-use anyhow::{Result, anyhow, bail};
+use anyhow::{Context, Result, ensure};
+use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 
 use super::{Plan, Target};
+use crate::config::LayerKernels;
 use crate::opencl::Source;
 
 /// One way to do an operation, whose shape is a `Problem` and whose launches `Planner` adds.
@@ -28,15 +30,48 @@ impl<Problem, Planner> Variant<Problem, Planner> {
     pub fn family(&self) -> &'static str {
         self.name.split_once('/').map_or(self.name, |(family, _)| family)
     }
+
+    /// Its distinct tilings, the default first, or why it has none.
+    pub fn candidates(
+        &self,
+        target: &Target,
+        problem: &Problem,
+    ) -> Result<Vec<Tiling>, &'static str> {
+        (self.runs_on)(target)?;
+        let all: Vec<_> = (self.tilings)(target, problem).into_iter().unique().collect();
+        if all.is_empty() { Err("has no kernel for this shape") } else { Ok(all) }
+    }
+
+    /// Whether it can do `problem`, and has failed no check on the device.
+    pub fn is_usable(&self, target: &Target, problem: &Problem) -> bool {
+        !target.excluded.contains(&self.name) && self.candidates(target, problem).is_ok()
+    }
 }
 
 /// Named sizes that give both a program's defines and its launch size.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Tiling(pub BTreeMap<String, usize>);
 
 impl<const N: usize> From<[(&str, usize); N]> for Tiling {
     fn from(sizes: [(&str, usize); N]) -> Self {
         Self(sizes.map(|(name, size)| (name.to_owned(), size)).into())
+    }
+}
+
+impl Tiling {
+    pub fn named<const N: usize>(names: [&str; N], sizes: [usize; N]) -> Self {
+        Self(names.map(String::from).into_iter().zip(sizes).collect())
+    }
+
+    #[must_use]
+    pub fn with(mut self, name: &str, size: usize) -> Self {
+        self.0.insert(name.into(), size);
+        self
+    }
+
+    /// The sizes with upper-case names. The others only shape the launch.
+    pub fn defines(&self) -> impl Iterator<Item = (&String, &usize)> {
+        self.0.iter().filter(|(name, _)| name.starts_with(char::is_uppercase))
     }
 }
 
@@ -50,17 +85,14 @@ impl std::ops::Index<&str> for Tiling {
 
 impl Display for Tiling {
     fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
-        let sizes: Vec<_> = self.0.iter().map(|(name, size)| format!("{name}={size}")).collect();
-        f.write_str(&sizes.join(" "))
+        f.write_str(&self.0.iter().map(|(name, size)| format!("{name}={size}")).join(" "))
     }
 }
 
 impl Source {
-    /// Defines each upper-case name of `tiling`. The others only shape the launch.
     #[must_use]
     pub fn tiling(self, tiling: &Tiling) -> Self {
-        let defines = tiling.0.iter().filter(|(name, _)| name.starts_with(char::is_uppercase));
-        defines.fold(self, |source, (name, size)| source.define(name, size))
+        tiling.defines().fold(self, |source, (name, size)| source.define(name, size))
     }
 }
 
@@ -83,13 +115,20 @@ pub struct Chosen {
     pub choice: Choice,
 }
 
+/// The names that a layer's settings give for an operation, and that `[kernels]` gives.
+pub type Names = [Option<String>; 2];
+
 impl Plan {
+    pub fn names(&self, key: &str) -> Names {
+        self.target.names(key, &self.layer_kernels)
+    }
+
     /// [`Target::pick`], with a record of the choice and of the `operation` that it is for.
     pub fn choose<'a, Problem: Display, Planner>(
         &mut self,
         key: &'static str,
         table: &'a [Variant<Problem, Planner>],
-        names: (Option<&str>, Option<&str>),
+        names: Names,
         problem: &Problem,
         operation: impl Any + Send + Sync,
     ) -> Result<(&'a Variant<Problem, Planner>, Tiling)> {
@@ -106,78 +145,72 @@ impl Target {
         format!("{key} {problem} {:?}", self.precision).to_lowercase()
     }
 
+    pub fn names(&self, key: &str, layer: &LayerKernels) -> Names {
+        match key {
+            "conv" => [layer.conv.clone(), self.kernels.layers.conv.clone()],
+            "batchnorm" => [layer.batchnorm.clone(), self.kernels.layers.batchnorm.clone()],
+            _ => [None, self.kernels.reduce.clone()],
+        }
+    }
+
     /// The variant for `problem`.
     ///
-    /// `in_layer` and `in_section` are the names given for `key` in the layer and in `[kernels]`.
-    /// Either is an error if it cannot run on the device. A layer's name is also an error if it
-    /// cannot do this problem; the section's leaves such a problem to `auto`.
+    /// Either name is an error if it cannot run on the device. A layer's name is also an error if
+    /// it cannot do this problem; the section's leaves such a problem to `auto`.
     pub fn pick<'a, Problem: Display, Planner>(
         &self,
         key: &str,
         table: &'a [Variant<Problem, Planner>],
-        (in_layer, in_section): (Option<&str>, Option<&str>),
+        [in_layer, in_section]: Names,
         problem: &Problem,
     ) -> Result<(&'a Variant<Problem, Planner>, Tiling)> {
-        let (target, label) = (self, self.label(key, problem));
-        let pick = |variants: &[&'a Variant<Problem, Planner>]| {
-            let able: Vec<_> = (variants.iter())
-                .filter(|v| (v.runs_on)(target).is_ok())
-                .map(|&v| (v, (v.tilings)(target, problem)))
-                .filter(|(_, tilings)| !tilings.is_empty())
-                .collect();
-            let tuned = target.tuned.get(&label).and_then(|won| {
-                let is_it = |(v, all): &&(&Variant<_, _>, Vec<_>)| {
-                    v.name == won.variant && all.contains(&won.tiling)
-                };
-                able.iter().find(is_it).map(|(v, _)| (*v, won.tiling.clone()))
+        let won = self.tuned.get(&self.label(key, problem));
+        let best = |variants: Vec<&'a Variant<Problem, Planner>>| {
+            let able =
+                variants.into_iter().filter_map(|v| Some((v, v.candidates(self, problem).ok()?)));
+            let ranked = able.map(|(v, mut all)| {
+                let tuned = won.filter(|won| v.name == won.variant && all.contains(&won.tiling));
+                let rank = (tuned.is_none(), !(v.preferred)(self, problem));
+                (rank, v, tuned.map_or_else(|| all.swap_remove(0), |won| won.tiling.clone()))
             });
-            let ruled = able.iter().find(|(v, _)| (v.preferred)(target, problem)).or(able.first());
-            tuned.or(ruled.map(|(v, tilings)| (*v, tilings[0].clone())))
+            ranked.min_by_key(|(rank, ..)| *rank).map(|(_, variant, tiling)| (variant, tiling))
         };
-        let trusted = |v: &&Variant<_, _>| !target.excluded.contains(&v.name);
-        let mut picked = None;
-        if let Some(name) = in_layer.or(in_section) {
-            let mut variants = named(key, table, target, name)?;
+        let trusted = |v: &&Variant<_, _>| !self.excluded.contains(&v.name);
+        if let Some(name) = in_layer.as_ref().or(in_section.as_ref()) {
+            let mut variants = self.named(key, table, name)?;
             if variants.iter().any(trusted) {
                 variants.retain(trusted);
             }
-            picked = pick(&variants);
-            if picked.is_none() && in_layer.is_some() {
-                let usable: Vec<_> =
-                    table.iter().filter_map(|v| Some(pick(&[v])?.0.name)).collect();
-                bail!("{key} = \"{name}\" cannot do {problem}; these can: {}", usable.join(", "));
+            if let Some(picked) = best(variants) {
+                return Ok(picked);
             }
+            let able = table.iter().filter(|v| v.candidates(self, problem).is_ok());
+            ensure!(
+                in_layer.is_none(),
+                "{key} = \"{name}\" cannot do {problem}; these can: {}",
+                able.map(|v| v.name).join(", ")
+            );
         }
-        picked
-            .or_else(|| pick(&table.iter().filter(trusted).collect::<Vec<_>>()))
-            .ok_or_else(|| anyhow!("no {key} kernel can do {problem} on this device"))
+        best(table.iter().filter(trusted).collect())
+            .with_context(|| format!("no {key} kernel can do {problem} on this device"))
     }
-}
 
-/// The variants that `name` stands for, at least one of which runs on `target`.
-fn named<'a, Problem, Planner>(
-    key: &str,
-    table: &'a [Variant<Problem, Planner>],
-    target: &Target,
-    name: &str,
-) -> Result<Vec<&'a Variant<Problem, Planner>>> {
-    let families = |keep: &dyn Fn(&&Variant<_, _>) -> bool| {
-        let names: std::collections::BTreeSet<_> =
-            table.iter().filter(keep).map(Variant::family).collect();
-        names.into_iter().collect::<Vec<_>>().join(", ")
-    };
-    let found: Vec<_> = table.iter().filter(|v| v.name == name || v.family() == name).collect();
-    let Some(last) = found.last() else {
-        bail!("unknown variant {key} = \"{name}\"; expected auto, {}", families(&|_| true));
-    };
-    if let Err(reason) = (last.runs_on)(target)
-        && found.iter().all(|v| (v.runs_on)(target).is_err())
-    {
-        bail!(
+    /// The variants that `name` stands for, at least one of which runs here.
+    fn named<'a, Problem, Planner>(
+        &self,
+        key: &str,
+        table: &'a [Variant<Problem, Planner>],
+        name: &str,
+    ) -> Result<Vec<&'a Variant<Problem, Planner>>> {
+        let found: Vec<_> = table.iter().filter(|v| v.name == name || v.family() == name).collect();
+        let runs = |v: &&Variant<_, _>| (v.runs_on)(self).is_ok();
+        let reason = found.last().and_then(|v| (v.runs_on)(self).err()).unwrap_or("is unknown");
+        ensure!(
+            found.iter().any(runs),
             "{key} = \"{name}\" cannot run on {}: it {reason}. These can: auto, {}",
-            target.info().name,
-            families(&|v| (v.runs_on)(target).is_ok())
+            self.info().name,
+            table.iter().filter(runs).map(Variant::family).sorted().dedup().join(", ")
         );
+        Ok(found)
     }
-    Ok(found)
 }

@@ -44,7 +44,7 @@ pub(super) fn program() -> Source {
 
 /// A tensor's `Extent`.
 pub fn extent(tensor: Tensor) -> Arg {
-    Arg::value([tensor.height as u32, tensor.width as u32])
+    Arg::words([tensor.height, tensor.width])
 }
 
 impl Plan {

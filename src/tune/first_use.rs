@@ -6,7 +6,7 @@ use std::collections::BTreeSet;
 use anyhow::{Result, ensure};
 
 use super::Work;
-use crate::ops::{Choice, Chosen, Plan, Target, Tiling};
+use crate::ops::{Choice, Chosen, Plan, Target};
 use crate::verify::{Case, Trial, Trials};
 
 /// What one check vouches for, such as "conv forward tiled/direct".
@@ -45,7 +45,8 @@ pub fn check(
             let real = &work.chosen.choice;
             let small = preview.as_ref().and_then(|(small, _)| {
                 let choices = trials.choices(target, &**small, |name| name == real.variant);
-                let alike = choices.iter().find(|one| same_program(&one.tiling, &real.tiling));
+                let alike =
+                    choices.iter().find(|one| one.tiling.defines().eq(real.tiling.defines()));
                 Some((&**small, alike.or(choices.first())?.clone()))
             });
             let (case, choice) = small.unwrap_or((&*work.case, real.clone()));
@@ -73,9 +74,4 @@ pub fn check(
             return Ok(());
         }
     }
-}
-
-fn same_program(one: &Tiling, other: &Tiling) -> bool {
-    let mut defines = one.0.iter().filter(|(name, _)| name.starts_with(char::is_uppercase));
-    defines.all(|(name, size)| other.0.get(name) == Some(size))
 }

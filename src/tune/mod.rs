@@ -19,7 +19,7 @@ pub use job::{Job, Work, with_classes};
 pub use peak::{Peak, per_second};
 pub use search::{Found, run_all, search};
 
-use crate::config::Kernels;
+use crate::config::LayerKernels;
 use crate::opencl::{self, Device};
 use crate::ops::{self, Target};
 
@@ -52,12 +52,9 @@ pub fn target(device: &Device, job: Job) -> Result<Target> {
 
 /// `target` with the winners under the names that its settings give.
 fn with_winners(target: &Target, winners: &Winners) -> Target {
-    let Kernels { layers, reduce, .. } = &target.kernels;
-    let named = [("conv", &layers.conv), ("batchnorm", &layers.batchnorm), ("reduce", reduce)];
     let tuned = winners.iter().filter_map(|(problem, by_name)| {
-        let name =
-            named.iter().find(|(key, _)| problem.starts_with(key)).and_then(|(_, n)| n.as_ref());
-        let choice = name.and_then(|name| by_name.get(name)).or(by_name.get("auto"))?;
+        let [_, name] = target.names(problem.split(' ').next()?, &LayerKernels::default());
+        let choice = name.and_then(|name| by_name.get(&name)).or(by_name.get("auto"))?;
         Some((problem.clone(), choice.clone()))
     });
     Target { tuned: Arc::new(tuned.collect()), ..target.clone() }

@@ -37,7 +37,7 @@ impl Peak {
 
         let (mut replay, mut rates) = (Replay::new(plan)?, [0.0_f64; 2]);
         for _ in 0..5 {
-            for (at, time) in replay.profile(&Clock::default())?.into_iter().enumerate() {
+            for (at, time) in replay.profile(0..2, &Clock::default())?.into_iter().enumerate() {
                 rates[at] = rates[at].max(per_second(work[at], time));
             }
         }

@@ -4,6 +4,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 use half::bf16;
+use itertools::Itertools;
 use rand::{RngExt, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 
@@ -118,7 +119,9 @@ impl Steps {
     pub fn profile(&mut self) -> Result<Vec<(Launch, Duration)>> {
         let mut all = Vec::new();
         for replay in &mut self.replays {
-            let runs = (0..5).map(|_| replay.profile(&CLOCK)).collect::<Result<Vec<_>>>()?;
+            let steps = 0..replay.plan.steps.len();
+            let runs: Vec<_> =
+                (0..5).map(|_| replay.profile(steps.clone(), &CLOCK)).try_collect()?;
             for (at, step) in replay.plan.steps.iter().enumerate() {
                 let mut times: Vec<_> = runs.iter().map(|run| run[at]).collect();
                 times.sort();

@@ -115,8 +115,10 @@ impl Array {
     pub fn tensor(&self) -> Tensor {
         let Extent { rows, channels: (channels, padded), image: [width, height], .. } = self.extent;
         let (stride, batch) = (self.extent.stride(), rows.0 / (width * height));
-        let (buffer, offset) = (self.whole.buffer, self.offset);
-        Tensor { buffer, offset, stride, batch, height, width, channels, padded }
+        Tensor {
+            stride,
+            ..Tensor::dense(self.slice(), batch, Shape { width, height, channels }, padded)
+        }
     }
 
     /// The value that a place starts as.

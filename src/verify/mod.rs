@@ -72,24 +72,14 @@ impl std::fmt::Display for dyn Case + '_ {
 pub struct Candidate {
     pub variant: &'static str,
     /// The default first, and never none.
-    pub tilings: Result<Vec<Tiling>, String>,
+    pub tilings: Result<Vec<Tiling>, &'static str>,
 }
 
 impl Candidate {
     fn all<P, F>(table: &[Variant<P, F>], target: &Target, problem: &P) -> Vec<Self> {
-        let tilings = |variant: &Variant<P, F>| {
-            (variant.runs_on)(target).map_err(|reason| format!("it {reason}"))?;
-            let tilings = (variant.tilings)(target, problem);
-            if tilings.is_empty() {
-                Err("it has no kernel for this shape".into())
-            } else {
-                Ok(tilings)
-            }
-        };
-        table
-            .iter()
-            .map(|variant| Self { variant: variant.name, tilings: tilings(variant) })
-            .collect()
+        let of =
+            |it: &Variant<P, F>| Self { variant: it.name, tilings: it.candidates(target, problem) };
+        table.iter().map(of).collect()
     }
 }
 

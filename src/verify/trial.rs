@@ -157,7 +157,7 @@ fn is_too_slow(target: &Target, case: &dyn Case, variant: &str) -> Result<bool> 
     let rig = rig(target, &*small, choices.first().context("no kernel for the preview")?, &[])?;
     let mut replay = Replay::new(rig.plan.clone())?;
     replay.run(&rig.clock)?;
-    let longest = replay.profile_steps(rig.timed.clone(), &rig.clock)?.into_iter().max();
+    let longest = replay.profile(rig.timed.clone(), &rig.clock)?.into_iter().max();
     Ok(longest.unwrap_or_default() * factor as u32 > LONGEST_LAUNCH)
 }
 
@@ -168,7 +168,7 @@ fn time(rig: &Rig, replay: &mut Replay) -> Result<Timing> {
     replay.run_steps(0..rig.timed.start, &rig.clock)?;
     while runs.len() < 9 && (runs.is_empty() || started.elapsed() < Duration::from_millis(150)) {
         let mut timing = Timing::default();
-        for (step, time) in steps.iter().zip(replay.profile_steps(rig.timed.clone(), &rig.clock)?) {
+        for (step, time) in steps.iter().zip(replay.profile(rig.timed.clone(), &rig.clock)?) {
             if let Step::Launch(launch) = step {
                 timing.launches.push((launch.kernel, time));
                 timing.flops += launch.flops;

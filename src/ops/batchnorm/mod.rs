@@ -95,25 +95,22 @@ fn problem(z: Tensor, moments: bool) -> Problem {
 }
 
 /// Whether the variant for `z` would use [`Moments`] from the convolution.
-pub fn wants_moments(Plan { target, layer_kernels, .. }: &Plan, z: Tensor) -> bool {
-    let names = (layer_kernels.batchnorm.as_deref(), target.kernels.layers.batchnorm.as_deref());
-    let picked = target.pick("batchnorm", VARIANTS, names, &problem(z, true));
+pub fn wants_moments(plan: &Plan, z: Tensor) -> bool {
+    let picked =
+        plan.target.pick("batchnorm", VARIANTS, plan.names("batchnorm"), &problem(z, true));
     picked.is_ok_and(|(variant, _)| variant.name == parallel::FUSED.name)
 }
 
 /// Whether a layer's settings allow a convolution to do batch norm's work.
 pub fn may_fuse(target: &Target, layer: &LayerKernels) -> bool {
-    let name = layer.batchnorm.as_ref().or(target.kernels.layers.batchnorm.as_ref());
+    let name = target.names("batchnorm", layer).into_iter().flatten().next();
     name.is_none_or(|name| name == parallel::FUSED.name)
 }
 
 impl BatchNorm {
     /// `y = pool(activation(normalised z))`, or with the shortcut. Later layers may overwrite `y`.
     pub fn forward(&self, plan: &mut Plan, moments: Option<Moments>, y: Tensor) -> Result<Saved> {
-        let (layer, section) =
-            (plan.layer_kernels.batchnorm.clone(), plan.target.kernels.layers.batchnorm.clone());
-        let (names, problem) =
-            ((layer.as_deref(), section.as_deref()), problem(self.z, moments.is_some()));
+        let (names, problem) = (plan.names("batchnorm"), problem(self.z, moments.is_some()));
         let (variant, tiling) =
             plan.choose("batchnorm", VARIANTS, names, &problem, (*self, problem.moments))?;
         Ok((variant.plan)(plan, self, moments, y, &tiling))

@@ -54,8 +54,7 @@ pub fn tilings(target: &Target, pixels: usize, channels: usize) -> Vec<Tiling> {
         let others = [2, 3, 8, 16].map(|waves| (size, 4, waves, 8));
         all.extend(usual.into_iter().chain(others).map(on_gpu));
     }
-    let first_of_its_kind = |at: &usize| !all[..*at].contains(&all[*at]);
-    (0..all.len()).filter(first_of_its_kind).map(|at| all[at].clone()).collect()
+    all
 }
 
 /// `tiling` with the `tuning` and `groups` that the settings give.

@@ -65,9 +65,8 @@ fn tilings(target: &Target, shape: &ConvShape, backward: bool) -> Vec<Tiling> {
         let whole = |side: usize| side.next_multiple_of(if backward { stride } else { 1 });
         // Equal tiles leave the last with the fewest idle rows.
         let rows = whole(to.height.div_ceil(to.height.div_ceil(rows)));
-        let tile = [("ROWS", rows), ("COLUMNS", whole(columns)), ("AHEAD", ahead)];
-        let launch = [("LANES", lanes), ("GROUP_SIZE", items), ("groups", groups)];
-        Tiling(tile.into_iter().chain(launch).map(|(name, size)| (name.into(), size)).collect())
+        let names = ["ROWS", "COLUMNS", "AHEAD", "LANES", "GROUP_SIZE", "groups"];
+        Tiling::named(names, [rows, whole(columns), ahead, lanes, items, groups])
     };
     let on_gpu = |tile @ [_, _, lanes, ..]: [usize; 5]| {
         let fitting = target.info().local_bytes / ((shape.taps() + 2) * lanes * size_of::<f32>());
@@ -100,9 +99,7 @@ fn tilings(target: &Target, shape: &ConvShape, backward: bool) -> Vec<Tiling> {
         |[rows, columns, lanes, ahead, _]: [usize; 5]| [rows, columns, lanes, ahead, 2];
     // A CPU gets one too, so that its tests cover a GPU's kernel.
     let tiles = tiles.into_iter().chain(tiles.map(fewer_groups));
-    for tiling in tiles.map(on_gpu).take(if target.is_cpu() { 1 } else { usize::MAX }) {
-        all.extend((!all.contains(&tiling)).then_some(tiling));
-    }
+    all.extend(tiles.map(on_gpu).take(if target.is_cpu() { 1 } else { usize::MAX }));
     all
 }
 
@@ -141,7 +138,7 @@ fn tiles(target: &Target, from: Tensor, to: Tensor, tiling: &Tiling) -> (Grid, A
     let sizes = [from.height, from.width, to.height, to.width, to.channels, to.padded];
     let tiles = sizes.into_iter().chain([down, across, count, chunk, band]);
     let grid = Grid { groups: [bands, count.div_ceil(chunk), 1], items: [items, 1, 1] };
-    (grid, Arg::Value(tiles.flat_map(|size| (size as u32).to_ne_bytes()).collect()))
+    (grid, Arg::words(tiles))
 }
 
 fn define(source: Source, fused: &Fused, tiling: &Tiling, activation: Activation) -> Source {

@@ -80,16 +80,13 @@ pub static VARIANTS: &[Variant<Problem, Planner>] = &[depthwise::FUSED, thin::VA
 impl Fused {
     /// Whether a layer's settings call for a variant that can do this shape.
     pub fn suits(target: &Target, layer: &LayerKernels, shape: ConvShape) -> bool {
-        let names = (layer.conv.as_deref(), target.kernels.layers.conv.as_deref());
         let plain = super::Problem { direction: Direction::Forward, shape, light: false };
         let most = Some(Activation::Leaky);
         let problem = Problem { shape, before: most, after: most };
         let suits = |variant: &Variant<_, _>| {
-            !target.excluded.contains(&variant.name)
-                && (variant.runs_on)(target).is_ok()
+            variant.is_usable(target, &problem)
                 && (variant.preferred)(target, &problem)
-                && !(variant.tilings)(target, &problem).is_empty()
-                && (target.pick("conv", super::VARIANTS, names, &plain))
+                && (target.pick("conv", super::VARIANTS, target.names("conv", layer), &plain))
                     .is_ok_and(|(plain, _)| plain.family() == variant.family())
         };
         batchnorm::may_fuse(target, layer) && VARIANTS.iter().any(suits)
@@ -98,7 +95,7 @@ impl Fused {
     fn choose(&self, plan: &mut Plan, after: Option<Activation>) -> Result<(&Planner, Tiling)> {
         let before = self.x_norm.map(|norm| norm.activation);
         let problem = Problem { shape: self.shape, before, after };
-        let (variant, tiling) = plan.choose("conv", VARIANTS, (None, None), &problem, problem)?;
+        let (variant, tiling) = plan.choose("conv", VARIANTS, [None, None], &problem, problem)?;
         Ok((&variant.plan, tiling))
     }
 

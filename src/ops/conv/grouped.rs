@@ -27,16 +27,14 @@ fn tilings(target: &Target, &Problem { shape, .. }: &Problem) -> Vec<Tiling> {
             _ => [64, 128, 256],
         },
     };
-    let mut tilings = Vec::new();
-    for width in widths {
+    let tiling = |width| {
         let suits = |groups: &usize| {
             groups * sides[0].max(sides[1]) >= width
                 && sides.iter().all(|side| (groups * side).is_multiple_of(8))
         };
-        let tiling = [("groups", (1..shape.groups).find(suits).unwrap_or(shape.groups))].into();
-        tilings.extend((!tilings.contains(&tiling)).then_some(tiling));
-    }
-    tilings
+        [("groups", (1..shape.groups).find(suits).unwrap_or(shape.groups))].into()
+    };
+    widths.map(tiling).into()
 }
 
 fn plan(plan: &mut Plan, conv: &Conv, tiling: &Tiling) -> Option<Moments> {
@@ -94,18 +92,9 @@ pub fn in_bundles(
     let (shape, bundles, mut spread) = (conv.shape, bundles(conv, bundled), *conv);
     let (last, width) = (bundles.len() - 1, bundles[0].x.padded);
     // The kernel's `Bundles`.
-    let layout = [
-        shape.taps(),
-        shape.input.channels / shape.groups,
-        shape.filters / shape.groups,
-        bundled,
-        shape.filters,
-        shape.padded_filters(),
-        width,
-        last,
-        bundles[last].x.padded,
-    ];
-    let layout = Arg::value(layout.map(|size| size as u32));
+    let [channels, filters] = [shape.input.channels, shape.filters].map(|all| all / shape.groups);
+    let own = [shape.taps(), channels, filters, bundled, shape.filters, shape.padded_filters()];
+    let layout = Arg::words(own.into_iter().chain([width, last, bundles[last].x.padded]));
 
     // A gradient is spread as well, since the clock may say to add to it.
     let len = bundles.iter().map(|bundle| bundle.shape.weights_len()).sum();
@@ -126,8 +115,8 @@ pub fn in_bundles(
 /// Plans a bundle with the variant that `[kernels]` names, or else `auto`'s. The plan's record
 /// keeps to the layer's own choice.
 fn plan_dense(plan: &mut Plan, bundle: &Conv) {
-    let pick = |name| plan.target.pick("conv", VARIANTS, (None, name), &bundle.problem());
-    let chosen = pick(plan.target.kernels.layers.conv.as_deref()).or_else(|_| pick(None));
+    let pick = |name| plan.target.pick("conv", VARIANTS, [None, name], &bundle.problem());
+    let chosen = pick(plan.target.kernels.layers.conv.clone()).or_else(|_| pick(None));
     let (variant, tiling) = chosen.unwrap_or((&super::naive::VARIANT, Tiling::default()));
     (variant.plan)(plan, bundle, &tiling);
 }

@@ -1,7 +1,6 @@
 //! Dense convolution on the tensor cores of NVIDIA sm_80 and later, through `mma.sync`.
 
-use super::{Conv, ConvShape, Direction, Pass, Planner, Problem, in_parts};
-use crate::config::Activation;
+use super::{Conv, ConvShape, Direction, Epilogue, Pass, Planner, Problem, in_parts};
 use crate::opencl::{Grid, Source};
 use crate::ops::batchnorm::Moments;
 use crate::ops::walk::Divisor;
@@ -105,7 +104,7 @@ fn tilings(target: &Target, problem: &Problem) -> Vec<Tiling> {
     }
     let split = direction == Direction::WeightGradient;
     let mut tilings: Vec<Tiling> = (if split { WEIGHT_TILES } else { GATHER_TILES }.iter())
-        .map(|sizes| std::array::from_fn::<_, 6, _>(|i| (NAMES[i], sizes[i])).into())
+        .map(|sizes| Tiling::named(NAMES, *sizes))
         .filter(|tiling| resident(target, tiling) > 0)
         .collect();
     // A tile costs its arithmetic and its copies. A split sum fills the device with any tiles.
@@ -128,19 +127,14 @@ fn specialise(source: Source, problem: &Problem, tiling: &Tiling) -> Source {
 }
 
 fn plan(plan: &mut Plan, conv: &Conv, tiling: &Tiling) -> Option<Moments> {
-    let Conv { shape, x, y, weights, pass } = *conv;
-    let (from, to, size, bias, extra, activation, moments) = match pass {
-        Pass::Forward { bias, activation, moments } => {
-            (x, y, (y.width, y.height), bias, bias.is_some(), activation, moments)
-        }
-        Pass::InputGradient { accumulate, .. } => {
-            (y, x, phase_size(&shape), None, accumulate, Activation::Linear, false)
-        }
-        Pass::WeightGradient { gradient } => {
-            weight_gradient(plan, conv, gradient, tiling);
-            return None;
-        }
-    };
+    if let Pass::WeightGradient { gradient } = conv.pass {
+        weight_gradient(plan, conv, gradient, tiling);
+        return None;
+    }
+    let Conv { shape, weights, .. } = *conv;
+    let (from, to, Epilogue { bias, activation, accumulate, moments }) = conv.product();
+    let size = if conv.is_forward() { (to.width, to.height) } else { phase_size(&shape) };
+    let extra = bias.is_some() || accumulate;
     let (mut parts, across) = tiles(&conv.problem(), tiling);
     let moments = moments.then(|| {
         parts = parts.min((resident(&plan.target, tiling) / across).max(1));
@@ -196,7 +190,7 @@ fn weight_gradient(plan: &mut Plan, conv: &Conv, gradient: Slice, tiling: &Tilin
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::config::Precision;
+    use crate::config::{Activation, Precision};
     use crate::verify::{ConvCase, Trials, suite};
 
     /// On a CPU this checks the indexing, through the twins in `kernels/ptx/warp.cl`.

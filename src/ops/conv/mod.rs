@@ -51,6 +51,15 @@ pub enum Pass {
     WeightGradient { gradient: Slice },
 }
 
+/// What happens to a product on its way to memory.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Epilogue {
+    bias: Option<Slice>,
+    activation: Activation,
+    accumulate: bool,
+    moments: bool,
+}
+
 /// A layer that only picks, copies or adds to a convolution's output, and can share its launch.
 #[derive(Clone, Copy, Debug)]
 pub enum Then {
@@ -125,6 +134,19 @@ impl Conv {
         matches!(self.pass, Pass::Forward { .. })
     }
 
+    /// A forward pass or an input gradient, as the tensors that it reads and writes.
+    fn product(&self) -> (Tensor, Tensor, Epilogue) {
+        match self.pass {
+            Pass::Forward { bias, activation, moments } => {
+                (self.x, self.y, Epilogue { bias, activation, moments, accumulate: false })
+            }
+            Pass::InputGradient { accumulate, .. } => {
+                (self.y, self.x, Epilogue { accumulate, ..Epilogue::default() })
+            }
+            Pass::WeightGradient { .. } => unreachable!("a weight gradient is no such product"),
+        }
+    }
+
     fn problem(&self) -> Problem {
         let direction = match self.pass {
             Pass::Forward { .. } => Direction::Forward,
@@ -136,13 +158,13 @@ impl Conv {
 
     /// Adds the launches of the variant that the settings call for.
     pub fn plan(&self, plan: &mut Plan) -> Result<Option<Moments>> {
-        let (variant, tiling) = self.choose(plan, self.problem())?;
+        let (variant, tiling) = self.choose(plan, false)?;
         Ok((variant.plan)(plan, self, &tiling))
     }
 
     /// [`Self::plan`] for the forward pass of an inference, and perhaps the layer after it.
     pub fn infer(&self, plan: &mut Plan, then: Option<Then>, light: bool) -> Result<()> {
-        let (variant, tiling) = self.choose(plan, Problem { light, ..self.problem() })?;
+        let (variant, tiling) = self.choose(plan, light)?;
         match then {
             _ if variant.name == wgmma::chain::VARIANT.name => wgmma::chain::link(plan, self, then),
             Some(Then::Pool { .. } | Then::Upsample { .. })
@@ -158,14 +180,8 @@ impl Conv {
         Ok(())
     }
 
-    fn choose(
-        &self,
-        plan: &mut Plan,
-        problem: Problem,
-    ) -> Result<(&'static Variant<Problem, Planner>, Tiling)> {
-        let (layer, section) =
-            (plan.layer_kernels.conv.clone(), plan.target.kernels.layers.conv.clone());
-        let names = (layer.as_deref(), section.as_deref());
-        plan.choose("conv", VARIANTS, names, &problem, (problem, self.pass))
+    fn choose(&self, plan: &mut Plan, light: bool) -> Result<(&Variant<Problem, Planner>, Tiling)> {
+        let problem = Problem { light, ..self.problem() };
+        plan.choose("conv", VARIANTS, plan.names("conv"), &problem, (problem, self.pass))
     }
 }

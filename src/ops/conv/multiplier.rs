@@ -1,9 +1,8 @@
 //! Dense `f32` convolution as matrix products, which a family of kernels then multiplies.
 
 use super::gather::{Gather, Panels, Phase};
-use super::{Conv, Direction, Pass, Problem, in_parts};
+use super::{Conv, Direction, Epilogue, Pass, Problem, in_parts};
 use crate::args;
-use crate::config::Activation;
 use crate::ops::batchnorm::Moments;
 use crate::ops::{Arg, Launch, Plan, Slice, Target, Tensor, Tiling};
 
@@ -32,19 +31,7 @@ impl Operands {
     }
 }
 
-/// What happens to a product on its way to memory.
-#[derive(Clone, Copy, Debug)]
-pub struct Epilogue {
-    pub bias: Option<Slice>,
-    pub activation: Activation,
-    pub accumulate: bool,
-    pub moments: bool,
-}
-
 impl Epilogue {
-    pub const NONE: Self =
-        Self { bias: None, activation: Activation::Linear, accumulate: false, moments: false };
-
     /// The kernel arguments, and the moments of `to` in `parts` parts if they are wanted.
     /// `unused` stands in for a slice that is absent.
     pub fn args(&self, plan: &mut Plan, to: Tensor, parts: usize, unused: Slice) -> Output {
@@ -92,29 +79,6 @@ impl Correlation {
     }
 }
 
-/// A pass, in the terms of its products.
-pub enum Job {
-    Product { from: Tensor, to: Tensor, epilogue: Epilogue },
-    Correlation { gradient: Slice },
-}
-
-impl From<&Conv> for Job {
-    fn from(&Conv { x, y, pass, .. }: &Conv) -> Self {
-        match pass {
-            Pass::Forward { bias, activation, moments } => {
-                let epilogue = Epilogue { bias, activation, moments, accumulate: false };
-                Self::Product { from: x, to: y, epilogue }
-            }
-            Pass::InputGradient { accumulate, .. } => Self::Product {
-                from: y,
-                to: x,
-                epilogue: Epilogue { accumulate, ..Epilogue::NONE },
-            },
-            Pass::WeightGradient { gradient } => Self::Correlation { gradient },
-        }
-    }
-}
-
 /// How a correlation treats what its output holds. Mirrors `adds` in `kernels/conv/gather.cl`.
 #[derive(Clone, Copy, Debug)]
 pub enum Update {
@@ -150,24 +114,20 @@ pub fn is_dense(Problem { direction, shape, .. }: &Problem) -> bool {
 /// Plans a pass as implicit matrix products, with no copy of the gathered matrix.
 pub fn direct<M: Multiplier>(plan: &mut Plan, conv: &Conv, tiling: &Tiling) -> Option<Moments> {
     let multiplier = M::new(&plan.target, tiling);
-    match Job::from(conv) {
-        Job::Product { from, to, epilogue } => {
-            let mut moments = None;
-            for phase in Phase::all(&conv.problem()) {
-                let packed = phase.pack(plan, conv, multiplier.panels(&phase.gather));
-                let operands = Operands::single(phase.gather, from, to);
-                moments = multiplier.multiply(plan, &Product { operands, packed, epilogue });
-            }
-            moments
-        }
-        Job::Correlation { gradient } => {
-            let operands = Operands::single(Gather::forward(&conv.shape), conv.x, conv.y);
-            let parts = multiplier.parts(&operands.gather, 1);
-            let update = if parts == 1 { Update::AsTheClockSays } else { Update::Overwrite };
-            in_parts(plan, parts, gradient, |plan, out| {
-                multiplier.correlate(plan, &Correlation { operands, out, parts, update });
-            });
-            None
-        }
+    if let Pass::WeightGradient { gradient } = conv.pass {
+        let operands = Operands::single(Gather::forward(&conv.shape), conv.x, conv.y);
+        let parts = multiplier.parts(&operands.gather, 1);
+        let update = if parts == 1 { Update::AsTheClockSays } else { Update::Overwrite };
+        in_parts(plan, parts, gradient, |plan, out| {
+            multiplier.correlate(plan, &Correlation { operands, out, parts, update });
+        });
+        return None;
     }
+    let ((from, to, epilogue), mut moments) = (conv.product(), None);
+    for phase in Phase::all(&conv.problem()) {
+        let packed = phase.pack(plan, conv, multiplier.panels(&phase.gather));
+        let operands = Operands::single(phase.gather, from, to);
+        moments = multiplier.multiply(plan, &Product { operands, packed, epilogue });
+    }
+    moments
 }

@@ -1,9 +1,9 @@
 //! Dense convolution for CPUs: explicit vectors across channels, and no barriers.
 
 use super::gather::{Gather, Panels, staggered};
-use super::multiplier::{self, Correlation, Job, Multiplier, Operands, Product};
+use super::multiplier::{self, Correlation, Multiplier, Operands, Product};
 use super::winograd::{self, PART, PLANES, Transforms};
-use super::{Conv, Planner, Problem};
+use super::{Conv, Pass, Planner, Problem};
 use crate::config::Activation;
 use crate::opencl::{Grid, Source};
 use crate::ops::batchnorm::Moments;
@@ -162,21 +162,16 @@ fn plan_cached_winograd(plan: &mut Plan, conv: &Conv, tiling: &Tiling) -> Option
         let launch = plan.launch(&source, kernel, grid, [args, shared.clone()].concat());
         launch.flops = PLANES as u64 * matrix.flops();
     };
-    match Job::from(conv) {
-        Job::Product { from, to, epilogue } => {
-            let panels = simd.panels(&matrix);
-            let packed = transforms.weights(plan, panels);
-            let (output, moments) = transforms.output(plan, to, epilogue, packed);
-            let args = [output, args![from, packed, panels.plane_step()]].concat();
-            launch(plan, "winograd_simd_product", epilogue.activation, args);
-            moments
-        }
-        Job::Correlation { gradient } => {
-            let sums = plan.floats(groups * PLANES * matrix.depth() * matrix.width());
-            let args = args![conv.x, conv.y, sums];
-            launch(plan, "winograd_simd_correlation", Activation::Linear, args);
-            transforms.gradient(plan, sums, groups, gradient);
-            None
-        }
+    if let Pass::WeightGradient { gradient } = conv.pass {
+        let sums = plan.floats(groups * PLANES * matrix.depth() * matrix.width());
+        launch(plan, "winograd_simd_correlation", Activation::Linear, args![conv.x, conv.y, sums]);
+        transforms.gradient(plan, sums, groups, gradient);
+        return None;
     }
+    let ((from, to, epilogue), panels) = (conv.product(), simd.panels(&matrix));
+    let packed = transforms.weights(plan, panels);
+    let (output, moments) = transforms.output(plan, to, epilogue, packed);
+    let args = [output, args![from, packed, panels.plane_step()]].concat();
+    launch(plan, "winograd_simd_product", epilogue.activation, args);
+    moments
 }

@@ -68,13 +68,7 @@ fn tilings(target: &Target, problem: &Problem) -> Vec<Tiling> {
         (true, _) => [10 << 10, 2, 2],
         (false, _) => [10 << 10, 3, 2],
     };
-    let mut all = Vec::new();
-    for tiling in
-        [first, [5 << 10, 3, 3], [20 << 10, 2, 1], [0, 2, 2]].into_iter().filter_map(tiling)
-    {
-        all.extend((!all.contains(&tiling)).then_some(tiling));
-    }
-    all
+    [first, [5 << 10, 3, 3], [20 << 10, 2, 1], [0, 2, 2]].into_iter().filter_map(tiling).collect()
 }
 
 /// The program, and the number of groups.

@@ -108,14 +108,8 @@ impl Tile {
 
 impl From<Tile> for Tiling {
     fn from(Tile { items, block, depth, slices }: Tile) -> Self {
-        Self::from([
-            ("ITEMS_M", items[0]),
-            ("ITEMS_N", items[1]),
-            ("BLOCK_M", block[0]),
-            ("BLOCK_N", block[1]),
-            ("TILE_K", depth),
-            ("SLICES", slices),
-        ])
+        let names = ["ITEMS_M", "ITEMS_N", "BLOCK_M", "BLOCK_N", "TILE_K", "SLICES"];
+        Self::named(names, [items[0], items[1], block[0], block[1], depth, slices])
     }
 }
 

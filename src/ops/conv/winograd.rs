@@ -7,11 +7,9 @@ use std::ops::Range;
 use bytemuck::{Pod, Zeroable};
 
 use super::gather::{Gather, Panels, staggered};
-use super::multiplier::{
-    self, Correlation, Epilogue, Job, Multiplier, Operands, Output, Product, Update,
-};
-use super::{Conv, ConvShape, Direction, Problem};
-use crate::config::Activation;
+use super::multiplier::{self, Correlation, Multiplier, Operands, Output, Product, Update};
+use super::{Conv, ConvShape, Direction, Epilogue, Pass, Problem};
+use crate::config::{Activation, Shape};
 use crate::opencl::{Grid, Source};
 use crate::ops::batchnorm::Moments;
 use crate::ops::{Arg, Plan, Slice, Target, Tensor, Tiling};
@@ -106,16 +104,14 @@ impl Planes {
 
     /// The first plane, as a row of pixels.
     fn tensor(&self, tiles: usize) -> Tensor {
-        let Self { values: Slice { buffer, offset, .. }, padded, .. } = *self;
-        let (batch, height, width, channels) = (1, 1, tiles, padded);
-        Tensor { buffer, offset, stride: padded, batch, height, width, channels, padded }
+        let shape = Shape { width: tiles, height: 1, channels: self.padded };
+        Tensor::dense(self.values, 1, shape, self.padded)
     }
 }
 
 /// Adds to a multiplier's tiling the size of a chunk, and the transforms' vector width.
-pub fn tiling(mut tiling: Tiling, scratch_mib: usize, lanes: usize) -> Tiling {
-    tiling.0.extend([("scratch_mib".into(), scratch_mib), ("lanes".into(), lanes)]);
-    tiling
+pub fn tiling(tiling: Tiling, scratch_mib: usize, lanes: usize) -> Tiling {
+    tiling.with("scratch_mib", scratch_mib).with("lanes", lanes)
 }
 
 /// Plans a pass with a [`tiling`].
@@ -136,37 +132,33 @@ pub fn plan<M: Multiplier>(plan: &mut Plan, conv: &Conv, tiling: &Tiling) -> Opt
         from_plane: left.step,
         to_plane: right.step,
     };
-    match Job::from(conv) {
-        Job::Product { from, to, epilogue } => {
-            let packed = transforms.weights(plan, multiplier.panels(&matrix));
-            let (output, moments) = transforms.output(plan, to, epilogue, packed);
-            let run = if moments.is_some() { PART } else { 1 };
-            let source = transforms.source.clone().activation(epilogue.activation);
-            for chunk in chunks {
-                transforms.spread(plan, "winograd_input", from, left, &chunk);
-                let operands = operands(chunk.len());
-                multiplier.multiply(plan, &Product { operands, packed, epilogue: Epilogue::NONE });
-                let args = [output.clone(), transforms.chunk_args(right, &chunk), args![run]];
-                let grid = plan.items(chunk.len().div_ceil(run) * to.padded / transforms.lanes);
-                plan.launch(&source, "winograd_output", grid, args.concat()).bytes =
-                    right.traffic(&chunk);
-            }
-            moments
+    if let Pass::WeightGradient { gradient } = conv.pass {
+        let parts = multiplier.parts(&matrix, PLANES);
+        let sums = plan.floats(parts * PLANES * left.padded * right.padded);
+        for chunk in chunks {
+            transforms.spread(plan, "winograd_input", conv.x, left, &chunk);
+            transforms.spread(plan, "winograd_delta", conv.y, right, &chunk);
+            let update = if chunk.start == 0 { Update::Overwrite } else { Update::Add };
+            let operands = operands(chunk.len());
+            multiplier.correlate(plan, &Correlation { operands, out: sums, parts, update });
         }
-        Job::Correlation { gradient } => {
-            let parts = multiplier.parts(&matrix, PLANES);
-            let sums = plan.floats(parts * PLANES * left.padded * right.padded);
-            for chunk in chunks {
-                transforms.spread(plan, "winograd_input", conv.x, left, &chunk);
-                transforms.spread(plan, "winograd_delta", conv.y, right, &chunk);
-                let update = if chunk.start == 0 { Update::Overwrite } else { Update::Add };
-                let operands = operands(chunk.len());
-                multiplier.correlate(plan, &Correlation { operands, out: sums, parts, update });
-            }
-            transforms.gradient(plan, sums, parts, gradient);
-            None
-        }
+        transforms.gradient(plan, sums, parts, gradient);
+        return None;
     }
+    let (from, to, epilogue) = conv.product();
+    let packed = transforms.weights(plan, multiplier.panels(&matrix));
+    let (output, moments) = transforms.output(plan, to, epilogue, packed);
+    let run = if moments.is_some() { PART } else { 1 };
+    let source = transforms.source.clone().activation(epilogue.activation);
+    for chunk in chunks {
+        transforms.spread(plan, "winograd_input", from, left, &chunk);
+        let (operands, epilogue) = (operands(chunk.len()), Epilogue::default());
+        multiplier.multiply(plan, &Product { operands, packed, epilogue });
+        let args = [output.clone(), transforms.chunk_args(right, &chunk), args![run]].concat();
+        let grid = plan.items(chunk.len().div_ceil(run) * to.padded / transforms.lanes);
+        plan.launch(&source, "winograd_output", grid, args).bytes = right.traffic(&chunk);
+    }
+    moments
 }
 
 /// The launches of one pass, other than its products.

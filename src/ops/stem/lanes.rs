@@ -40,9 +40,7 @@ pub const TILED: Variant<Problem, Planner> = Variant {
 const NAMES: [&str; 6] = ["ITEMS", "COLUMNS", "ROWS", "forward", "backward", "groups"];
 
 fn tilings(problem: &Problem, sizes: &[[usize; 6]]) -> Vec<Tiling> {
-    let named =
-        |sizes: &[usize; 6]| std::array::from_fn::<_, 6, _>(|i| (NAMES[i], sizes[i])).into();
-    sizes.iter().filter(|_| is_stem(problem)).map(named).collect()
+    sizes.iter().filter(|_| is_stem(problem)).map(|&sizes| Tiling::named(NAMES, sizes)).collect()
 }
 
 /// A multiple of `groups` for each compute unit that keeps the items' running sums short, and so

@@ -37,15 +37,12 @@ pub struct Problem {
 impl Problem {
     /// Whether the settings call for a variant that can do this layer.
     pub fn is_wanted(&self, plan: &Plan) -> bool {
-        let (target, problem) = (&plan.target, self);
-        let conv = plan.layer_kernels.conv.as_ref().or(target.kernels.layers.conv.as_ref());
+        let (target, conv) = (&plan.target, plan.names("conv").into_iter().flatten().next());
         let wanted = |variant: &Variant<_, _>| {
-            conv.map_or((variant.preferred)(target, problem), |name| name == variant.family())
-                && !target.excluded.contains(&variant.name)
-                && (variant.runs_on)(target).is_ok()
-                && !(variant.tilings)(target, problem).is_empty()
+            conv.as_ref().map_or((variant.preferred)(target, self), |name| name == variant.family())
+                && variant.is_usable(target, self)
         };
-        (!problem.training || batchnorm::may_fuse(target, &plan.layer_kernels))
+        (!self.training || batchnorm::may_fuse(target, &plan.layer_kernels))
             && VARIANTS.iter().any(wanted)
     }
 }
@@ -129,9 +126,8 @@ impl Stem {
 
     /// `y = pool(activation(z))`, where `z` is `x * weights`, normalised or with its bias.
     pub fn forward(self, plan: &mut Plan, y: Tensor) -> Result<Planned> {
-        let conv = plan.layer_kernels.conv.clone().or(plan.target.kernels.layers.conv.clone());
-        let (variant, tiling) =
-            plan.choose("conv", VARIANTS, (conv.as_deref(), None), &self.problem(), self)?;
+        let (names, problem) = (plan.names("conv"), self.problem());
+        let (variant, tiling) = plan.choose("conv", VARIANTS, names, &problem, self)?;
         let first = Planned { stem: self, planner: &variant.plan, tiling, saved: None };
         Ok(Planned { saved: (variant.plan.forward)(plan, &first, y), ..first })
     }

@@ -4,10 +4,9 @@ use super::blocks::{Blocks, Cut};
 use super::map::{Map, indirect};
 use super::product::{Product, cut, tile_blocks};
 use super::{schedule, with_multiply};
-use crate::config::Activation;
 use crate::opencl::Grid;
 use crate::ops::batchnorm::Moments;
-use crate::ops::conv::{Conv, ConvShape, Pass, Then};
+use crate::ops::conv::{Conv, ConvShape, Epilogue, Pass, Then};
 use crate::ops::{Arg, Plan, Tensor, Tiling};
 use crate::{args, kernel};
 
@@ -15,21 +14,18 @@ use crate::{args, kernel};
 const SIGNALS: usize = 16;
 
 pub fn plan(plan: &mut Plan, conv: &Conv, tiling: &Tiling, then: Option<Then>) -> Option<Moments> {
-    let Conv { shape, x, y, weights, pass } = *conv;
-    let (backward, accumulate, bias, activation, sums, upstream) = match pass {
-        Pass::Forward { bias, activation, moments } => {
-            (false, false, bias, activation, moments, None)
+    let (Conv { shape, weights, .. }, backward) = (*conv, !conv.is_forward());
+    let (from, to, Epilogue { bias, activation, accumulate, moments }) = conv.product();
+    // The largest tiles would keep the tensor cores waiting for longer than a pass takes.
+    let upstream = match conv.pass {
+        Pass::InputGradient { upstream, .. } if tile_blocks(tiling) * tiling["TILE_N"] < 512 => {
+            upstream
         }
-        Pass::InputGradient { accumulate, upstream } => {
-            // The largest tiles would keep the tensor cores waiting for longer than a pass takes.
-            let upstream = upstream.filter(|_| tile_blocks(tiling) * tiling["TILE_N"] < 512);
-            let activation = upstream.map_or(Activation::Linear, |norm| norm.activation);
-            (true, accumulate, None, activation, upstream.is_some(), upstream)
-        }
-        Pass::WeightGradient { .. } => unreachable!("a weight gradient has a kernel of its own"),
+        _ => None,
     };
+    let activation = upstream.map_or(activation, |norm| norm.activation);
     let (product, halo) = (Product::new(&shape, backward), tiling["HALO"] > 0);
-    let (from, to, step) = if backward { (y, x, 1) } else { (x, y, shape.stride) };
+    let (sums, step) = (moments || upstream.is_some(), if backward { 1 } else { shape.stride });
     // The tensor that the copy engine writes, and how many places along an axis a pixel has there.
     let (to, period, pooled) = match then {
         None => (Some(to), product.phases, None),

@@ -38,9 +38,8 @@ fn tilings(target: &Target, &problem @ Problem { shape, .. }: &Problem) -> Vec<T
             && sides.iter().all(|side| groups * side % NARROWEST == 0)
     });
     let all = sizes.flat_map(|groups| {
-        let mut costed = costed(target, &Problem { shape: bundled(shape, groups), ..problem });
-        costed.iter_mut().for_each(|(_, tiling)| _ = tiling.0.insert("groups".into(), groups));
-        costed
+        let costed = costed(target, &Problem { shape: bundled(shape, groups), ..problem });
+        costed.into_iter().map(move |(cycles, tiling)| (cycles, tiling.with("groups", groups)))
     });
     cheapest(all.collect())
 }

@@ -69,10 +69,9 @@ impl Map {
 
     /// Writes the maps into a constant, one after another.
     pub fn write_to(plan: &mut Plan, maps: &[Self], written: Slice) {
-        let vector = |sizes: [usize; 4]| Arg::value(sizes.map(|size| size as u32));
         for (index, map) in maps.iter().enumerate() {
             let Self { values, sizes, strides: [a, b, c], tile, step } = *map;
-            let [sizes, strides, tile] = [sizes, [a, b, c, 0], tile].map(vector);
+            let [sizes, strides, tile] = [sizes, [a, b, c, 0], tile].map(Arg::words);
             let to = written.part(index * MAP_BYTES, MAP_BYTES);
             let args = args![to, values, sizes, strides, tile, step];
             let source = kernel!("ptx/hopper.cl", "conv/wgmma/map.cl");

@@ -149,7 +149,7 @@ impl Product {
         let halo = matches!(sharing, Sharing::Halo | Sharing::Phased);
         let chunk = 1 << tile_n.trailing_zeros().min(6);
         let resident = if halo && other { self.depth.div_ceil(tile_k) } else { 0 };
-        let mut tiling = Tiling::from([
+        let tiling = Tiling::from([
             ("HALO", usize::from(halo)),
             ("PHASED", usize::from(sharing == Sharing::Phased)),
             ("RESIDENT", resident),
@@ -172,8 +172,7 @@ impl Product {
         };
         let stores = if stages_with(2) < 3 { 1 } else { 2 };
         let stages = stages_with(stores);
-        tiling.0.extend([("STAGES".into(), stages), ("STORES".into(), stores)]);
-        (stages >= 2).then_some(tiling)
+        (stages >= 2).then(|| tiling.with("STAGES", stages).with("STORES", stores))
     }
 
     /// None if the tiling is pointless here.
