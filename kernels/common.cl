@@ -43,7 +43,7 @@ typedef struct {
     float rate, ema, adam_correction[2], rolling_weight[2], rolling_keep[2];
 } Clock;
 
-// Division by multiplication. Mirrors `Divisor` in src/ops/walk.rs.
+// Division by multiplication. See `divisor` in src/ops/walk.rs.
 typedef struct { uint value, multiplier, shift; } Divisor;
 
 // `n` is under 2^31.

@@ -3,7 +3,7 @@
 //
 // Defines  VALUE, an integer type of the weights' size
 
-// Mirrors `Bundles` in src/ops/conv/grouped.rs. `channels` and `filters` are those of one group.
+// Filled in by src/ops/conv/grouped.rs. `channels` and `filters` are those of one group.
 // The last bundle may be smaller than the others, which have `groups` groups.
 typedef struct {
     uint taps, channels, filters, groups, all_filters, padded_filters, width, last, last_width;

@@ -5,7 +5,6 @@
 // Edges   any number of truths, anchors and classes
 // Order   each slot walks its image's truths in order, as if they were applied one after another
 
-// Mirrors `Cells` in src/ops/head/mod.rs.
 typedef struct { int pixels, height, width, padded, anchors, classes, run; } Cells;
 
 typedef struct { int pixel, image, anchor, channel; int2 cell; } Slot;

@@ -1,10 +1,12 @@
 // The YOLOv2 head.
 
-// Mirrors `Options` in src/ops/head/region.rs.
 typedef struct {
     uint softmax, bias_match, rescore;
     float thresh, object_scale, noobject_scale, class_scale, coord_scale;
 } Region;
+
+// The anchors are in cells.
+#define HEAD SLICE(const float2, anchors), Region head, Cells cells
 
 // Until this many images have been seen, every box is drawn towards its anchor.
 #define PRIOR_IMAGES 12800
@@ -34,10 +36,8 @@ INLINE int chosen_anchor(Region head, Cells cells, __global const float2 *anchor
     return chosen;
 }
 
-// Reads   anchors, in cells
 // Writes  dx, costs
-__kernel GROUP(GROUP_SIZE, 1) void region_loss(LOSS_ARGUMENTS, SLICE(const float2, anchors), Region head,
-                                               Cells cells, Clock clock) {
+__kernel GROUP(GROUP_SIZE, 1) void region_loss(LOSS_ARGUMENTS, HEAD) {
     __local float4 shared[GROUP_SIZE];
     float2 grid = (float2)(cells.width, cells.height);
     float4 cost = 0.0f;
@@ -93,7 +93,7 @@ __kernel GROUP(GROUP_SIZE, 1) void region_loss(LOSS_ARGUMENTS, SLICE(const float
 }
 
 // The activated values. Sizes stay as they are.
-__kernel GROUP(GROUP_SIZE, 1) void region_activate(CONST_TENSOR(x), TENSOR(y), Region head, Cells cells) {
+__kernel GROUP(GROUP_SIZE, 1) void region_activate(CONST_TENSOR(x), TENSOR(y), HEAD) {
     clear_run(PASS(y), cells);
     EACH_OF_GROUP(index, run_pixels(cells) * cells.anchors) {
         Slot slot = slot_of_run(cells, index);
@@ -106,10 +106,8 @@ __kernel GROUP(GROUP_SIZE, 1) void region_activate(CONST_TENSOR(x), TENSOR(y), R
     }
 }
 
-// Reads   anchors, in cells
-// Writes  records, count; see candidates.cl
-__kernel GROUP(GROUP_SIZE, 1) void region_decode(DECODE_ARGUMENTS, SLICE(const float2, anchors), Region head,
-                                                 Cells cells) {
+// Writes  records, count; see head.cl
+__kernel GROUP(GROUP_SIZE, 1) void region_decode(DECODE_ARGUMENTS, HEAD) {
     EACH_OF_GROUP(index, run_pixels(cells) * cells.anchors) {
         Slot slot = slot_of_run(cells, index);
         __global const stored *input = AT(x, slot.pixel, slot.channel);

@@ -2,8 +2,8 @@
 //
 // Launch  one group per image
 
-// Mirrors `Options` in src/ops/head/softmax.rs.
 typedef struct { int classes, padded, span; float sharpness, label_smoothing; } Softmax;
+#define HEAD Softmax head
 
 // A run's largest score, and the logarithm of the sum of exponentials relative to it.
 INLINE float2 softmax_terms(Softmax head, __global const stored *scores, __local float4 *shared) {
@@ -23,7 +23,7 @@ INLINE void clear_padding(Softmax head, __global stored *values) {
 }
 
 // Writes  dx, costs. An image without a truth has neither.
-__kernel GROUP(GROUP_SIZE, 1) void softmax_loss(LOSS_ARGUMENTS, Softmax head) {
+__kernel GROUP(GROUP_SIZE, 1) void softmax_loss(LOSS_ARGUMENTS, HEAD) {
     __local float4 shared[GROUP_SIZE];
     int image = get_group_id(0);
     bool labelled = START(counts)[image] > 0;
@@ -43,7 +43,7 @@ __kernel GROUP(GROUP_SIZE, 1) void softmax_loss(LOSS_ARGUMENTS, Softmax head) {
     if (get_local_id(0) == 0) write_costs(START(costs) + image, cost_stride, (float3)(0.0f, 0.0f, cost));
 }
 
-__kernel GROUP(GROUP_SIZE, 1) void softmax_activate(CONST_TENSOR(x), TENSOR(y), Softmax head) {
+__kernel GROUP(GROUP_SIZE, 1) void softmax_activate(CONST_TENSOR(x), TENSOR(y), HEAD) {
     __local float4 shared[GROUP_SIZE];
     int image = get_group_id(0);
     for (int first = 0; first < head.classes; first += head.span) {
@@ -54,16 +54,15 @@ __kernel GROUP(GROUP_SIZE, 1) void softmax_activate(CONST_TENSOR(x), TENSOR(y), 
     clear_padding(head, AT(y, image, 0));
 }
 
-// Writes  a record for each image, whose box is the whole of it; see candidates.cl
-__kernel GROUP(GROUP_SIZE, 1) void softmax_decode(CONST_TENSOR(x), SLICE(float, records), SLICE(uint, count),
-                                                  Softmax head) {
+// Writes  a record for each image, whose box is the whole of it; see head.cl
+__kernel GROUP(GROUP_SIZE, 1) void softmax_decode(DECODE_ARGUMENTS, HEAD) {
     __local float4 shared[GROUP_SIZE];
     int image = get_group_id(0);
     __global float *record = START(records) + image * (5 + head.classes);
-    for (int first = 0; first < head.classes; first += head.span) {
-        float2 terms = softmax_terms(head, AT(x, image, first), shared);
+    for (int start = 0; start < head.classes; start += head.span) {
+        float2 terms = softmax_terms(head, AT(x, image, start), shared);
         EACH_OF_GROUP(c, head.span)
-            record[5 + first + c] = exp(log_probability(head, load1(AT(x, image, first + c)), terms));
+            record[5 + start + c] = exp(log_probability(head, load1(AT(x, image, start + c)), terms));
     }
     if (get_local_id(0) == 0) {
         *(__global uint *)record = image;

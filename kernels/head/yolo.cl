@@ -1,11 +1,13 @@
 // The head of YOLOv3 and later.
 
-// Mirrors `Options` in src/ops/head/yolo.rs.
 typedef struct {
     uint all_anchors, iou_loss, new_coords, objectness_smooth, rescore, neighbours;
     float ignore_thresh, truth_thresh, iou_thresh, iou_normalizer, obj_normalizer, cls_normalizer;
     float max_delta, scale_x_y, label_smoothing;
 } Yolo;
+
+// The anchors are those of all heads, relative to the input, and the mask picks this head's.
+#define HEAD SLICE(const float2, anchors), SLICE(const uint, mask), SLICE(const float, class_weights), Yolo head, Cells cells
 
 // A prediction is only ignored if some class is likelier than this.
 #define CONFIDENT 0.25f
@@ -87,11 +89,8 @@ INLINE bool answers_for(Yolo head, __global const float2 *anchors, int own, floa
     return is_best || (head.iou_thresh < 1.0f && fit > head.iou_thresh);
 }
 
-// Reads   anchors of all heads, relative to the input; mask, this head's; class_weights[classes]
 // Writes  dx, costs, and positives[groups]. An IoU loss needs `yolo_mean_box_cost` afterwards.
-__kernel GROUP(GROUP_SIZE, 1) void yolo_loss(LOSS_ARGUMENTS, SLICE(const float2, anchors), SLICE(const uint, mask),
-                                             SLICE(const float, class_weights), SLICE(float, positives),
-                                             Yolo head, Cells cells) {
+__kernel GROUP(GROUP_SIZE, 1) void yolo_loss(LOSS_ARGUMENTS, HEAD) {
     __local float4 shared[GROUP_SIZE];
     float4 cost = 0.0f; // box, object, class, and the number of positives
     clear_run(PASS(dx), cells);
@@ -159,7 +158,7 @@ __kernel GROUP(GROUP_SIZE, 1) void yolo_loss(LOSS_ARGUMENTS, SLICE(const float2,
 //
 // Launch  one group
 __kernel GROUP(GROUP_SIZE, 1) void yolo_mean_box_cost(SLICE(float, costs), uint cost_stride,
-                                                      SLICE(const float, positives), int columns) {
+                                                      SLICE(const float, positives), int columns, HEAD) {
     __local float4 shared[GROUP_SIZE];
     float count = 0.0f;
     EACH_OF_GROUP(i, columns) count += START(positives)[i];
@@ -171,7 +170,7 @@ __kernel GROUP(GROUP_SIZE, 1) void yolo_mean_box_cost(SLICE(float, costs), uint 
 }
 
 // The activated values. Sizes stay as they are.
-__kernel GROUP(GROUP_SIZE, 1) void yolo_activate(CONST_TENSOR(x), TENSOR(y), Yolo head, Cells cells) {
+__kernel GROUP(GROUP_SIZE, 1) void yolo_activate(CONST_TENSOR(x), TENSOR(y), HEAD) {
     EACH_OF_GROUP(i, run_pixels(cells) * cells.padded) {
         int pixel = get_group_id(0) * cells.run + i / cells.padded, channel = i % cells.padded;
         int entry = channel % (5 + cells.classes);
@@ -181,10 +180,8 @@ __kernel GROUP(GROUP_SIZE, 1) void yolo_activate(CONST_TENSOR(x), TENSOR(y), Yol
     }
 }
 
-// Reads   anchors, as for the loss, and the mask
-// Writes  records, count; see candidates.cl
-__kernel GROUP(GROUP_SIZE, 1) void yolo_decode(DECODE_ARGUMENTS, SLICE(const float2, anchors),
-                                               SLICE(const uint, mask), Yolo head, Cells cells) {
+// Writes  records, count; see head.cl
+__kernel GROUP(GROUP_SIZE, 1) void yolo_decode(DECODE_ARGUMENTS, HEAD) {
     EACH_OF_GROUP(index, run_pixels(cells) * cells.anchors) {
         Slot slot = slot_of_run(cells, index);
         __global const stored *input = AT(x, slot.pixel, slot.channel);

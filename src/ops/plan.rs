@@ -15,6 +15,12 @@ macro_rules! args {
     ($($arg:expr),* $(,)?) => { vec![$($crate::ops::Arg::from($arg)),*] };
 }
 
+/// One argument that is a struct of such values, all with fields of four bytes.
+#[macro_export]
+macro_rules! fields {
+    ($($field:expr),* $(,)?) => { $crate::ops::Arg::joined($crate::args![$($field),*]) };
+}
+
 #[derive(Clone, Debug)]
 pub enum Arg {
     Tensor(Tensor),
@@ -35,9 +41,13 @@ impl Arg {
         Self::Value(bytemuck::bytes_of(&value).to_vec())
     }
 
-    /// A struct or vector of `int` or `uint` fields.
-    pub fn words(sizes: impl IntoIterator<Item = usize>) -> Self {
-        Self::Value(sizes.into_iter().flat_map(|size| (size as u32).to_ne_bytes()).collect())
+    /// A struct or vector of values; see [`fields`].
+    pub fn joined(fields: impl IntoIterator<Item: Into<Self>>) -> Self {
+        let bytes = |field: Self| match field {
+            Self::Value(bytes) => bytes,
+            _ => panic!("only values can be fields"),
+        };
+        Self::Value(fields.into_iter().map(Into::into).flat_map(bytes).collect())
     }
 
     /// The memory that the argument covers.

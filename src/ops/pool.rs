@@ -1,42 +1,28 @@
 //! Max pooling.
 
-use bytemuck::{Pod, Zeroable};
-
-use super::walk::{Divisor, extent, program};
+use super::walk::{divisor, extent, program};
 use super::{Arg, Plan, Slice, Tensor};
-use crate::args;
 use crate::config::{MaxPool, Shape};
 use crate::opencl::Source;
-
-#[repr(C)]
-#[derive(Clone, Copy, Pod, Zeroable)]
-struct Axis {
-    stride: Divisor,
-    size: u32,
-    offset: u32,
-}
+use crate::{args, fields};
 
 /// One launch: a window as rows and columns, and the shape that it gives.
 struct Pass {
-    window: [Axis; 2],
+    window: Arg,
     output: Shape,
 }
 
 /// A large window is pooled along the rows and then down the columns. That finds the same first
 /// maximum in `2 * size` reads instead of `size * size`.
 fn passes(pool: MaxPool, input: Shape, output: Shape) -> Vec<Pass> {
-    let axis = |size: usize, stride, offset: usize| Axis {
-        stride: Divisor::new(stride),
-        size: size as u32,
-        offset: offset as u32,
-    };
-    let (full, flat) = (axis(pool.size, pool.stride, pool.padding / 2), axis(1, 1, 0));
+    let axis = |size: usize, stride, offset: usize| fields![divisor(stride), size, offset];
+    let (full, flat) = (|| axis(pool.size, pool.stride, pool.padding / 2), || axis(1, 1, 0));
     if pool.size <= 3 {
-        return vec![Pass { window: [full, full], output }];
+        return vec![Pass { window: fields![full(), full()], output }];
     }
     vec![
-        Pass { window: [flat, full], output: Shape { height: input.height, ..output } },
-        Pass { window: [full, flat], output },
+        Pass { window: fields![flat(), full()], output: Shape { height: input.height, ..output } },
+        Pass { window: fields![full(), flat()], output },
     ]
 }
 
@@ -67,7 +53,7 @@ pub fn forward(
     for (index, pass) in passes.iter().enumerate() {
         let to = if index + 1 == passes.len() { y } else { plan.tensor(y.batch, pass.output) };
         let part = winners.map_or(to.span(0).part(0, 0), |all| all.part(start, pass.winners(y)));
-        let args = args![from, to, part, training, Arg::value(pass.window), extent(from)];
+        let args = args![from, to, part, training, pass.window.clone(), extent(from)];
         plan.walk(&source, "maxpool_forward", to, args);
         (from, start) = (to, start + part.len);
     }
@@ -95,7 +81,7 @@ pub fn backward(
         let to = if index == 0 { dx } else { plan.tensor(dy.batch, passes[index - 1].output) };
         let part = winners.part(end - pass.winners(dy), pass.winners(dy));
         let adds = accumulate && index == 0;
-        let args = args![from, to, part, adds, Arg::value(pass.window), extent(from)];
+        let args = args![from, to, part, adds, pass.window.clone(), extent(from)];
         plan.walk(&source, "maxpool_backward", to, args).bytes += u64::from(adds) * reread;
         (from, end) = (to, end - part.len);
     }

@@ -1,6 +1,6 @@
 //! Layers that only move or average pixels.
 
-use super::walk::{Divisor, extent, program};
+use super::walk::{divisor, extent, program};
 use super::{Plan, Tensor};
 use crate::args;
 use crate::config::Shape;
@@ -42,7 +42,7 @@ impl Resample {
 }
 
 fn spread(plan: &mut Plan, from: Tensor, to: Tensor, scale: f32, accumulate: bool) {
-    let [rows, columns] = [to.height / from.height, to.width / from.width].map(Divisor::new);
+    let [rows, columns] = [to.height / from.height, to.width / from.width].map(divisor);
     let args = args![from, to, rows, columns, scale, accumulate, extent(from)];
     plan.walk(&program(), "spread_blocks", to, args);
 }

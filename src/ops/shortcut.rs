@@ -1,6 +1,6 @@
 //! The sum of two layers, which may differ in channels and size.
 
-use super::walk::{Divisor, extent, program};
+use super::walk::{divisor, extent, program};
 use super::{Plan, Tensor};
 use crate::args;
 
@@ -15,7 +15,7 @@ pub fn backward(plan: &mut Plan, dy: Tensor, dx: Tensor, accumulate: bool) {
 }
 
 fn add(plan: &mut Plan, x: Option<Tensor>, from: Tensor, y: Tensor) {
-    let (step, gap) = ((from.width / y.width).max(1), Divisor::new((y.width / from.width).max(1)));
+    let (step, gap) = ((from.width / y.width).max(1), divisor((y.width / from.width).max(1)));
     let channels = from.channels.min(y.channels);
     let args = args![x.unwrap_or(y), x.is_some(), from, y, channels, step, gap, extent(from)];
     let unread = if x.is_some() { 0 } else { plan.bytes_of(y) };

@@ -1,39 +1,13 @@
 //! Launches that visit every vector of a tensor; see `walk.cl`.
 
-use bytemuck::{Pod, Zeroable};
-
 use super::{Arg, Launch, Plan, Tensor};
-use crate::kernel;
 use crate::opencl::{Grid, Source};
+use crate::{fields, kernel};
 
-/// A number that kernels divide by with one multiplication.
-#[repr(C)]
-#[derive(Clone, Copy, Debug, Pod, Zeroable)]
-pub struct Divisor {
-    value: u32,
-    multiplier: u32,
-    shift: u32,
-}
-
-impl Divisor {
-    pub fn new(value: usize) -> Self {
-        let shift = value.next_power_of_two().ilog2();
-        let multiplier = (1u64 << (31 + shift)).div_ceil(value as u64) as u32;
-        Self { value: value as u32, multiplier, shift }
-    }
-}
-
-impl From<Divisor> for Arg {
-    fn from(divisor: Divisor) -> Self {
-        Self::value(divisor)
-    }
-}
-
-#[repr(C)]
-#[derive(Clone, Copy, Pod, Zeroable)]
-struct Walk {
-    sides: [Divisor; 3],
-    batch: u32,
+/// The `Divisor` of `common.cl`: a number that kernels divide by with one multiplication.
+pub fn divisor(value: usize) -> Arg {
+    let shift = value.next_power_of_two().ilog2();
+    fields![value, (1u64 << (31 + shift)).div_ceil(value as u64) as u32, shift]
 }
 
 /// The layers that move values about share one program, as each program costs start-up time.
@@ -44,7 +18,7 @@ pub(super) fn program() -> Source {
 
 /// A tensor's `Extent`.
 pub fn extent(tensor: Tensor) -> Arg {
-    Arg::words([tensor.height, tensor.width])
+    fields![tensor.height, tensor.width]
 }
 
 impl Plan {
@@ -58,8 +32,8 @@ impl Plan {
     ) -> &mut Launch {
         assert!(tensor.padded.is_multiple_of(8), "{kernel} needs whole vectors");
         let vectors = tensor.padded / 8;
-        let sides = [vectors, tensor.width, tensor.height].map(Divisor::new);
-        args.push(Arg::value(Walk { sides, batch: tensor.batch as u32 }));
+        let sides = [vectors, tensor.width, tensor.height].map(divisor);
+        args.push(fields![Arg::joined(sides), tensor.batch]);
         let grid = if self.target.is_cpu() {
             Grid::linear(tensor.batch * tensor.height, 1)
         } else {

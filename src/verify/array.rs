@@ -4,6 +4,7 @@ use anyhow::{Result, bail};
 use half::bf16;
 
 use crate::config::Shape;
+use crate::fields;
 use crate::ops::{Arg, Slice, Tensor, padded};
 
 /// Values before and after every array. It keeps the alignment of the parameter arenas.
@@ -141,9 +142,7 @@ impl Array {
         let Noise { seed, bits, centre, spread, is_bf16 } = self.noise;
         let (Extent { rows, channels, .. }, stride) = (self.extent, self.extent.stride().max(1));
         let sizes = [self.whole.len, self.offset, stride, rows.0, rows.1, channels.0, channels.1];
-        let (sizes, noise) = (sizes.map(|size| size as u32), [is_bf16.into(), seed, bits]);
-        let values = [centre, spread, self.guard, centre * 0.0].map(f32::to_bits);
-        Arg::Value(bytemuck::cast_slice(&[&sizes[..], &noise, &values].concat()).into())
+        fields![Arg::joined(sizes), is_bf16, seed, bits, centre, spread, self.guard, centre * 0.0]
     }
 
     /// Fails with the first of the faults that `verify_scan` found.

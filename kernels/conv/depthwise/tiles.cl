@@ -31,7 +31,7 @@ INLINE lanes unpack(bits v) { return (float4)(unpack_bf16(v.x), unpack_bf16(v.y)
 INLINE bits pack(lanes v) { return (uint2)(pack_bf16(v.x, v.y), pack_bf16(v.z, v.w)); }
 #endif
 
-// Mirrors `Tiles` in src/ops/conv/depthwise.rs. Windows lie in `from`, and tiles in `to`.
+// Filled in by src/ops/conv/depthwise.rs. Windows lie in `from`, and tiles in `to`.
 typedef struct {
     int from_height, from_width, to_height, to_width, channels, padded;
     uint down, across, count, chunk, band;

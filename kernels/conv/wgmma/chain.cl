@@ -10,7 +10,7 @@
 // number, fetches the tile's weights, and waits until the layers before are done. Those tiles were
 // drawn earlier, by groups that are running, so no group waits for one that has not started.
 
-// Mirrors `Link` in src/ops/conv/wgmma/chain.rs. `chain_link` fills in the addresses.
+// Written by `link` in src/ops/conv/wgmma/chain.rs, which has its size too. `chain_link` fills in the addresses.
 typedef struct {
     ulong bias, y, other;
     Geometry g;

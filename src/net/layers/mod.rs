@@ -50,7 +50,7 @@ pub(super) fn forward(pass: &mut Forward, plan: &mut Plan, at: usize, x: Tensor)
         Softmax(_) | Region(_) | Yolo(_) => {
             pass.heads.push((at, x));
             if pass.wiring.readers[at] > 0 || pass.wiring.homes[at] != Home::Own {
-                head::activate(plan, node, x, y);
+                head::activate(plan, pass.wiring.network, at, x, y);
             }
         }
     }

@@ -5,7 +5,7 @@ use super::walk::{self, Walk};
 use super::{BatchNorm, Moments, Planner, Problem, Saved, Upstream};
 use crate::config::Activation;
 use crate::opencl::Source;
-use crate::ops::walk::Divisor;
+use crate::ops::walk::divisor;
 use crate::ops::{Plan, Slice, Target, Tensor, Tiling, Variant, activation, sum_parts};
 use crate::{args, kernel};
 
@@ -191,7 +191,7 @@ impl BatchNorm {
         };
         let winners = if self.pool { plan.tensor(y.batch, y.shape()) } else { z };
         let other = self.shortcut.map_or(winners, |(addend, _)| addend);
-        let args = args![z, Divisor::new(y.width), y, other, partials, parts];
+        let args = args![z, divisor(y.width), y, other, partials, parts];
         let args = [args, self.forward_arrays(statistics)].concat();
         let traffic = plan.bytes_of(z) + plan.bytes_of(y) * (1 + u64::from(other != z));
         walk.launch(plan, self.adding_passes(), "batchnorm_forward", args).bytes = traffic;
@@ -222,7 +222,7 @@ impl BatchNorm {
         g: Tensor,
     ) {
         let (z, coefficients) = (self.z, self.coefficients(plan, statistics, sums));
-        let args = args![z, Divisor::new(g.width), g, coefficients, 0u32];
+        let args = args![z, divisor(g.width), g, coefficients, 0u32];
         let args = [args, self.backward_arrays(statistics, coefficients)].concat();
         let source = Self { activation: Activation::Linear, ..*self }.passes();
         let walk = Walk::new(&plan.target, g, &default_tiling(plan, g));
@@ -247,7 +247,7 @@ impl BatchNorm {
             let coefficients = self.coefficients(plan, statistics, sums);
             (coefficients, (coefficients, 0))
         };
-        let args = args![z, Divisor::new(dy.width), dy, partials, parts];
+        let args = args![z, divisor(dy.width), dy, partials, parts];
         let args = [args, self.backward_arrays(statistics, coefficients)].concat();
         walk.launch(plan, self.passes(), "batchnorm_backward", args).bytes = traffic;
     }

@@ -1,12 +1,10 @@
 //! The definition of batch norm.
 
-use bytemuck::bytes_of;
-
 use super::{BatchNorm, Moments, Planner, Problem, Saved};
 use crate::opencl::Source;
-use crate::ops::walk::Divisor;
+use crate::ops::walk::divisor;
 use crate::ops::{Arg, Plan, Slice, Tensor, Tiling, Variant, activation, shortcut};
-use crate::{args, kernel};
+use crate::{args, fields, kernel};
 
 pub const VARIANT: Variant<Problem, Planner> = Variant {
     name: "serial",
@@ -19,9 +17,8 @@ pub const VARIANT: Variant<Problem, Planner> = Variant {
 /// The program, and the `Layout` that its kernels take.
 fn program(norm: &BatchNorm, y: Tensor) -> (Source, Arg) {
     let source = kernel!("batchnorm/formulas.cl", "batchnorm/serial.cl").define("WIDTH", 1);
-    let sizes = [y.pixels(), y.channels, y.padded, norm.pool.into()].map(|size| size as u32);
-    let layout = [bytes_of(&sizes), bytes_of(&Divisor::new(y.width))].concat();
-    (source.activation(norm.activation), Arg::Value(layout))
+    let layout = fields![y.pixels(), y.channels, y.padded, norm.pool, divisor(y.width)];
+    (source.activation(norm.activation), layout)
 }
 
 fn forward(plan: &mut Plan, norm: &BatchNorm, _: Option<Moments>, y: Tensor, _: &Tiling) -> Saved {

@@ -1,10 +1,9 @@
 //! How work-items divide a tensor between them. `kernels/batchnorm/walk.cl` has the picture.
 
-use bytemuck::bytes_of;
-
 use crate::config::Tuning;
+use crate::fields;
 use crate::opencl::{Grid, Source};
-use crate::ops::walk::Divisor;
+use crate::ops::walk::divisor;
 use crate::ops::{Arg, Launch, Plan, Target, Tensor, Tiling, padded};
 
 /// Channels in one vector: 16 bytes on a GPU, and the widest that fits on a CPU.
@@ -132,10 +131,8 @@ impl Walk {
     ) -> &'a mut Launch {
         let Self { over, items, unroll, width, lanes, rows, parts, reversed } = self;
         let source = source.define("ITEMS", items).define("LOADS", unroll).define("WIDTH", width);
-        let sizes = [over.pixels(), over.channels, over.padded, rows, reversed.into()];
-        let (sizes, divisors) =
-            (sizes.map(|size| size as u32), [lanes, parts * rows].map(Divisor::new));
-        args.push(Arg::Value([bytes_of(&sizes), bytes_of(&divisors)].concat()));
+        let sizes = fields![over.pixels(), over.channels, over.padded, rows, reversed];
+        args.push(fields![sizes, divisor(lanes), divisor(parts * rows)]);
         let groups = [(over.padded / width).div_ceil(lanes), parts, 1];
         plan.launch(&source, kernel, Grid { groups, items: [items, 1, 1] }, args)
     }

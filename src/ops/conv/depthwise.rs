@@ -138,7 +138,7 @@ fn tiles(target: &Target, from: Tensor, to: Tensor, tiling: &Tiling) -> (Grid, A
     let sizes = [from.height, from.width, to.height, to.width, to.channels, to.padded];
     let tiles = sizes.into_iter().chain([down, across, count, chunk, band]);
     let grid = Grid { groups: [bands, count.div_ceil(chunk), 1], items: [items, 1, 1] };
-    (grid, Arg::words(tiles))
+    (grid, Arg::joined(tiles))
 }
 
 fn define(source: Source, fused: &Fused, tiling: &Tiling, activation: Activation) -> Source {

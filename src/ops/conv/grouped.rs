@@ -94,7 +94,7 @@ pub fn in_bundles(
     // The kernel's `Bundles`.
     let [channels, filters] = [shape.input.channels, shape.filters].map(|all| all / shape.groups);
     let own = [shape.taps(), channels, filters, bundled, shape.filters, shape.padded_filters()];
-    let layout = Arg::words(own.into_iter().chain([width, last, bundles[last].x.padded]));
+    let layout = Arg::joined(own.into_iter().chain([width, last, bundles[last].x.padded]));
 
     // A gradient is spread as well, since the clock may say to add to it.
     let len = bundles.iter().map(|bundle| bundle.shape.weights_len()).sum();

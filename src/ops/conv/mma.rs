@@ -3,7 +3,7 @@
 use super::{Conv, ConvShape, Direction, Epilogue, Pass, Planner, Problem, in_parts};
 use crate::opencl::{Grid, Source};
 use crate::ops::batchnorm::Moments;
-use crate::ops::walk::Divisor;
+use crate::ops::walk::divisor;
 use crate::ops::{Arg, Plan, Slice, Target, Tiling, Variant};
 use crate::{args, kernel};
 
@@ -151,7 +151,7 @@ fn plan(plan: &mut Plan, conv: &Conv, tiling: &Tiling) -> Option<Moments> {
         .flag("MOMENTS", moments.is_some());
     let unused = weights.part(0, 0);
     let (bias, values) = (bias.unwrap_or(unused), moments.map_or(unused, |m| m.values));
-    let [width, height, depth] = [size.0, size.1, from.padded].map(Divisor::new);
+    let [width, height, depth] = [size.0, size.1, from.padded].map(divisor);
     let args = args![from, weights, to, bias, values, extra, shape, width, height, depth, parts];
     let grid = Grid::linear(parts * across, items(tiling));
     plan.launch(&source, "conv_mma_gather", grid, args).flops = shape.flops();
@@ -180,7 +180,7 @@ fn weight_gradient(plan: &mut Plan, conv: &Conv, gradient: Slice, tiling: &Tilin
     );
     let source = specialise(source, &conv.problem(), tiling);
     let grid = Grid { groups: [across, down, parts], items: [items(tiling), 1, 1] };
-    let [width, height] = [y.width, y.height].map(Divisor::new);
+    let [width, height] = [y.width, y.height].map(divisor);
     in_parts(plan, parts, gradient, |plan, sums| {
         let args = args![x, y, sums, shape, width, height, steps, Arg::Clock];
         plan.launch(&source, "conv_mma_weights", grid, args).flops = shape.flops();

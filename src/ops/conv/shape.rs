@@ -3,6 +3,7 @@
 use std::fmt::Display;
 
 use crate::config::Shape;
+use crate::fields;
 use crate::ops::{Arg, padded};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -75,32 +76,14 @@ impl ConvShape {
 }
 
 /// The `Geometry` of `kernels/conv/geometry.cl`.
-impl From<ConvShape> for [i32; 14] {
-    fn from(shape: ConvShape) -> Self {
-        let (input, output) = (shape.input, shape.output());
-        let fields = [
-            shape.batch,
-            input.height,
-            input.width,
-            input.channels,
-            shape.padded_channels,
-            output.height,
-            output.width,
-            shape.filters,
-            shape.padded_filters(),
-            shape.size,
-            shape.stride,
-            shape.padding,
-            shape.dilation,
-            shape.groups,
-        ];
-        fields.map(|field| field as i32)
-    }
-}
-
 impl From<ConvShape> for Arg {
     fn from(shape: ConvShape) -> Self {
-        Self::value::<[i32; 14]>(shape.into())
+        let (input, output) = (shape.input, shape.output());
+        fields![
+            fields![shape.batch, input.height, input.width, input.channels, shape.padded_channels],
+            fields![output.height, output.width, shape.filters, shape.padded_filters()],
+            fields![shape.size, shape.stride, shape.padding, shape.dilation, shape.groups],
+        ]
     }
 }
 

@@ -1,10 +1,10 @@
-//! Inference: the heads' inputs become boxes with scores; see `candidates.cl`.
+//! Inference: the heads' inputs become boxes with scores; see `head.cl`.
 
 use anyhow::Result;
 
-use super::{Cells, region, softmax, yolo};
+use super::Kernels;
 use crate::args;
-use crate::config::{LayerKind, Network};
+use crate::config::Network;
 use crate::opencl::Queue;
 use crate::ops::{Plan, Replay, Slice, Tensor};
 
@@ -40,14 +40,11 @@ pub fn decode(
     plan.keep(records.buffer);
     let mut first = 0usize;
     for head @ &(layer, x) in heads {
-        let cells = Cells::new(plan, kind(layer), x);
-        let args = args![x, records, count, first, slots, threshold];
-        match kind(layer) {
-            LayerKind::Region(head) => region::decode(plan, head, cells, args),
-            LayerKind::Yolo(head) => yolo::decode(plan, head, network.input, cells, args),
-            LayerKind::Softmax(head) => softmax::decode(plan, head, x, records, count),
-            other => unreachable!("{} is no head", other.name()),
-        }
+        let (kernels, args) = (
+            Kernels::new(plan, network, layer, x),
+            args![x, records, count, first, slots, threshold],
+        );
+        kernels.launch(plan, kernels.decode, kernels.groups, args);
         first += slots_of(head);
     }
     Candidates { records, count, slots, record_len }

@@ -1,18 +1,15 @@
 //! The heads: their losses, and their boxes in inference.
 
 mod decode;
-mod region;
-mod softmax;
-mod yolo;
+mod kinds;
 
 use anyhow::Result;
-use bytemuck::{Pod, Zeroable};
 pub use decode::{Boxes, Candidates, decode};
+use kinds::Kernels;
 
-use super::{Arg, Launch, Plan, Slice, Tensor, Truths, reduce};
+use super::{Arg, Plan, Slice, Tensor, Truths, reduce};
 use crate::args;
-use crate::config::{LayerKind, Network, Node};
-use crate::opencl::{Grid, Source};
+use crate::config::{IouLoss, LayerKind, Network};
 
 /// The names of the values that [`losses`] writes. The others add up to the first.
 pub const LOSS_PARTS: [&str; 4] = ["loss", "box", "object", "class"];
@@ -34,20 +31,23 @@ pub fn losses(
     truths: Truths,
     loss: Slice,
 ) -> Result<()> {
-    let kind = |head: &Head| &network.nodes[head.layer].layer.kind;
-    let cells: Vec<_> = heads.iter().map(|head| Cells::new(plan, kind(head), head.x)).collect();
-    let cost_stride = cells.iter().map(Cells::groups).sum();
-    let table = plan.floats(LOSS_PARTS.len() * cost_stride);
-    let (outer_layer, mut first) = (plan.layer, 0);
-    for (head, cells) in heads.iter().zip(cells) {
-        let (costs, weight) = (table.part(first, cells.groups()), 1.0 / heads.len() as f32);
-        let loss = Loss { head: *head, cells, truths, costs, cost_stride, weight };
-        plan.layer = Some(head.layer);
-        match kind(head) {
-            LayerKind::Region(options) => region::loss(plan, options, &loss),
-            LayerKind::Yolo(options) => yolo::loss(plan, options, network.input, &loss),
-            LayerKind::Softmax(options) => softmax::loss(plan, options, &loss),
-            other => unreachable!("{} is no head", other.name()),
+    let of = |&Head { layer, x, .. }: &Head| Kernels::new(plan, network, layer, x);
+    let all: Vec<_> = heads.iter().map(of).collect();
+    // Each group has a column of the table; see `head.cl`.
+    let stride = all.iter().map(|kernels| kernels.groups).sum::<usize>();
+    let (table, weight) = (plan.floats(LOSS_PARTS.len() * stride), 1.0 / heads.len() as f32);
+    let (Truths { boxes, counts, max_boxes }, outer_layer, mut first) = (truths, plan.layer, 0);
+    for (&Head { layer, x, dx }, kernels) in heads.iter().zip(all) {
+        plan.layer = Some(layer);
+        let (costs, positives) = (table.part(first, kernels.groups), plan.floats(kernels.groups));
+        let args =
+            args![x, dx, boxes, counts, max_boxes, costs, stride, weight, positives, Arg::Clock];
+        // Few class scores are read.
+        kernels.launch(plan, kernels.loss, costs.len, args).bytes = plan.bytes_of(dx);
+        if matches!(&network.nodes[layer].layer.kind, LayerKind::Yolo(it) if it.iou_loss != IouLoss::Mse)
+        {
+            let args = args![costs, stride, positives, positives.len];
+            plan.aside(|plan| _ = kernels.launch(plan, "yolo_mean_box_cost", 1, args));
         }
         first += costs.len;
     }
@@ -55,77 +55,8 @@ pub fn losses(
     plan.aside(|plan| reduce::sum(plan, table, loss))
 }
 
-/// A head's activated values, for a layer that reads the head.
-pub fn activate(plan: &mut Plan, head: &Node, x: Tensor, y: Tensor) {
-    let cells = Cells::new(plan, &head.layer.kind, x);
-    match &head.layer.kind {
-        LayerKind::Region(options) => region::activate(plan, options, cells, x, y),
-        LayerKind::Yolo(options) => yolo::activate(plan, options, cells, x, y),
-        LayerKind::Softmax(options) => softmax::activate(plan, options, x, y),
-        other => unreachable!("{} is no head", other.name()),
-    }
-}
-
-/// A head's input, and how work-groups share it.
-#[repr(C)]
-#[derive(Clone, Copy, Pod, Zeroable)]
-struct Cells {
-    pixels: u32,
-    height: u32,
-    width: u32,
-    padded: u32,
-    anchors: u32,
-    classes: u32,
-    /// Consecutive pixels that one group takes.
-    run: u32,
-}
-
-impl Cells {
-    fn new(plan: &Plan, head: &LayerKind, x: Tensor) -> Self {
-        let slots = plan.target.team_size().max(64);
-        let (anchors, classes, run) = match head.anchors_per_cell() {
-            Some(anchors) => (anchors, x.channels / anchors - 5, (slots / anchors).max(1)),
-            None => (1, x.channels, 1),
-        };
-        let sizes = [x.pixels(), x.height, x.width, x.padded, anchors, classes, run];
-        bytemuck::cast(sizes.map(|size| size as u32))
-    }
-
-    fn groups(&self) -> usize {
-        self.pixels.div_ceil(self.run) as usize
-    }
-}
-
-/// One head's part in [`losses`].
-struct Loss {
-    head: Head,
-    cells: Cells,
-    truths: Truths,
-    /// This head's columns in the first row of the table of costs; see `head.cl`.
-    costs: Slice,
-    cost_stride: usize,
-    weight: f32,
-}
-
-impl Loss {
-    /// Launches a kernel that takes `LOSS_ARGUMENTS` and then `own`.
-    fn launch(&self, plan: &mut Plan, source: Source, kernel: &'static str, own: Vec<Arg>) {
-        let (Head { x, dx, .. }, Truths { boxes, counts, max_boxes }) = (self.head, self.truths);
-        let mut args =
-            args![x, dx, boxes, counts, max_boxes, self.costs, self.cost_stride, self.weight];
-        args.extend(own);
-        // Few class scores are read.
-        launch(plan, source, kernel, self.cells.groups(), args).bytes = plan.bytes_of(dx);
-    }
-}
-
-fn launch<'a>(
-    plan: &'a mut Plan,
-    source: Source,
-    kernel: &'static str,
-    groups: usize,
-    args: Vec<Arg>,
-) -> &'a mut Launch {
-    let items = plan.target.team_size();
-    plan.launch(&source.define("GROUP_SIZE", items), kernel, Grid::linear(groups, items), args)
+/// The activated values of the head at `layer`, for a layer that reads it.
+pub fn activate(plan: &mut Plan, network: &Network, layer: usize, x: Tensor, y: Tensor) {
+    let kernels = Kernels::new(plan, network, layer, x);
+    kernels.launch(plan, kernels.activate, kernels.groups, args![x, y]);
 }

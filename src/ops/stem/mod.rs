@@ -12,15 +12,14 @@ mod tests;
 use std::fmt::Display;
 
 use anyhow::Result;
-use bytemuck::{Pod, Zeroable};
 
 use super::batchnorm::{self, BatchNorm};
 use super::conv::ConvShape;
-use super::walk::Divisor;
+use super::walk::divisor;
 use super::{Arg, Plan, Slice, Target, Tensor, Tiling, Variant};
-use crate::args;
 use crate::config::Activation;
 use crate::opencl::{Grid, Source};
+use crate::{args, fields};
 
 /// Mirrors `kernels/stem/cells.cl`.
 const RECORD: usize = 40;
@@ -111,14 +110,6 @@ pub struct Planned {
     saved: Option<Saved>,
 }
 
-/// Mirrored in `cells.cl`.
-#[repr(C)]
-#[derive(Clone, Copy, Pod, Zeroable)]
-struct Layer {
-    sizes: [u32; 5],
-    tasks: [Divisor; 2],
-}
-
 impl Stem {
     pub fn problem(&self) -> Problem {
         Problem { shape: self.shape, pool: self.pool, training: self.norm.is_some() }
@@ -136,8 +127,8 @@ impl Stem {
     fn layer(&self, tiling: &Tiling) -> (Arg, usize) {
         let (Tensor { batch, height, width, .. }, shape) = (self.x, self.shape);
         let tasks = [width.div_ceil(2 * tiling["COLUMNS"]), height.div_ceil(2 * tiling["ROWS"])];
-        let sizes = [batch, height, width, shape.filters, shape.padded_filters()].map(|n| n as u32);
-        (Arg::value(Layer { sizes, tasks: tasks.map(Divisor::new) }), batch * tasks[0] * tasks[1])
+        let sizes = fields![batch, height, width, shape.filters, shape.padded_filters()];
+        (fields![sizes, divisor(tasks[0]), divisor(tasks[1])], batch * tasks[0] * tasks[1])
     }
 
     /// Adds the defines of the files that all variants share.

@@ -164,7 +164,7 @@ impl Case for HeadCase {
         let network = Network { input: INPUT, classes: self.classes, nodes };
         (rig.clock.seen, rig.clock.accumulate) = (self.seen, self.accumulate.into());
         rig.plain(|plan| {
-            head::activate(plan, &network.nodes[0], x, y);
+            head::activate(plan, &network, 0, x, y);
             head::losses(plan, &network, &[Head { layer: 0, x, dx }], truths, loss.slice())
         })
     }

@@ -69,17 +69,9 @@ impl Blocks {
 }
 
 /// The `Blocks` of `blocks.cl`.
-impl From<Blocks> for [i32; 5] {
-    fn from(blocks: Blocks) -> Self {
-        let [across, down, _] = blocks.counts();
-        let [width_bits, height_bits, _] = blocks.size.map(|size| size.ilog2() as usize);
-        let fields = [width_bits, height_bits, across, down, blocks.count()];
-        fields.map(|field| field as i32)
-    }
-}
-
 impl From<Blocks> for Arg {
     fn from(blocks: Blocks) -> Self {
-        Self::value::<[i32; 5]>(blocks.into())
+        let ([across, down, _], [width, height, _]) = (blocks.counts(), blocks.size);
+        crate::fields![width.ilog2(), height.ilog2(), across, down, blocks.count()]
     }
 }

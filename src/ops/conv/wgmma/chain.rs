@@ -1,8 +1,6 @@
 //! Consecutive small convolutions of an inference as one launch, as each would take less time than
 //! its launch does.
 
-use bytemuck::{Pod, Zeroable};
-
 use super::blocks::{Blocks, Cut, HALO_SIDE};
 use super::map::{MAP_BYTES, Map};
 use super::product::Product;
@@ -11,7 +9,7 @@ use crate::config::Activation;
 use crate::opencl::{Grid, Source};
 use crate::ops::conv::{Conv, ConvShape, Pass, Planner, Problem, Then};
 use crate::ops::{Arg, Launch, Plan, Slice, Step, Target, Tensor, Tiling, Variant};
-use crate::{args, kernel};
+use crate::{args, fields, kernel};
 
 pub const VARIANT: Variant<Problem, Planner> = Variant {
     name: "tensor/chain",
@@ -29,33 +27,15 @@ pub const VARIANT: Variant<Problem, Planner> = Variant {
 /// As in the kernel.
 const TILE_N: usize = 32;
 const MOST_LINKS: usize = 128;
+const LINK_BYTES: usize = 144;
 const LINKS_AT: usize = 256;
-const MAPS_AT: usize = LINKS_AT + MOST_LINKS * size_of::<Link>();
+const MAPS_AT: usize = LINKS_AT + MOST_LINKS * LINK_BYTES;
 
 /// What a layer saves by staying in the chain.
 const LAUNCH_CYCLES: usize = 7000;
 
 /// What a tile costs besides its steps.
 const TILE_CYCLES: usize = 1500;
-
-/// Mirrored in `chain.cl`.
-#[repr(C)]
-#[derive(Clone, Copy, Pod, Zeroable)]
-struct Link {
-    addresses: [u64; 3],
-    geometry: [i32; 14],
-    blocks: [i32; 5],
-    tiles: [u32; 2],
-    row_bytes: u32,
-    halo: u32,
-    activates: u32,
-    y_stride: u32,
-    y_spread: u32,
-    other_stride: u32,
-    pools: u32,
-    adds: u32,
-    unused: u32,
-}
 
 /// The chain that was planned last.
 #[derive(Clone)]
@@ -129,26 +109,19 @@ pub fn link(plan: &mut Plan, conv: &Conv, then: Option<Then>) {
 
     let (to, spread, other) = match then {
         None => (y, 1, y),
-        Some(Then::Pool { to, keep }) => (if keep { y } else { to }, keep.into(), to),
+        Some(Then::Pool { to, keep }) => (if keep { y } else { to }, usize::from(keep), to),
         Some(Then::Upsample { to, stride }) => (to, stride, to),
         Some(Then::Add { from, to }) => (to, 1, from),
     };
-    let link = Link {
-        geometry: shape.into(),
-        blocks: blocks.into(),
-        tiles: [chain.tiles, chain.tiles + tiles].map(|tile| tile as u32),
-        row_bytes: 2 * row as u32,
-        halo: halo.into(),
-        activates: (activation != Activation::Linear).into(),
-        y_stride: to.stride as u32,
-        y_spread: spread as u32,
-        other_stride: other.stride as u32,
-        pools: matches!(then, Some(Then::Pool { .. })).into(),
-        adds: matches!(then, Some(Then::Add { .. })).into(),
-        ..Link::zeroed()
-    };
+    let (pools, adds) =
+        (matches!(then, Some(Then::Pool { .. })), matches!(then, Some(Then::Add { .. })));
+    let link = fields![
+        fields![Arg::value([0u64; 3]), shape, blocks],
+        fields![chain.tiles, chain.tiles + tiles, 2 * row, halo, activation != Activation::Linear],
+        fields![to.stride, spread, other.stride, pools, adds, 0],
+    ];
     let (source, span) = (source(chain.activation), |tensor: Tensor| tensor.span(2));
-    let args = args![chain.table, chain.links, Arg::value(link), bias, span(to), span(other)];
+    let args = args![chain.table, chain.links, link, bias, span(to), span(other)];
     plan.launch(&source, "chain_link", Grid::linear(1, 1), args).once = true;
 
     (chain.links, chain.tiles) = (chain.links + 1, chain.tiles + tiles);

@@ -71,7 +71,7 @@ impl Map {
     pub fn write_to(plan: &mut Plan, maps: &[Self], written: Slice) {
         for (index, map) in maps.iter().enumerate() {
             let Self { values, sizes, strides: [a, b, c], tile, step } = *map;
-            let [sizes, strides, tile] = [sizes, [a, b, c, 0], tile].map(Arg::words);
+            let [sizes, strides, tile] = [sizes, [a, b, c, 0], tile].map(Arg::joined);
             let to = written.part(index * MAP_BYTES, MAP_BYTES);
             let args = args![to, values, sizes, strides, tile, step];
             let source = kernel!("ptx/hopper.cl", "conv/wgmma/map.cl");
