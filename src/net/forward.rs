@@ -4,13 +4,13 @@ use anyhow::{Context, Result};
 
 use super::layers::{self, After};
 use super::layout::{Layout, conv_shape, padded_channels};
-use super::parameters::{Parameters, Views};
+use super::parameters::{Arena, Parameters, Views};
 use super::wiring::{Part, Tensors, Wiring};
 use crate::config::{LayerKernels, LayerKind, Network, Node};
 use crate::ops::batchnorm::{BatchNorm, Saved};
 use crate::ops::conv::fused::{Fused, Norm};
 use crate::ops::conv::{Conv, is_light};
-use crate::ops::{Plan, Slice, Target, Tensor, channels, stem};
+use crate::ops::{Batch, Plan, Slice, Target, Tensor, channels, stem};
 
 /// Adds the forward pass to `plan`, and returns each head's layer and input.
 /// `parameters` are [`Parameters::for_inference`].
@@ -20,19 +20,27 @@ pub fn infer(
     parameters: &Parameters,
     images: Tensor,
 ) -> Result<Vec<(usize, Tensor)>> {
-    let views = parameters.views(plan)?;
-    Ok(Forward::plan(plan, network, &parameters.layout, views, images, None)?.heads)
+    Ok(Forward::plan(plan, network, parameters, images, None)?.heads)
 }
 
-/// The plan of [`infer`] for `size` images, made without allocating. It cannot be bound.
-pub fn sketch_inference(target: &Target, network: &Network, size: usize) -> Result<Plan> {
-    let (mut plan, layout) = (Plan::new(target), Layout::new(network, true));
-    let (values, stored) =
-        (plan.floats(layout.len), plan.scratch(layout.len, target.precision.bytes()));
-    let padded = crate::ops::padded_input(network.input.channels);
-    let images = Tensor { stride: padded, padded, ..plan.tensor(size, network.input) };
-    Forward::plan(&mut plan, network, &layout, Views { values, stored }, images, None)?;
-    Ok(plan)
+/// A network planned for inference, up to its heads' inputs.
+pub struct Inference {
+    pub plan: Plan,
+    pub batch: Batch,
+    /// With batch norm folded into them, and all zero at first.
+    pub parameters: Parameters,
+    /// Each head's layer and input.
+    pub heads: Vec<(usize, Tensor)>,
+}
+
+impl Inference {
+    pub fn new(target: &Target, network: &Network, images: usize) -> Result<Self> {
+        let (mut plan, batch) = (Plan::new(target), Batch::new(target, images, network.input, 1)?);
+        let parameters = Parameters::new(target, network, true, &[Arena::Values])?;
+        let images = batch.images(&mut plan, network.input);
+        let heads = Forward::plan(&mut plan, network, &parameters, images, None)?.heads;
+        Ok(Self { plan, batch, parameters, heads })
+    }
 }
 
 /// What only training needs.
@@ -47,15 +55,9 @@ pub(super) enum Trace {
     Nothing,
     /// A dropout that the shortcut after it applies.
     Fused,
-    Conv {
-        conv: Conv,
-        after: After,
-    },
+    Conv(Conv, After),
     /// A convolution that also does the work of the batch norms around it.
-    FusedConv {
-        conv: Fused,
-        after: After,
-    },
+    FusedConv(Fused, After),
     Stem(stem::Planned),
     /// In inference, a convolution that has written the output of this layer, from this channel on.
     Ahead(usize, usize),
@@ -66,24 +68,28 @@ pub(super) enum Trace {
 }
 
 impl Trace {
+    pub fn after(&self) -> Option<&After> {
+        match self {
+            Self::Conv(_, after) | Self::FusedConv(_, after) => Some(after),
+            _ => None,
+        }
+    }
+
+    /// The batch norm that has written the layer's output.
+    pub fn norm(&self) -> Option<(&BatchNorm, &Saved)> {
+        let After::BatchNorm(norm, saved) = self.after()? else { return None };
+        Some((norm, saved))
+    }
+
     /// Whether the layer writes its output pooled, to the place that [`Wiring::only_pool`] gives.
     pub fn pools(&self) -> bool {
-        match self {
-            Self::Conv { after: After::BatchNorm(norm, _), .. } => norm.pool,
-            Self::Stem(planned) => planned.stem.pool,
-            _ => false,
-        }
+        self.norm().is_some_and(|(norm, _)| norm.pool)
+            || matches!(self, Self::Stem(it) if it.stem.pool)
     }
 
     /// The layer's batch norm, if that has done the shortcut after it, with its activation.
     pub fn adds(&self) -> Option<(&BatchNorm, &Saved)> {
-        match self {
-            Self::Conv { after: After::BatchNorm(norm, saved), .. }
-            | Self::FusedConv { after: After::BatchNorm(norm, saved), .. } => {
-                norm.shortcut.map(|_| (norm, saved))
-            }
-            _ => None,
-        }
+        self.norm().filter(|(norm, _)| norm.shortcut.is_some())
     }
 
     pub fn has_written(&self, layer: usize, first: usize) -> bool {
@@ -92,13 +98,8 @@ impl Trace {
 
     /// The tensor that stands for the layer's output, if a batch norm is still to be applied to it.
     pub fn deferred(&self) -> Option<(Tensor, Norm)> {
-        match *self {
-            Self::Conv { after: After::Deferred(norm, statistics), .. }
-            | Self::FusedConv { after: After::Deferred(norm, statistics), .. } => {
-                Some((norm.z, Norm { statistics, activation: norm.activation }))
-            }
-            _ => None,
-        }
+        let &After::Deferred(norm, statistics) = self.after()? else { return None };
+        Some((norm.z, Norm { statistics, activation: norm.activation }))
     }
 }
 
@@ -137,25 +138,17 @@ impl<'a> Forward<'a> {
     pub fn plan(
         plan: &mut Plan,
         network: &'a Network,
-        layout: &'a Layout,
-        views: Views,
+        parameters: &'a Parameters,
         images: Tensor,
         training: Option<Training<'a>>,
     ) -> Result<Self> {
-        let wiring = Wiring::new(network);
+        let (wiring, layout, views) =
+            (Wiring::new(network), &parameters.layout, parameters.views(plan)?);
         let outputs = Tensors::new(&wiring, images.batch);
         let shapes = network.nodes.iter().filter_map(|node| conv_shape(node, images.batch));
         let light = training.is_none() && is_light(&plan.target, shapes);
-        let mut pass = Self {
-            wiring,
-            layout,
-            heads: Vec::new(),
-            traces: Vec::new(),
-            views,
-            training,
-            light,
-            outputs,
-        };
+        let (heads, traces) = Default::default();
+        let mut pass = Self { wiring, layout, heads, traces, views, training, light, outputs };
         for (layer, node) in network.nodes.iter().enumerate() {
             enter(plan, network, layer);
             let x = match node.sources.first() {

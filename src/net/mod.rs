@@ -10,8 +10,9 @@ mod learner;
 mod parameters;
 mod wiring;
 
+pub use crate::ops::Memory;
 pub use export::write_onnx;
-pub use forward::{infer, sketch_inference};
+pub use forward::{Inference, infer};
 pub use layout::Layout;
-pub use learner::{Learner, Memory, RING_LEN, Setup};
+pub use learner::{Learner, RING_LEN, Setup};
 pub use parameters::{Arena, Folded, Parameters};

@@ -35,7 +35,9 @@ impl Buffer {
     /// Memory that the main queue sees as zeros.
     pub fn zeroed(device: &Device, bytes: usize) -> Result<Self> {
         let buffer = Self::new(device, bytes)?;
-        device.queue().zero(&buffer)?;
+        if !device.is_dry {
+            device.queue().zero(&buffer)?;
+        }
         Ok(buffer)
     }
 
@@ -51,19 +53,18 @@ impl Buffer {
 
     fn create(device: &Device, bytes: usize, flags: cl_mem_flags) -> Result<Self> {
         let (info, mib) = (device.info(), bytes >> 20);
-        let limit = info.max_buffer_bytes;
+        // OpenCL has no empty buffers.
+        let (real, limit) = (if device.is_dry { 1 } else { bytes.max(1) }, info.max_buffer_bytes);
         ensure!(
-            bytes as u64 <= limit,
+            real as u64 <= limit,
             "a buffer of {mib} MiB is over the {} MiB that {} allows",
             limit >> 20,
             info.name
         );
-        // OpenCL has no empty buffers.
         // SAFETY: no host pointer is passed.
-        let memory = unsafe {
-            memory::Buffer::create(device.context(), flags, bytes.max(1), ptr::null_mut())
-        }
-        .with_context(|| format!("cannot allocate {mib} MiB on {}", info.name))?;
+        let memory =
+            unsafe { memory::Buffer::create(device.context(), flags, real, ptr::null_mut()) }
+                .with_context(|| format!("cannot allocate {mib} MiB on {}", info.name))?;
         Ok(Self { memory: Arc::new(memory), bytes })
     }
 

@@ -12,7 +12,11 @@ use crate::progress;
 
 /// A handle to an open device. Clones share it.
 #[derive(Clone)]
-pub struct Device(Arc<Open>, Arc<Queue>);
+pub struct Device {
+    open: Arc<Open>,
+    queue: Arc<Queue>,
+    pub(super) is_dry: bool,
+}
 
 struct Open {
     info: &'static DeviceInfo,
@@ -24,22 +28,28 @@ impl Device {
     pub fn open(info: &'static DeviceInfo) -> Result<Self> {
         let context = Context::from_device(&info.handle)
             .with_context(|| format!("cannot open the device {}", info.name))?;
-        let queue = Queue::new(&context, false)?;
-        Ok(Self(Arc::new(Open { info, programs: Mutex::default(), context }), Arc::new(queue)))
+        let queue = Arc::new(Queue::new(&context, false)?);
+        let open = Arc::new(Open { info, programs: Mutex::default(), context });
+        Ok(Self { open, queue, is_dry: false })
     }
 
     /// The same device with another main queue, for a thread whose waits must not hold up steps.
     pub fn with_own_queue(&self) -> Result<Self> {
-        Ok(Self(self.0.clone(), Arc::new(self.new_queue(false)?)))
+        Ok(Self { queue: Arc::new(self.new_queue(false)?), ..self.clone() })
+    }
+
+    /// The same device, but its buffers have only a size. No kernel can be made for it.
+    pub fn dry(&self) -> Self {
+        Self { is_dry: true, ..self.clone() }
     }
 
     pub fn info(&self) -> &'static DeviceInfo {
-        self.0.info
+        self.open.info
     }
 
     /// The in-order queue that steps run on.
     pub fn queue(&self) -> &Queue {
-        &self.1
+        &self.queue
     }
 
     /// Another in-order queue. The events of a `timed` one have durations.
@@ -78,11 +88,11 @@ impl Device {
     }
 
     fn programs(&self) -> MutexGuard<'_, HashMap<Source, Program>> {
-        self.0.programs.lock().expect("no thread panics with this lock")
+        self.open.programs.lock().expect("no thread panics with this lock")
     }
 
     pub(super) fn context(&self) -> &Context {
-        &self.0.context
+        &self.open.context
     }
 }
 

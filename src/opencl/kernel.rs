@@ -31,6 +31,7 @@ pub struct Kernel {
 
 impl Kernel {
     pub fn new(device: &Device, program: &Program, name: &'static str, grid: Grid) -> Result<Self> {
+        assert!(!device.is_dry, "{name} would have no memory to work in");
         let raw = opencl3::kernel::Kernel::create(&program.0, name)
             .with_context(|| format!("cannot create the kernel {name}"))?;
         // NVIDIA's driver says 256 for every kernel, and runs any size that the registers allow.

@@ -25,8 +25,12 @@ impl Pool {
         Ok(Self(buffers.collect::<Result<_>>()?))
     }
 
+    pub fn bytes(plans: &[&Plan]) -> usize {
+        Self::sizes(plans).iter().sum()
+    }
+
     /// The size of each buffer that a pool for `plans` has.
-    pub fn sizes(plans: &[&Plan]) -> Vec<usize> {
+    fn sizes(plans: &[&Plan]) -> Vec<usize> {
         let mut sizes: Vec<usize> = Vec::new();
         for place in plans.iter().flat_map(|plan| plan.pack()).flatten() {
             sizes.resize(sizes.len().max(place.buffer + 1), 0);
@@ -34,15 +38,29 @@ impl Pool {
         }
         sizes
     }
+}
 
-    /// The device memory that binding `plans` to one pool takes, external buffers aside.
-    pub fn bytes(plans: &[&Plan]) -> usize {
-        let kept = plans.iter().flat_map(|plan| &plan.storage).map(|storage| match storage {
-            Storage::Kept(bytes) => *bytes,
-            Storage::Constant(values) => values.len().next_multiple_of(ALIGNMENT),
-            _ => 0,
-        });
-        kept.chain(Self::sizes(plans)).sum()
+/// Device memory, in bytes.
+#[derive(Clone, Copy, Debug)]
+pub struct Memory {
+    pub total: usize,
+    pub largest_buffer: usize,
+}
+
+impl Memory {
+    /// What `plans` take when they are bound to one pool, with the buffers outside that they use.
+    pub fn of(plans: &[&Plan]) -> Self {
+        let (mut sizes, mut outside) = (Pool::sizes(plans), Vec::new());
+        for storage in plans.iter().flat_map(|plan| &plan.storage) {
+            match storage {
+                Storage::Kept(bytes) => sizes.push(*bytes),
+                Storage::Constant(values) => sizes.push(values.len().next_multiple_of(ALIGNMENT)),
+                Storage::External(buffer) if !outside.contains(&buffer) => outside.push(buffer),
+                _ => {}
+            }
+        }
+        sizes.extend(outside.into_iter().map(Buffer::bytes));
+        Self { total: sizes.iter().sum(), largest_buffer: sizes.into_iter().max().unwrap_or(0) }
     }
 }
 

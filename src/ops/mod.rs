@@ -33,7 +33,7 @@ pub mod walk;
 
 pub use addresses::Guard;
 pub use clock::Clock;
-pub use memory::Pool;
+pub use memory::{Memory, Pool};
 pub use names::check_names;
 pub use plan::{Arg, Launch, Phase, Plan, Step};
 pub use replay::Replay;

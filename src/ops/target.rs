@@ -38,6 +38,11 @@ impl Target {
         Ok(Self { device, kernels, precision, nvidia_sm, tuned: Arc::default(), excluded: vec![] })
     }
 
+    /// A target on which plans can be made, measured and compiled without allocating, but not bound.
+    pub fn dry(&self) -> Self {
+        Self { device: self.device.dry(), ..self.clone() }
+    }
+
     pub fn info(&self) -> &'static DeviceInfo {
         self.device.info()
     }

@@ -154,7 +154,7 @@ impl Batch {
         })
     }
 
-    pub fn image_bytes(target: &Target, size: usize, shape: Shape) -> usize {
+    pub(super) fn image_bytes(target: &Target, size: usize, shape: Shape) -> usize {
         size * shape.height * shape.width * padded_input(shape.channels) * target.precision.bytes()
     }
 

@@ -3,7 +3,7 @@
 use anyhow::Result;
 
 use crate::config::{Config, Train};
-use crate::net::{self, Setup};
+use crate::net::{Inference, Setup};
 use crate::ops::{Chosen, Plan, Target};
 use crate::verify::{Case, suite};
 
@@ -55,7 +55,7 @@ impl<'a> Job<'a> {
     pub(super) fn sketch(self, target: &Target) -> Result<Plan> {
         let config = &with_classes(self.config)?;
         if !self.training {
-            return net::sketch_inference(target, &config.network()?, self.batch);
+            return Ok(Inference::new(&target.dry(), &config.network()?, self.batch)?.plan);
         }
         Job { config, ..self }.with_setup(|setup| Ok(setup.sketch(target)?.swap_remove(0)))
     }

@@ -11,9 +11,9 @@ use rand_chacha::ChaCha8Rng;
 use super::Job;
 use crate::config::Network;
 use crate::format::Weights;
-use crate::net::{self, Arena, Folded, Learner, Parameters};
+use crate::net::{Arena, Folded, Inference, Learner};
 use crate::ops::update::Record;
-use crate::ops::{Batch, Clock, Launch, Plan, Pool, Replay, Step, Target, Truth, padded_input};
+use crate::ops::{Batch, Clock, Launch, Memory, Replay, Step, Target, Truth, padded_input};
 
 /// A step in the thick of training. Its rate is so low that the weights stay sound on noise.
 const CLOCK: Clock = Clock {
@@ -67,16 +67,13 @@ impl Steps {
 
     /// Inference up to the heads' inputs, with batch norm folded.
     fn inference(target: &Target, Job { config, batch: size, .. }: Job) -> Result<Self> {
-        let (network, mut plan) = (config.network()?, Plan::new(target));
-        let parameters = Parameters::for_inference(target, &network)?;
-        let batch = Batch::new(target, size, network.input, 1)?;
+        let network = config.network()?;
+        let Inference { plan, batch, parameters, .. } = Inference::new(target, &network, size)?;
         let mut weights = Weights::random(&network, 1);
         weights.layers.iter_mut().for_each(|layer| layer.rolling_variance.fill(1.0 / 3.0));
         parameters.upload_folded(&Folded::new(&network, &weights)?)?;
         fill(target, &network, &batch)?;
-        let images = batch.images(&mut plan, network.input);
-        net::infer(&mut plan, &network, &parameters, images)?;
-        let bytes = Pool::bytes(&[&plan]) + parameters.bytes() + batch.images.bytes();
+        let bytes = Memory::of(&[&plan]).total;
         Ok(Self { replays: vec![Replay::new(plan)?], ring: None, bytes })
     }
 

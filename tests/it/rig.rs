@@ -4,10 +4,10 @@ use std::path::Path;
 
 use trainer::config::{Config, Kernels, Network, Precision};
 use trainer::format::Weights;
-use trainer::net::{self, Arena, Folded, Learner, Parameters, Setup};
+use trainer::net::{Arena, Folded, Inference, Learner, Setup};
 use trainer::opencl::test_device;
 use trainer::ops::head::{self, Head, LOSS_PARTS};
-use trainer::ops::{Clock, Plan, Replay, Target, Tensor, Truth};
+use trainer::ops::{Batch, Clock, Plan, Replay, Target, Tensor, Truth};
 
 use crate::common::skip;
 
@@ -76,19 +76,15 @@ impl Rig {
             max_boxes: MAX_BOXES,
             fresh: &vec![false; network.nodes.len()],
         };
-        let learner = Learner::inspectable(&target, &setup).unwrap();
+        let mut learner = Learner::plan(&target, &setup).unwrap();
+        let kept = learner.heads.iter().flat_map(|head| [head.x, head.dx]);
+        kept.for_each(|tensor| learner.passes[0].keep(tensor.buffer));
+        let learner = learner.bind().unwrap();
         learner.parameters.upload(Arena::Values, weights).unwrap();
         Self { target, network, learner }
     }
 
-    fn feed(&self, examples: &[Example]) {
-        let (batch, queue) = (&self.learner.batch, self.target.device.queue());
-        for (image, Example { truths, .. }) in examples.iter().enumerate() {
-            if !truths.is_empty() {
-                queue.write(&batch.boxes, image * MAX_BOXES * size_of::<Truth>(), truths).unwrap();
-            }
-            queue.write(&batch.counts, image * size_of::<u32>(), &[truths.len() as u32]).unwrap();
-        }
+    fn write_images(&self, batch: &Batch, examples: &[Example]) {
         let mut plan = Plan::new(&self.target);
         let images = batch.images(&mut plan, self.network.input);
         let pixels: Vec<_> = examples.iter().flat_map(|example| example.pixels.clone()).collect();
@@ -97,7 +93,12 @@ impl Rig {
 
     /// Runs forward and backward on one mini-batch.
     pub fn pass(&mut self, examples: &[Example], clock: &Clock) -> Vec<HeadState> {
-        self.feed(examples);
+        let (batch, queue) = (&self.learner.batch, self.target.device.queue());
+        for (image, Example { truths, .. }) in examples.iter().enumerate() {
+            queue.write(&batch.boxes, image * MAX_BOXES * size_of::<Truth>(), truths).unwrap();
+            queue.write(&batch.counts, image * size_of::<u32>(), &[truths.len() as u32]).unwrap();
+        }
+        self.write_images(batch, examples);
         self.learner.passes[0].run(clock).unwrap();
         let read = |tensor| self.learner.passes[0].read_tensor(tensor).unwrap();
         let state = |head: &Head| HeadState { input: read(head.x), delta: read(head.dx) };
@@ -119,13 +120,11 @@ impl Rig {
 
     /// Each head's input in inference, for one mini-batch.
     pub fn infer(&self, weights: &Weights, examples: &[Example]) -> Vec<Vec<f32>> {
-        let parameters = Parameters::for_inference(&self.target, &self.network).unwrap();
+        let Inference { plan, batch, parameters, heads } =
+            Inference::new(&self.target, &self.network, examples.len()).unwrap();
         parameters.upload_folded(&Folded::new(&self.network, weights).unwrap()).unwrap();
-        let mut plan = Plan::new(&self.target);
-        let images = self.learner.batch.images(&mut plan, self.network.input);
-        let heads = net::infer(&mut plan, &self.network, &parameters, images).unwrap();
         let mut replay = bind(plan, heads.iter().map(|&(_, x)| x));
-        self.feed(examples);
+        self.write_images(&batch, examples);
         replay.run(&Clock::default()).unwrap();
         heads.iter().map(|&(_, x)| replay.read_tensor(x).unwrap()).collect()
     }

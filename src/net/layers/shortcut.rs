@@ -57,8 +57,8 @@ pub fn backward(
     let only_reads = pass.forward.wiring.readers[previous] == 1
         && matches!(
             pass.forward.traces[previous],
-            Trace::Conv { after: After::BatchNorm(..), .. }
-                | Trace::FusedConv { conv: Fused { x_norm: Some(_), .. }, .. }
+            Trace::Conv(_, After::BatchNorm(..))
+                | Trace::FusedConv(Fused { x_norm: Some(_), .. }, _)
         );
     // Adding to a term that lies within the other would change `dy` while it is being read.
     let apart = pass.forward.wiring.host(previous) != pass.forward.wiring.host(from);

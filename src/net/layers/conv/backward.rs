@@ -21,20 +21,11 @@ impl Backward<'_> {
         let Forward { wiring, traces, .. } = self.forward;
         let pooled = source.checked_sub(1).filter(|&layer| traces[layer].pools());
         let layer = pooled.unwrap_or(source);
-        match &traces[layer] {
-            Trace::Conv { after: After::BatchNorm(norm, saved), .. }
-            | Trace::FusedConv { after: After::BatchNorm(norm, saved), .. }
-                if wiring.readers[source] == 1
-                    && wiring.only_pool(layer) == pooled.map(|_| (source, 0))
-                    && batchnorm::may_fuse(
-                        &plan.target,
-                        &wiring.network.nodes[layer].layer.kernels,
-                    ) =>
-            {
-                norm.upstream(saved)
-            }
-            _ => None,
-        }
+        let (norm, saved) = traces[layer].norm()?;
+        let is_whole =
+            wiring.readers[source] == 1 && wiring.only_pool(layer) == pooled.map(|_| (source, 0));
+        let settings = &wiring.network.nodes[layer].layer.kernels;
+        norm.upstream(saved).filter(|_| is_whole && batchnorm::may_fuse(&plan.target, settings))
     }
 
     /// The values that `layer` read from `x`. A first layer of stride 2 gives its output again

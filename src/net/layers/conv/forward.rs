@@ -53,7 +53,7 @@ impl Forward<'_> {
             let conv = Fused { shape, x, x_norm, weights, z: norm.z };
             let moments = conv.forward(plan)?;
             let after = self.normalise(plan, layer, norm, Some(moments))?;
-            return Ok(Trace::FusedConv { conv, after });
+            return Ok(Trace::FusedConv(conv, after));
         }
         let pass = Pass::Forward { bias: Some(biases), activation, moments: false };
         let mut conv = Conv { shape, x, y, weights, pass };
@@ -69,7 +69,7 @@ impl Forward<'_> {
             } else {
                 conv.plan(plan)?;
             }
-            return Ok(Trace::Conv { conv, after: After::Bias(activation) });
+            return Ok(Trace::Conv(conv, After::Bias(activation)));
         }
 
         // The backward pass needs the values from before the activation.
@@ -80,9 +80,9 @@ impl Forward<'_> {
         let moments = conv.plan(plan)?;
         let Some(norm) = norm else {
             activation::forward(plan, activation, z, y);
-            return Ok(Trace::Conv { conv, after: After::Bias(activation) });
+            return Ok(Trace::Conv(conv, After::Bias(activation)));
         };
-        Ok(Trace::Conv { conv, after: self.normalise(plan, layer, norm, moments)? })
+        Ok(Trace::Conv(conv, self.normalise(plan, layer, norm, moments)?))
     }
 
     /// What the convolution at `layer` can do for a later layer in inference.

@@ -33,8 +33,8 @@ pub fn connected(
 
 pub fn backward(pass: &mut Backward, plan: &mut Plan, at: usize, dy: Tensor) -> Result<()> {
     match &pass.forward.traces[at] {
-        Trace::Conv { conv, after } => pass.conv(plan, at, *conv, after, dy),
-        Trace::FusedConv { conv, after } => pass.fused_conv(plan, at, conv, after, dy),
+        Trace::Conv(conv, after) => pass.conv(plan, at, *conv, after, dy),
+        Trace::FusedConv(conv, after) => pass.fused_conv(plan, at, conv, after, dy),
         Trace::Stem(planned) => {
             planned.backward(plan, dy, pass.gradients_of(at)?.1);
             Ok(())
