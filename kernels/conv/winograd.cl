@@ -67,19 +67,6 @@ __kernel void winograd_weights(SLICE(const float, w), SLICE(float, packed), uint
     }
 }
 
-// Adds up `parts` arrays of `count` values, in order.
-//
-// Launch   one item per vector
-__kernel void winograd_add_parts(SLICE(const float, sums), SLICE(float, total), uint parts,
-                                 uint count) {
-    uint at = get_global_id(0) * LANES;
-    if (at >= count) return;
-    lanes sum = 0.0f;
-#pragma unroll 8
-    for (uint part = 0; part < parts; part++) sum += load_lanes(START(sums) + (part * count + at));
-    store_lanes(START(total) + at, sum);
-}
-
 // Reads    sums[parts][36][filters][channels]
 // Writes   gradient[filters][9][channels], overwritten or added to as the clock says
 // Launch   one item per filter and vector of channels

@@ -5,7 +5,7 @@ use anyhow::{Context, Result};
 use super::deltas::Deltas;
 use super::forward::{Forward, Trace, enter};
 use super::layers;
-use crate::ops::conv::fused::Sums;
+use crate::ops::batchnorm::Sums;
 use crate::ops::head::{self, Head, LOSS_PARTS};
 use crate::ops::{Phase, Plan, Slice, Truths, channels};
 

@@ -75,7 +75,7 @@ impl Plan {
         // What is left may read the results of earlier runs.
         let start = self.steps.len();
         self.steps.extend(steps);
-        sum_parts::launch(self, &sums);
+        sum_parts::launch(self, &sums, true);
         assign(&mut self.steps[start..], Lane::Joined);
         self.drop_waits();
         result
@@ -159,7 +159,7 @@ mod tests {
     use super::*;
     use crate::config::Precision;
     use crate::opencl::{Grid, Source};
-    use crate::ops::{Clock, Replay, Target, sum_parts};
+    use crate::ops::{Clock, Partials, Replay, Target, sum_parts};
     use crate::{args, kernel};
 
     /// A backward pass of layers that each free `kept` floats, and put a gradient of `flops` aside.
@@ -178,7 +178,11 @@ mod tests {
                 launch(plan, args![delta], 0);
                 plan.aside(|plan| {
                     launch(plan, args![x, delta, partials], flops);
-                    sum_parts(plan, partials, 2, arena.part(4 * layer, 4));
+                    sum_parts(
+                        plan,
+                        Partials { values: partials, parts: 2 },
+                        arena.part(4 * layer, 4),
+                    );
                 });
                 launch(plan, args![delta], 0);
             }

@@ -39,7 +39,7 @@ pub use plan::{Arg, Launch, Phase, Plan, Step};
 pub use replay::Replay;
 pub use sum_parts::sum_parts;
 pub use target::Target;
-pub use tensor::{Batch, BufferId, Slice, Tensor, Truth, Truths, padded, padded_input};
+pub use tensor::{Batch, BufferId, Partials, Slice, Tensor, Truth, Truths, padded, padded_input};
 pub use variant::{Choice, Chosen, Tiling, Variant};
 
 use crate::config::Activation;

@@ -1,7 +1,7 @@
 //! The second stage of a gradient whose sum was split between work-groups.
 
-use super::{Arg, Plan, Slice};
-use crate::opencl::{Grid, Source};
+use super::{Arg, Partials, Plan, Slice};
+use crate::opencl::Grid;
 use crate::{args, kernel};
 
 /// The partial sums that may wait for one launch: few enough to stay in the cache.
@@ -12,8 +12,7 @@ const WAITING_SPAN: usize = 1 << 20;
 
 #[derive(Clone, Copy)]
 pub(super) struct Sum {
-    partials: Slice,
-    parts: usize,
+    partials: Partials,
     gradient: Slice,
 }
 
@@ -26,7 +25,8 @@ impl Sum {
     fn shape(&self, plan: &Plan) -> (usize, usize) {
         let size = plan.target.group_size();
         // Short gradients have many parts.
-        let wanted = (plan.target.info().compute_units * 1024 / self.vectors()).min(self.parts / 4);
+        let wanted =
+            (plan.target.info().compute_units * 1024 / self.vectors()).min(self.partials.parts / 4);
         let sharers =
             if plan.target.is_cpu() { 1 } else { 1 << wanted.clamp(1, 32.min(size)).ilog2() };
         (sharers, self.vectors().div_ceil(size / sharers))
@@ -40,14 +40,20 @@ fn span(sums: &[Sum]) -> Slice {
     Slice { offset, len: end - offset, ..sums[0].gradient }
 }
 
-/// Adds the `parts` consecutive arrays of the scratch memory `partials` in a fixed order into
-/// `gradient`, which is overwritten, or added to if the clock says so. Both hold `f32` values, and
-/// `gradient` a multiple of four.
-pub fn sum_parts(plan: &mut Plan, partials: Slice, parts: usize, gradient: Slice) {
-    let sum = Sum { partials, parts, gradient };
+/// Adds up `partials` in a fixed order, in new scratch memory.
+pub fn total(plan: &mut Plan, partials: Partials) -> Slice {
+    let gradient = plan.floats(partials.values.len / partials.parts);
+    launch(plan, &[Sum { partials, gradient }], false);
+    gradient
+}
+
+/// Adds up the scratch memory `partials` in a fixed order into `gradient`, which is overwritten, or
+/// added to if the clock says so. It holds a multiple of four `f32` values.
+pub fn sum_parts(plan: &mut Plan, partials: Partials, gradient: Slice) {
+    let sum = Sum { partials, gradient };
     // Small sums cost little more than their launch, so they wait to share one.
     let Some(postponed) = plan.postponed.as_mut().filter(|it| it.arena == gradient.buffer) else {
-        return launch(plan, &[sum]);
+        return launch(plan, &[sum], true);
     };
     let sums = &mut postponed.sums;
     sums.push(sum);
@@ -55,43 +61,30 @@ pub fn sum_parts(plan: &mut Plan, partials: Slice, parts: usize, gradient: Slice
         // Sums that share a launch keep all their memory for as long as any needs it.
         let mut sums = std::mem::take(sums);
         let alone = if is_enough(&[sum]) { sums.split_off(sums.len() - 1) } else { Vec::new() };
-        plan.aside(|plan| [sums, alone].iter().for_each(|sums| launch(plan, sums)));
+        plan.aside(|plan| [sums, alone].iter().for_each(|sums| launch(plan, sums, true)));
     }
 }
 
 fn is_enough(sums: &[Sum]) -> bool {
-    let bytes: usize = sums.iter().map(|sum| sum.partials.len * size_of::<f32>()).sum();
+    let bytes: usize = sums.iter().map(|sum| sum.partials.values.len * size_of::<f32>()).sum();
     span(sums).len > WAITING_SPAN || bytes > WAITING_BYTES
 }
 
-fn source(plan: &Plan) -> Source {
-    kernel!("sum_parts.cl").define("GROUP_SIZE", plan.target.group_size())
-}
-
-pub(super) fn launch(plan: &mut Plan, sums: &[Sum]) {
-    let (source, size) = (source(plan), plan.target.group_size());
-    match sums {
-        [] => {}
-        [sum] => {
-            let (sharers, groups) = sum.shape(plan);
-            let args =
-                args![sum.partials, sum.gradient, sum.vectors(), sum.parts, sharers, Arg::Clock];
-            plan.launch(&source, "sum_parts", Grid::linear(groups, size), args);
-        }
-        _ => {
-            let all: Vec<_> = sums.iter().map(|sum| sum.partials).collect();
-            let ((partials, starts), gradients) = (plan.adjoin(&all), span(sums));
-            let mut tasks = Vec::new();
-            for (sum, from) in sums.iter().zip(starts) {
-                let ((sharers, groups), to) =
-                    (sum.shape(plan), sum.gradient.offset - gradients.offset);
-                let task = |group| {
-                    [from, to, sum.vectors(), sum.parts, sharers, group, 0, 0].map(|n| n as u32)
-                };
-                tasks.extend((0..groups).map(task));
-            }
-            let args = args![plan.constant(&tasks), partials, gradients, Arg::Clock];
-            plan.launch(&source, "sum_many_parts", Grid::linear(tasks.len(), size), args);
-        }
+pub(super) fn launch(plan: &mut Plan, sums: &[Sum], may_add: bool) {
+    if sums.is_empty() {
+        return;
     }
+    let (partials, starts) =
+        plan.adjoin(&Vec::from_iter(sums.iter().map(|sum| sum.partials.values)));
+    let (gradients, size, mut tasks) = (span(sums), plan.target.group_size(), Vec::new());
+    for (sum, from) in sums.iter().zip(starts) {
+        let ((sharers, groups), to) = (sum.shape(plan), sum.gradient.offset - gradients.offset);
+        let task = |group| {
+            [from, to, sum.vectors(), sum.partials.parts, sharers, group, may_add.into(), 0]
+        };
+        tasks.extend((0..groups).map(|group| task(group).map(|word| word as u32)));
+    }
+    let source = kernel!("sum_parts.cl").define("GROUP_SIZE", size);
+    let args = args![plan.constant(&tasks), partials, gradients, Arg::Clock];
+    plan.launch(&source, "sum_parts", Grid::linear(tasks.len(), size), args);
 }

@@ -37,6 +37,20 @@ impl Slice {
     }
 }
 
+/// `f32` results for each of several parts of a tensor's pixels, one part after another.
+#[derive(Clone, Copy, Debug)]
+pub struct Partials {
+    pub values: Slice,
+    pub parts: usize,
+}
+
+impl Partials {
+    /// Scratch memory with `len` values for each part.
+    pub fn new(plan: &mut Plan, parts: usize, len: usize) -> Self {
+        Self { values: plan.floats(parts * len), parts }
+    }
+}
+
 /// Channels-last activations in the plan's precision: `TENSOR(name)` in a kernel.
 /// `common.cl` states the layout.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -130,15 +130,15 @@ impl Case for BatchNormCase {
         let norm = BatchNorm { activation, pool, shortcut, ..norm };
         (rig.plan.layer_kernels.tuning, rig.plan.layer_kernels.groups) = (self.tuning, self.groups);
         batchnorm::bias_gradient(&mut rig.plan, self.shortcut.unwrap_or_default(), dy, dy, plain);
-        let moments = self.moments.then(|| batchnorm::moments(&mut rig.plan, z));
+        let moments = self.moments.then(|| batchnorm::moments(&mut rig.plan, z, None));
         rig.operation(|plan| {
             let saved = norm.forward(plan, moments, y)?;
-            if self.shortcut.unwrap_or_default() == Activation::Linear {
-                return norm.backward(plan, &saved, dy, None);
-            }
-            let terms = plan.tensor(batch, shape);
-            let sums = norm.shortcut_backward(plan, &saved, [dy, dy, terms]);
-            norm.backward(plan, &saved, terms, sums)
+            let is_linear = self.shortcut.unwrap_or_default() == Activation::Linear;
+            let terms = (!is_linear).then(|| plan.tensor(batch, shape));
+            let sums =
+                terms.and_then(|terms| norm.shortcut_backward(plan, &saved, [dy, dy, terms]));
+            norm.backward(plan, &saved, terms.unwrap_or(dy), sums);
+            Ok(())
         })
     }
 

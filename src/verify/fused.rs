@@ -68,9 +68,9 @@ impl Case for FusedCase {
         };
         rig.clock.accumulate = awkward.into();
         let fused = Fused { shape, x, x_norm, weights, z };
-        if let Some((given, _)) = rig.operation(|plan| fused.backward(plan, &deltas))? {
+        if let Some(given) = rig.operation(|plan| fused.backward(plan, &deltas))? {
             let upstream = Upstream { z: x, statistics, activation: Activation::Linear };
-            require_sums(rig, given, upstream, deltas.dx);
+            require_sums(rig, given.values, upstream, deltas.dx);
         }
         Ok(())
     }

@@ -11,19 +11,18 @@ use std::fmt::Display;
 use anyhow::Result;
 pub use parallel::{bias_gradient, moments};
 
-use super::{Arg, Plan, Slice, Target, Tensor, Tiling, Variant};
+use super::{Arg, Partials, Plan, Slice, Target, Tensor, Tiling, Variant};
 use crate::args;
 use crate::config::{Activation, LayerKernels};
 
 /// Statistics of disjoint parts of a tensor's pixels, from a convolution's epilogue.
-#[derive(Clone, Copy, Debug)]
-pub struct Moments {
-    /// `f32` as `[parts][3][padded channels]`: the count, the mean, and the sum of squared
-    /// deviations from that mean. A part with a count of zero has zeros throughout, and is not
-    /// the first.
-    pub values: Slice,
-    pub parts: usize,
-}
+///
+/// A part is `[3][padded channels]`: the count, the mean, and the sum of squared deviations from
+/// that mean. A part with a count of zero has zeros throughout, and is not the first.
+pub type Moments = Partials;
+
+/// The backward sums of `formulas.cl`. A part is `[2][padded channels]`.
+pub type Sums = Partials;
 
 /// One batch-norm layer. Each slice holds an `f32` per padded channel, and is aligned to 8.
 #[derive(Clone, Copy, Debug)]
@@ -116,27 +115,17 @@ impl BatchNorm {
         Ok((variant.plan)(plan, self, moments, y, &tiling))
     }
 
-    pub fn upstream(&self, saved: &Saved) -> Option<Upstream> {
-        Some(Upstream {
-            z: saved.winners?,
-            statistics: saved.statistics,
-            activation: self.activation,
-        })
+    pub fn upstream(&self, &Saved { statistics, winners, .. }: &Saved) -> Option<Upstream> {
+        Some(Upstream { z: winners?, statistics, activation: self.activation })
     }
 
-    /// `sums` are the backward sums, if the writer of `dy` took them.
-    pub fn backward(
-        &self,
-        plan: &mut Plan,
-        saved: &Saved,
-        dy: Tensor,
-        sums: Option<(Slice, usize)>,
-    ) -> Result<()> {
-        match saved.winners {
-            Some(winners) => self.parallel_backward(plan, saved, winners, dy, sums),
-            None => serial::backward(plan, self, saved.statistics, dy),
-        }
-        Ok(())
+    /// `sums` are there if the writer of `dy` took them.
+    pub fn backward(&self, plan: &mut Plan, saved: &Saved, dy: Tensor, sums: Option<Sums>) {
+        let Some(upstream) = self.upstream(saved) else {
+            return serial::backward(plan, self, saved.statistics, dy);
+        };
+        let sums = sums.unwrap_or_else(|| upstream.sums(plan, dy, Some(&saved.tilings[0])));
+        self.write_delta(plan, saved.statistics, sums, dy, Some(&saved.tilings[1]));
     }
 
     /// The `FORWARD_ARRAYS` of `formulas.cl`.

@@ -1,12 +1,12 @@
 //! The variants that spread a channel over many work-items. They differ in where the forward
 //! pass gets its [`Moments`], and share the rest.
 
-use super::walk::{self, Walk};
-use super::{BatchNorm, Moments, Planner, Problem, Saved, Upstream};
+use super::walk::{self, Walk, tilings};
+use super::{BatchNorm, Moments, Planner, Problem, Saved, Sums, Upstream};
 use crate::config::Activation;
 use crate::opencl::Source;
 use crate::ops::walk::divisor;
-use crate::ops::{Plan, Slice, Target, Tensor, Tiling, Variant, activation, sum_parts};
+use crate::ops::{Arg, Partials, Plan, Slice, Tensor, Tiling, Variant, activation, sum_parts};
 use crate::{args, kernel};
 
 pub const FUSED: Variant<Problem, Planner> = Variant {
@@ -25,20 +25,12 @@ pub const WELFORD: Variant<Problem, Planner> = Variant {
     tilings,
     preferred: |_, _| true,
     plan: |plan, norm, _, y, tiling| {
-        let moments = welford(plan, norm.z, tiling);
+        let moments = moments(plan, norm.z, Some(tiling));
         norm.apply(plan, moments, y, [tiling, tiling], false)
     },
 };
 
 pub const FAST: Variant<Problem, Planner> = Variant { name: "fast", plan: fast, ..WELFORD };
-
-fn tilings(target: &Target, problem: &Problem) -> Vec<Tiling> {
-    walk::tilings(target, problem.pixels, problem.channels)
-}
-
-fn default_tiling(plan: &Plan, tensor: Tensor) -> Tiling {
-    walk::tilings(&plan.target, tensor.pixels(), tensor.channels).swap_remove(0)
-}
 
 fn sums() -> Source {
     kernel!("batchnorm/formulas.cl", "batchnorm/walk.cl", "batchnorm/sums.cl")
@@ -55,15 +47,15 @@ fn fast(
     if let Some(record) = plan.chosen.last_mut() {
         record.choice.tiling = summing.clone();
     }
-    let walk = Walk::new(&plan.target, z, &summing);
-    let (mut partials, mut parts) = (plan.floats(walk.parts * 2 * z.padded), walk.parts);
+    let walk = Walk::new(plan, z, Some(&summing));
+    let Partials { values: mut partials, mut parts } = walk.partials(plan, 2);
     walk.reversed(true).launch(plan, sums(), "fast_mean", args![z, partials]);
     if parts > 1 && !walk.can_merge(parts) {
         let total = plan.floats(2 * z.padded);
         walk.merging(parts).launch(plan, sums(), "fast_mean_merge", args![partials, parts, total]);
         (partials, parts) = (total, 1);
     }
-    let moments = Moments::new(plan, z, walk.parts);
+    let moments = walk.partials(plan, 3);
     walk.launch(plan, sums(), "fast_variance", args![z, partials, parts, moments.values]);
     norm.apply(plan, moments, y, [&summing, tiling], true)
 }
@@ -81,33 +73,22 @@ pub fn bias_gradient(
 ) -> Tensor {
     let linear = activation == Activation::Linear;
     let (z, dz) = if linear { (dy, dy) } else { (z, plan.tensor(dy.batch, dy.shape())) };
-    let walk = Walk::new(&plan.target, dy, &default_tiling(plan, dy));
-    let partials = plan.floats(walk.parts * dy.padded);
+    let walk = Walk::new(plan, dy, None);
+    let partials = walk.partials(plan, 1);
     let source = kernel!("batchnorm/formulas.cl", "batchnorm/walk.cl", "batchnorm/bias.cl");
     let source = source.activation(activation).flag("LINEAR", linear);
     let traffic = plan.bytes_of(dy) * if linear { 1 } else { 3 };
-    walk.launch(plan, source, "bias_sums", args![z, dy, dz, partials]).bytes = traffic;
-    sum_parts(plan, partials, walk.parts, gradient.part(0, dy.padded));
+    walk.launch(plan, source, "bias_sums", args![z, dy, dz, partials.values]).bytes = traffic;
+    sum_parts(plan, partials, gradient.part(0, dy.padded));
     dz
 }
 
 /// The moments of `z`, as `welford` finds them.
-pub fn moments(plan: &mut Plan, z: Tensor) -> Moments {
-    welford(plan, z, &default_tiling(plan, z))
-}
-
-fn welford(plan: &mut Plan, z: Tensor, tiling: &Tiling) -> Moments {
-    let walk = Walk::new(&plan.target, z, tiling).reversed(true);
-    let moments = Moments::new(plan, z, walk.parts);
+pub fn moments(plan: &mut Plan, z: Tensor, tiling: Option<&Tiling>) -> Moments {
+    let walk = Walk::new(plan, z, tiling).reversed(true);
+    let moments = walk.partials(plan, 3);
     walk.launch(plan, sums(), "welford_moments", args![z, moments.values]);
     moments
-}
-
-impl Moments {
-    /// Scratch memory for `parts` parts of `z`.
-    pub fn new(plan: &mut Plan, z: Tensor, parts: usize) -> Self {
-        Self { values: plan.floats(parts * 3 * z.padded), parts }
-    }
 }
 
 fn passes(activation: Activation, pool: bool) -> Source {
@@ -121,15 +102,23 @@ fn passes(activation: Activation, pool: bool) -> Source {
 }
 
 impl Upstream {
-    /// The backward sums as `f32` `[parts][2][padded channels]`, and the number of parts.
-    pub fn sums(&self, plan: &mut Plan, dy: Tensor, tiling: Option<&Tiling>) -> (Slice, usize) {
-        let tiling = tiling.cloned().unwrap_or_else(|| default_tiling(plan, dy));
-        let walk = Walk::new(&plan.target, dy, &tiling).reversed(true);
-        let partials = plan.floats(walk.parts * 2 * dy.padded);
-        let args = args![self.z, dy, self.statistics, partials];
-        walk.launch(plan, passes(self.activation, false), "fast_mean_variance_delta", args);
-        (partials, walk.parts)
+    pub fn sums(&self, plan: &mut Plan, dy: Tensor, tiling: Option<&Tiling>) -> Sums {
+        let (source, tensors) = (passes(self.activation, false), args![self.z, dy]);
+        backward_sums(plan, source, Walk::new(plan, dy, tiling), tensors, self.statistics)
     }
+}
+
+fn backward_sums(
+    plan: &mut Plan,
+    source: Source,
+    walk: Walk,
+    tensors: Vec<Arg>,
+    statistics: Slice,
+) -> Sums {
+    let sums = walk.partials(plan, 2);
+    let args = [tensors, args![statistics, sums.values]].concat();
+    walk.reversed(true).launch(plan, source, "fast_mean_variance_delta", args);
+    sums
 }
 
 impl BatchNorm {
@@ -150,24 +139,22 @@ impl BatchNorm {
         plan: &mut Plan,
         saved: &Saved,
         [y, dy, terms]: [Tensor; 3],
-    ) -> Option<(Slice, usize)> {
+    ) -> Option<Sums> {
         let (_, after) = self.shortcut.expect("the forward pass added a shortcut");
         if saved.winners.is_none() {
             activation::backward(plan, after, y, dy, terms);
             return None;
         }
-        let walk = Walk::new(&plan.target, dy, &saved.tilings[0]).reversed(true);
-        let partials = plan.floats(walk.parts * 2 * dy.padded);
-        let args = args![self.z, dy, y, terms, saved.statistics, partials];
-        walk.launch(plan, self.adding_passes(), "fast_mean_variance_delta", args);
-        Some((partials, walk.parts))
+        let (walk, tensors) =
+            (Walk::new(plan, dy, Some(&saved.tilings[0])), args![self.z, dy, y, terms]);
+        Some(backward_sums(plan, self.adding_passes(), walk, tensors, saved.statistics))
     }
 
     /// Finishes `moments` in a launch of its own, into [`Saved::statistics`] and the rolling sums.
     /// Like [`Self::coefficients`], it uses only the shape of `z`.
     pub fn statistics(&self, plan: &mut Plan, Moments { values, parts }: Moments) -> Slice {
         let statistics = plan.floats(4 * self.z.padded);
-        let walk = Walk::new(&plan.target, self.z, &default_tiling(plan, self.z));
+        let walk = Walk::new(plan, self.z, None);
         let args = [args![values, parts], self.forward_arrays(statistics)].concat();
         walk.merging(parts).launch(plan, sums(), "batchnorm_statistics", args);
         statistics
@@ -182,7 +169,7 @@ impl BatchNorm {
         tilings: [&Tiling; 2],
         reversed: bool,
     ) -> Saved {
-        let (z, walk) = (self.z, Walk::new(&plan.target, y, tilings[1]).reversed(reversed));
+        let (z, walk) = (self.z, Walk::new(plan, y, Some(tilings[1])).reversed(reversed));
         let (statistics, partials, parts) = if walk.can_merge(moments.parts) {
             (plan.floats(4 * z.padded), moments.values, moments.parts)
         } else {
@@ -204,51 +191,38 @@ impl BatchNorm {
         &self,
         plan: &mut Plan,
         statistics: Slice,
-        (partials, parts): (Slice, usize),
+        Sums { values, parts }: Sums,
     ) -> Slice {
         let coefficients = plan.floats(2 * self.z.padded);
-        let walk = Walk::new(&plan.target, self.z, &default_tiling(plan, self.z));
-        let args = [args![partials, parts], self.backward_arrays(statistics, coefficients)];
-        walk.merging(parts).launch(plan, sums(), "batchnorm_coefficients", args.concat());
+        let args = [args![values, parts], self.backward_arrays(statistics, coefficients)].concat();
+        Walk::new(plan, self.z, None).merging(parts).launch(
+            plan,
+            sums(),
+            "batchnorm_coefficients",
+            args,
+        );
         coefficients
     }
 
-    /// The rest of a backward pass whose `sums` are known. `g` is the δ before the activation.
-    pub fn backward_from(
+    /// The rest of a backward pass whose `sums` are known.
+    pub fn write_delta(
         &self,
         plan: &mut Plan,
         statistics: Slice,
-        sums: (Slice, usize),
-        g: Tensor,
-    ) {
-        let (z, coefficients) = (self.z, self.coefficients(plan, statistics, sums));
-        let args = args![z, divisor(g.width), g, coefficients, 0u32];
-        let args = [args, self.backward_arrays(statistics, coefficients)].concat();
-        let source = Self { activation: Activation::Linear, ..*self }.passes();
-        let walk = Walk::new(&plan.target, g, &default_tiling(plan, g));
-        walk.launch(plan, source, "batchnorm_backward", args).bytes = 3 * plan.bytes_of(z);
-    }
-
-    pub(super) fn parallel_backward(
-        &self,
-        plan: &mut Plan,
-        Saved { statistics, tilings: [summing, writing], .. }: &Saved,
-        winners: Tensor,
+        mut sums: Sums,
         dy: Tensor,
-        sums: Option<(Slice, usize)>,
+        tiling: Option<&Tiling>,
     ) {
-        let (z, statistics, walk) = (self.z, *statistics, Walk::new(&plan.target, dy, writing));
-        let traffic = 2 * plan.bytes_of(z) + plan.bytes_of(dy);
-        let upstream = Upstream { z: winners, statistics, activation: self.activation };
-        let sums = sums.unwrap_or_else(|| upstream.sums(plan, dy, Some(summing)));
-        let (coefficients, (partials, parts)) = if walk.can_merge(sums.1) {
-            (plan.floats(2 * z.padded), sums)
+        let (z, walk) = (self.z, Walk::new(plan, dy, tiling));
+        let coefficients = if walk.can_merge(sums.parts) {
+            plan.floats(2 * z.padded)
         } else {
-            let coefficients = self.coefficients(plan, statistics, sums);
-            (coefficients, (coefficients, 0))
+            sums = Sums { values: self.coefficients(plan, statistics, sums), parts: 0 };
+            sums.values
         };
-        let args = args![z, divisor(dy.width), dy, partials, parts];
+        let args = args![z, divisor(dy.width), dy, sums.values, sums.parts];
         let args = [args, self.backward_arrays(statistics, coefficients)].concat();
+        let traffic = 2 * plan.bytes_of(z) + plan.bytes_of(dy);
         walk.launch(plan, self.passes(), "batchnorm_backward", args).bytes = traffic;
     }
 }

@@ -1,10 +1,11 @@
 //! How work-items divide a tensor between them. `kernels/batchnorm/walk.cl` has the picture.
 
+use super::{Problem, problem};
 use crate::config::Tuning;
 use crate::fields;
 use crate::opencl::{Grid, Source};
 use crate::ops::walk::divisor;
-use crate::ops::{Arg, Launch, Plan, Target, Tensor, Tiling, padded};
+use crate::ops::{Arg, Launch, Partials, Plan, Target, Tensor, Tiling, padded};
 
 /// Channels in one vector: 16 bytes on a GPU, and the widest that fits on a CPU.
 fn width(target: &Target, items: usize, padded: usize) -> usize {
@@ -19,7 +20,7 @@ fn width(target: &Target, items: usize, padded: usize) -> usize {
 ///
 /// `tuning` is the number of items that share a channel in a group, and `groups` the number of
 /// groups that do.
-pub fn tilings(target: &Target, pixels: usize, channels: usize) -> Vec<Tiling> {
+pub fn tilings(target: &Target, &Problem { pixels, channels, .. }: &Problem) -> Vec<Tiling> {
     let (units, size) = (target.info().compute_units, target.group_size());
     let on_cpu = |waves: usize| {
         // A block is worth a thread's while from about 64 KiB.
@@ -87,12 +88,15 @@ pub struct Walk {
     lanes: usize,
     rows: usize,
     /// The groups that share a channel.
-    pub parts: usize,
+    parts: usize,
     reversed: bool,
 }
 
 impl Walk {
-    pub fn new(target: &Target, over: Tensor, tiling: &Tiling) -> Self {
+    /// With no `tiling`, it takes the default.
+    pub fn new(Plan { target, .. }: &Plan, over: Tensor, tiling: Option<&Tiling>) -> Self {
+        let tiling =
+            tiling.cloned().unwrap_or_else(|| tilings(target, &problem(over, false)).remove(0));
         let (items, unroll) = (tiling["ITEMS"], tiling["LOADS"]);
         let width = width(target, items, over.padded);
         let (lanes, rows) = match items {
@@ -106,6 +110,11 @@ impl Walk {
     #[must_use]
     pub fn reversed(self, reversed: bool) -> Self {
         Self { reversed, ..self }
+    }
+
+    /// Room for `planes` results of each channel and part.
+    pub fn partials(&self, plan: &mut Plan, planes: usize) -> Partials {
+        Partials::new(plan, self.parts, planes * self.over.padded)
     }
 
     /// Whether each group of this pass should add up `parts` for itself, which saves a launch.

@@ -1,11 +1,11 @@
 //! Convolution with one filter for each channel, which is bound by memory.
 
-use super::fused::{self, Deltas, Fused, Norm, Sums};
+use super::fused::{self, Deltas, Fused, Norm};
 use super::{Conv, ConvShape, Direction, Pass, Planner, Problem, sum_parts};
 use crate::config::Activation;
 use crate::opencl::{Grid, Source};
-use crate::ops::batchnorm::Moments;
-use crate::ops::{Arg, Plan, Slice, Target, Tensor, Tiling, Variant};
+use crate::ops::batchnorm::{Moments, Sums};
+use crate::ops::{Arg, Partials, Plan, Slice, Target, Tensor, Tiling, Variant};
 use crate::{args, kernel};
 
 pub const VARIANT: Variant<Problem, Planner> = Variant {
@@ -164,7 +164,7 @@ fn forward(
     );
     let source = define(source, fused, tiling, activation).flag("MOMENTS", moments);
     let ((grid, tiles), unused) = (tiles(&plan.target, fused.x, fused.z, tiling), fused.unused());
-    let moments = moments.then(|| Moments::new(plan, fused.z, grid.groups[1]));
+    let moments = moments.then(|| Moments::new(plan, grid.groups[1], 3 * fused.z.padded));
     let values = moments.map_or(unused, |moments| moments.values);
     let args =
         [fused.args(), args![bias.unwrap_or(unused), bias.is_some(), fused.z, values, tiles]];
@@ -194,15 +194,15 @@ fn backward(
     let (grid, tiles) = tiles(&plan.target, fused.z, fused.x, tiling);
     let (parts, passes) = (grid.groups[1], only.map_or(2, |_| 1));
     let partials =
-        wants(Direction::WeightGradient).then(|| plan.floats(parts * deltas.gradient.len));
+        wants(Direction::WeightGradient).then(|| Partials::new(plan, parts, deltas.gradient.len));
     let (mut args, sums) =
-        fused.backward_args(plan, deltas, partials.unwrap_or(fused.unused()), parts);
+        fused.backward_args(plan, deltas, partials.map_or(fused.unused(), |it| it.values), parts);
     args.push(tiles);
     let bytes = plan.bytes_of(fused.x) + plan.bytes_of(fused.z);
     let launch = plan.launch(&source, "conv_depthwise_backward", grid, args);
     (launch.flops, launch.bytes) = (passes * fused.shape.flops(), passes * bytes);
     if let Some(partials) = partials {
-        sum_parts(plan, partials, parts, deltas.gradient);
+        sum_parts(plan, partials, deltas.gradient);
     }
     sums
 }

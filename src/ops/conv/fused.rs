@@ -13,7 +13,7 @@ use super::{ConvShape, Direction, depthwise, thin};
 use crate::args;
 use crate::config::{Activation, LayerKernels};
 use crate::opencl::Source;
-use crate::ops::batchnorm::{self, Moments};
+use crate::ops::batchnorm::{self, Moments, Sums};
 use crate::ops::{Arg, Plan, Slice, Target, Tensor, Tiling, Variant};
 
 /// A batch norm whose statistics are known, and the activation after it.
@@ -65,9 +65,6 @@ impl Display for Problem {
         sides.try_for_each(|(side, it)| it.map_or(Ok(()), |it| write!(f, " {side} {}", it.name())))
     }
 }
-
-/// Backward sums and the number of their parts, as [`batchnorm::Upstream::sums`] gives.
-pub type Sums = (Slice, usize);
 
 pub struct Planner {
     pub(super) forward: fn(&mut Plan, &Fused, &Tiling) -> Moments,
@@ -136,8 +133,8 @@ impl Fused {
         partials: Slice,
         parts: usize,
     ) -> (Vec<Arg>, Option<Sums>) {
-        let sums = self.x_norm.map(|_| (plan.floats(parts * 2 * self.x.padded), parts));
-        let x_sums = sums.map_or(self.unused(), |sums| sums.0);
+        let sums = self.x_norm.map(|_| Sums::new(plan, parts, 2 * self.x.padded));
+        let x_sums = sums.map_or(self.unused(), |sums| sums.values);
         let rest =
             args![self.z, dy, norm.statistics, coefficients, dx, accumulate, partials, x_sums];
         ([self.args(), rest].concat(), sums)

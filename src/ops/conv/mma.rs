@@ -138,7 +138,7 @@ fn plan(plan: &mut Plan, conv: &Conv, tiling: &Tiling) -> Option<Moments> {
     let (mut parts, across) = tiles(&conv.problem(), tiling);
     let moments = moments.then(|| {
         parts = parts.min((resident(&plan.target, tiling) / across).max(1));
-        Moments::new(plan, to, parts)
+        Moments::new(plan, parts, 3 * to.padded)
     });
     let source = kernel!(
         "ptx/warp.cl",

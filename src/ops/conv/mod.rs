@@ -23,7 +23,7 @@ pub(super) use wgmma::chain::Chain;
 
 use super::batchnorm::{Moments, Upstream};
 use super::resample::Resample;
-use super::{Plan, Slice, Target, Tensor, Tiling, Variant, pool, shortcut, sum_parts};
+use super::{Partials, Plan, Slice, Target, Tensor, Tiling, Variant, pool, shortcut, sum_parts};
 use crate::config::{Activation, Kernels, MaxPool};
 
 /// One pass of one convolution.
@@ -124,9 +124,9 @@ fn in_parts(plan: &mut Plan, parts: usize, gradient: Slice, launch: impl FnOnce(
     if parts == 1 {
         return launch(plan, gradient);
     }
-    let partials = plan.floats(parts * gradient.len);
-    launch(plan, partials);
-    sum_parts(plan, partials, parts, gradient);
+    let partials = Partials::new(plan, parts, gradient.len);
+    launch(plan, partials.values);
+    sum_parts(plan, partials, gradient);
 }
 
 impl Conv {

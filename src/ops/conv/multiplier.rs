@@ -36,7 +36,7 @@ impl Epilogue {
     /// `unused` stands in for a slice that is absent.
     pub fn args(&self, plan: &mut Plan, to: Tensor, parts: usize, unused: Slice) -> Output {
         let Self { bias, accumulate, .. } = *self;
-        let moments = self.moments.then(|| Moments::new(plan, to, parts));
+        let moments = self.moments.then(|| Moments::new(plan, parts, 3 * to.padded));
         let [biases, values] =
             [bias, moments.map(|it| it.values)].map(|slice| slice.unwrap_or(unused.part(0, 0)));
         (args![biases, bias.is_some(), accumulate, values, self.moments], moments)

@@ -1,11 +1,11 @@
 //! Fused 1x1 convolution with few channels, on `mma.sync`.
 
-use super::fused::{Deltas, Fused, Planner, Problem, Sums};
+use super::fused::{Deltas, Fused, Planner, Problem};
 use super::{mma, sum_parts};
 use crate::config::Activation;
 use crate::opencl::{Grid, Source};
-use crate::ops::batchnorm::Moments;
-use crate::ops::{Plan, Target, Tiling, Variant};
+use crate::ops::batchnorm::{Moments, Sums};
+use crate::ops::{Partials, Plan, Target, Tiling, Variant};
 use crate::{args, kernel};
 
 pub const VARIANT: Variant<Problem, Planner> = Variant {
@@ -91,7 +91,7 @@ fn prepare(
 
 fn forward(plan: &mut Plan, fused: &Fused, tiling: &Tiling) -> Moments {
     let ((source, groups), z) = (prepare(plan, fused, tiling, None), fused.z);
-    let moments = Moments::new(plan, z, groups);
+    let moments = Moments::new(plan, groups, 3 * z.padded);
     let args = [fused.args(), args![z, moments.values, z.pixels()]].concat();
     plan.launch(&source, "conv_thin", Grid::linear(groups, ITEMS), args).flops =
         fused.shape.flops();
@@ -100,13 +100,12 @@ fn forward(plan: &mut Plan, fused: &Fused, tiling: &Tiling) -> Moments {
 
 fn backward(plan: &mut Plan, fused: &Fused, deltas: &Deltas, tiling: &Tiling) -> Option<Sums> {
     let (source, groups) = prepare(plan, fused, tiling, Some(deltas.norm.activation));
-    let parts = groups * tiling["SPLITS"];
-    let partials = plan.floats(parts * deltas.gradient.len);
-    let (mut args, sums) = fused.backward_args(plan, deltas, partials, groups);
+    let partials = Partials::new(plan, groups * tiling["SPLITS"], deltas.gradient.len);
+    let (mut args, sums) = fused.backward_args(plan, deltas, partials.values, groups);
     args.push(fused.z.pixels().into());
     let grid = Grid::linear(groups, ITEMS);
     plan.launch(&source, "conv_thin_backward", grid, args).flops = 2 * fused.shape.flops();
-    sum_parts(plan, partials, parts, deltas.gradient);
+    sum_parts(plan, partials, deltas.gradient);
     sums
 }
 

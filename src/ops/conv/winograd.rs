@@ -12,7 +12,7 @@ use super::{Conv, ConvShape, Direction, Epilogue, Pass, Problem};
 use crate::config::{Activation, Shape};
 use crate::opencl::{Grid, Source};
 use crate::ops::batchnorm::Moments;
-use crate::ops::{Arg, Plan, Slice, Target, Tensor, Tiling};
+use crate::ops::{Arg, Partials, Plan, Slice, Target, Tensor, Tiling, sum_parts};
 use crate::{args, kernel};
 
 /// The values of a transformed tile.
@@ -205,10 +205,7 @@ impl<'a> Transforms<'a> {
         let (filters, channels) = (self.matrix.width(), self.matrix.depth());
         // A small gradient has many parts, and too few items below for a GPU to add them quickly.
         if parts > 4 && !plan.target.is_cpu() {
-            let total = plan.floats(sums.len / parts);
-            let (grid, args) =
-                (plan.items(total.len / self.lanes), args![sums, total, parts, total.len]);
-            plan.launch(&self.source, "winograd_add_parts", grid, args);
+            let total = sum_parts::total(plan, Partials { values: sums, parts });
             return self.gradient(plan, total, 1, gradient);
         }
         let args = args![sums, gradient, parts, filters, channels, Arg::Clock];

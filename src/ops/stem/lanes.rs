@@ -1,9 +1,9 @@
 //! The first layer in plain `f32`; `kernels/stem/lanes/tile.cl` describes the method.
 
-use super::{Planned, Planner, Problem, Records, Saved, Stem, grid, is_stem};
+use super::{Planned, Planner, Problem, RECORD, Saved, Stem, grid, is_stem};
 use crate::opencl::{Grid, Source};
 use crate::ops::conv::multiplier::needs_f32;
-use crate::ops::{Plan, Tensor, Tiling, Variant};
+use crate::ops::{Partials, Plan, Tensor, Tiling, Variant};
 use crate::{args, kernel};
 
 pub const SIMD: Variant<Problem, Planner> = Variant {
@@ -98,8 +98,8 @@ fn forward(plan: &mut Plan, planned: &Planned, y: Tensor) -> Option<Saved> {
             let groups = enough_groups(plan, tiling, tasks, groups);
             // Projecting a part's sums costs as much as a few tasks.
             let grid = grid(plan, tasks.div_ceil(4), 1, tiling["ITEMS"], groups);
-            let projections = Records::new(plan, y.padded + 1, grid.groups[1]);
-            let (Records { values, parts }, statistics) = (projections, plan.floats(4 * y.padded));
+            let projections = Partials::new(plan, grid.groups[1], (y.padded + 1) * RECORD);
+            let (Partials { values, parts }, statistics) = (projections, plan.floats(4 * y.padded));
             plan.launch(&source, "stem_gram", grid, args![x, weights, layer.clone(), values]);
             let args =
                 [args![x, weights, layer.clone(), values, parts], norm.forward_arrays(statistics)]

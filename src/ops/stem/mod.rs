@@ -16,12 +16,12 @@ use anyhow::Result;
 use super::batchnorm::{self, BatchNorm};
 use super::conv::ConvShape;
 use super::walk::divisor;
-use super::{Arg, Plan, Slice, Target, Tensor, Tiling, Variant};
+use super::{Arg, Partials, Plan, Slice, Target, Tensor, Tiling, Variant};
 use crate::config::Activation;
 use crate::opencl::{Grid, Source};
 use crate::{args, fields};
 
-/// Mirrors `kernels/stem/cells.cl`.
+/// Mirrors `kernels/stem/cells.cl`. Sums lie as `[rows][parts][RECORD]`.
 const RECORD: usize = 40;
 
 /// What a choice of kernel depends on.
@@ -69,25 +69,12 @@ pub struct Stem {
     pub norm: Option<BatchNorm>,
 }
 
-/// Sums over parts of the pixels, as `f32` in `[rows][parts][RECORD]`.
-#[derive(Clone, Copy, Debug)]
-pub struct Records {
-    values: Slice,
-    parts: usize,
-}
-
-impl Records {
-    fn new(plan: &mut Plan, rows: usize, parts: usize) -> Self {
-        Self { values: plan.floats(rows * parts * RECORD), parts }
-    }
-}
-
 /// What a forward pass in training leaves for the backward pass.
 #[derive(Clone, Copy, Debug)]
 pub struct Saved {
     statistics: Slice,
     /// Σ z p for each padded filter, and then Σ p, where p is a patch.
-    projections: Records,
+    projections: Partials,
 }
 
 #[derive(Debug)]
@@ -157,9 +144,9 @@ impl Planned {
         else {
             unreachable!("inference has no backward pass")
         };
-        let (Stem { x, weights, shape, .. }, Records { values, parts }) = (self.stem, projections);
+        let (Stem { x, weights, shape, .. }, Partials { values, parts }) = (self.stem, projections);
         let (source, grid) = (self.planner.backward)(plan, &self.stem, &self.tiling);
-        let sums = Records::new(plan, dy.padded, grid.groups[1]);
+        let sums = Partials::new(plan, grid.groups[1], dy.padded * RECORD);
         let args = args![x, weights, dy, self.stem.layer(&self.tiling).0, statistics, sums.values];
         plan.launch(&source, "stem_backward", grid, args).flops = shape.flops();
         let args = args![weights, values, parts, sums.values, sums.parts, gradient];

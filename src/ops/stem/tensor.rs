@@ -1,9 +1,9 @@
 //! The first layer on `mma.sync`; `kernels/stem/tensor/band.cl` describes the method.
 
-use super::{Planned, Planner, Problem, Records, Saved, Stem, is_stem};
+use super::{Planned, Planner, Problem, RECORD, Saved, Stem, is_stem};
 use crate::opencl::{Grid, Source};
 use crate::ops::conv::mma;
-use crate::ops::{Plan, Target, Tensor, Tiling, Variant};
+use crate::ops::{Partials, Plan, Target, Tensor, Tiling, Variant};
 use crate::{args, kernel};
 
 pub const VARIANT: Variant<Problem, Planner> = Variant {
@@ -84,7 +84,7 @@ fn forward(plan: &mut Plan, planned: &Planned, y: Tensor) -> Option<Saved> {
             let parts = grid.groups[1];
             let (moments, statistics) =
                 (plan.floats(parts * 2 * y.padded), plan.floats(4 * y.padded));
-            let projections = Records::new(plan, y.padded + 1, parts);
+            let projections = Partials::new(plan, parts, (y.padded + 1) * RECORD);
             let args = args![x, weights, layer.clone(), moments, projections.values];
             plan.launch(&source, "stem_gram", grid, args);
             let rest = [args![moments, parts], norm.forward_arrays(statistics)].concat();

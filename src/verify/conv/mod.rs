@@ -213,7 +213,7 @@ fn require_followers(rig: &mut Rig, conv: Conv) -> Result<()> {
 
 /// The values of `y` are checked apart, and so is the kernel that takes their moments here.
 pub(super) fn require_moments(rig: &mut Rig, moments: Moments, y: Tensor, tolerance: f64) {
-    let again = batchnorm::moments(&mut rig.plan, y);
+    let again = batchnorm::moments(&mut rig.plan, y, None);
     let [given, again] = [moments.values, again.values].map(|values| rig.copy(values));
     rig.require(move |replay| {
         let given = merge(&replay.read_floats(given)?, y.padded)?;
@@ -231,7 +231,7 @@ pub(super) fn require_moments(rig: &mut Rig, moments: Moments, y: Tensor, tolera
 
 /// The values of `delta` are checked apart, and so is the kernel that takes their sums here.
 pub(super) fn require_sums(rig: &mut Rig, given: Slice, upstream: Upstream, delta: Tensor) {
-    let (again, _) = upstream.sums(&mut rig.plan, delta, None);
+    let again = upstream.sums(&mut rig.plan, delta, None).values;
     let ([given, again], padded) = ([given, again].map(|sums| rig.copy(sums)), delta.padded);
     let tolerance = rig.tolerances().1;
     rig.require(move |replay| {

@@ -7,7 +7,7 @@ use crate::config::{Activation, LayerKind};
 use crate::net::backward::Backward;
 use crate::net::forward::{Forward, Trace};
 use crate::net::wiring::Home;
-use crate::ops::batchnorm::{self, Saved, Upstream};
+use crate::ops::batchnorm::{self, BatchNorm, Saved, Upstream};
 use crate::ops::conv::fused::{self, Fused, Norm};
 use crate::ops::conv::{Conv, Pass};
 use crate::ops::{Plan, Slice, Tensor, channels};
@@ -97,11 +97,19 @@ impl Backward<'_> {
         let (bias_gradient, gradient) = self.gradients_of(layer)?;
         let dz = match *after {
             After::BatchNorm(ref norm, ref saved) => {
-                norm.backward(plan, saved, dy, self.sums.take())?;
+                norm.backward(plan, saved, dy, self.sums.take());
                 norm.z
             }
-            After::Deferred(ref norm, statistics) => {
-                norm.backward_from(plan, statistics, self.sums.take().context("no sums")?, dy);
+            // The next layer has taken `dy` through the activation already.
+            After::Deferred(norm, statistics) => {
+                let linear = BatchNorm { activation: Activation::Linear, ..norm };
+                linear.write_delta(
+                    plan,
+                    statistics,
+                    self.sums.take().context("no sums")?,
+                    dy,
+                    None,
+                );
                 norm.z
             }
             After::Bias(activation) => {
@@ -127,8 +135,7 @@ impl Backward<'_> {
         let x = if connected { detour.unwrap_or(dx).flattened() } else { dx };
         let upstream = self.upstream(plan, source).filter(|_| !connected && !accumulate);
         let pass = Pass::InputGradient { accumulate: accumulate && detour.is_none(), upstream };
-        let sums = Conv { x, y: dz, pass, ..conv }.plan(plan)?;
-        self.sums = sums.map(|sums| (sums.values, sums.parts));
+        self.sums = Conv { x, y: dz, pass, ..conv }.plan(plan)?;
         if let Some(dense) = detour {
             channels::copy(plan, (dense, 0), (dx, 0), dx.channels, accumulate);
         }

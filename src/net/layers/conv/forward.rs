@@ -128,7 +128,7 @@ impl Forward<'_> {
             && batchnorm::may_fuse(&plan.target, &plan.layer_kernels)
             && self.fuses(plan, layer + 1, norm.z.batch)
         {
-            let moments = moments.unwrap_or_else(|| batchnorm::moments(plan, norm.z));
+            let moments = moments.unwrap_or_else(|| batchnorm::moments(plan, norm.z, None));
             return Ok(After::Deferred(norm, norm.statistics(plan, moments)));
         }
         let shortcut = self.wiring.only_shortcut(layer).filter(|(_, after)| after.keeps_slope());

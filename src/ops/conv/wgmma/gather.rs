@@ -57,8 +57,7 @@ pub fn plan(plan: &mut Plan, conv: &Conv, tiling: &Tiling, then: Option<Then>) -
         plan.constant(&[&signals, bytemuck::cast_slice(&entries)].concat())
     });
     let kinds = if backward { 2 } else { 3 };
-    let moments =
-        sums.then(|| Moments { values: plan.floats(parts * kinds * product.width), parts });
+    let moments = sums.then(|| Moments::new(plan, parts, kinds * product.width));
     let source = kernel!(
         "ptx/hopper.cl",
         "conv/geometry.cl",
