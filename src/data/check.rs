@@ -95,9 +95,7 @@ pub fn check(data: &config::Data, request: Request) -> Result<Report> {
     // Scoring decodes each image at once anyway, and stops at one that it cannot.
     verdicts.trusts_headers = !request.train && !data.skip_bad;
     let mut report = match splits::read(path, data, request) {
-        Ok((source, held_out)) => {
-            Report { held_out, ..judge(path, source, request, data.skip_bad, &mut verdicts) }
-        }
+        Ok(source) => judge(path, source, request, data.skip_bad, &mut verdicts),
         Err(problem) => Report { problems: vec![problem], ..Report::default() },
     };
     if let Err(error) = verdicts.save() {
@@ -186,5 +184,5 @@ fn judge(
         problems.push(Problem::warning(&first.image, None, message));
     }
     let dataset = Dataset { classes, category_ids, train: train.0, valid: valid.0 };
-    Report { dataset, format, classifies, held_out: false, bad_images, problems }
+    Report { dataset, format, classifies, held_out: source.held_out, bad_images, problems }
 }

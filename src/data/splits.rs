@@ -13,12 +13,8 @@ use crate::{config, progress};
 /// One image in this many is held out where there is no validation split.
 const HELD_OUT: usize = 10;
 
-/// Reads the splits that are asked for, and says whether the second was held out.
-pub(super) fn read(
-    path: &Path,
-    data: &config::Data,
-    request: Request,
-) -> Result<(Source, bool), Problem> {
+/// Reads the splits that are asked for.
+pub(super) fn read(path: &Path, data: &config::Data, request: Request) -> Result<Source, Problem> {
     let everything = data.valid_split.as_deref() == Some("all") && !request.train;
     let query = Query {
         task: request.task,
@@ -49,9 +45,9 @@ pub(super) fn read(
             source.problems.push(Problem::error(path, None, message));
         }
     }
-    let held_out = source.valid.is_none() && !everything && source.train.len() > 1;
-    if held_out {
-        source.valid = Some(hold_out(&mut source.train));
+    if source.valid.is_none() && !everything && source.train.len() > 1 {
+        source.valid = Some(hold_out(&mut source.train)).filter(|held| !held.is_empty());
+        source.held_out = source.valid.is_some();
     }
     if everything {
         let all = source.train.drain(..).chain(source.valid.take().into_iter().flatten());
@@ -60,16 +56,27 @@ pub(super) fn read(
     if !request.train {
         source.train.clear();
     }
-    Ok((source, held_out))
+    Ok(source)
 }
 
 /// Takes the entries whose file names hash lowest, so that the choice depends on neither the run's
-/// seed nor the format, and changes little when images are added.
+/// seed nor the format, and changes little when images are added. A class keeps its last training
+/// image, and one that the share misses gives its lowest other.
 fn hold_out(train: &mut Vec<Entry>) -> Vec<Entry> {
+    fn classes(entry: &Entry) -> impl Iterator<Item = usize> {
+        entry.labels.iter().filter(|label| !label.crowd).map(|label| label.class).sorted().dedup()
+    }
     let key =
-        |at: usize| xxh3_64(train[at].image.file_stem().unwrap_or_default().as_encoded_bytes());
-    let order = (0..train.len()).sorted_by_cached_key(|at| key(*at));
-    let chosen: HashSet<_> = order.take(train.len().div_ceil(HELD_OUT)).collect();
+        |at: &usize| xxh3_64(train[*at].image.file_stem().unwrap_or_default().as_encoded_bytes());
+    let (share, images) = (train.len().div_ceil(HELD_OUT), train.iter().flat_map(classes).counts());
+    let (mut chosen, mut left) = (HashSet::new(), images.clone());
+    for at in (0..train.len()).sorted_by_cached_key(key) {
+        let is_wanted = chosen.len() < share || classes(&train[at]).any(|c| left[&c] == images[&c]);
+        if is_wanted && classes(&train[at]).all(|class| left[&class] > 1) {
+            classes(&train[at]).for_each(|class| *left.entry(class).or_default() -= 1);
+            chosen.insert(at);
+        }
+    }
     let mut places = 0..;
     train.extract_if(.., |_| places.next().is_some_and(|at| chosen.contains(&at))).collect()
 }

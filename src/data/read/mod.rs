@@ -120,6 +120,7 @@ pub(super) struct Source {
     pub train: Vec<Entry>,
     /// `None` asks for a share of `train` to be held out.
     pub valid: Option<Vec<Entry>>,
+    pub held_out: bool,
     /// Whether the data says that its boxes are followed by keypoints.
     pub has_keypoints: bool,
     pub problems: Vec<Problem>,

@@ -188,12 +188,13 @@ fn class_folders_have_splits_under_longer_names_too() {
     assert_eq!(folder.clean("a").classes, ["test_tube", "train_station"]);
 
     folder.image("b/may/dog/1.jpg").image("b/may/cat/1.jpg").image("b/june/cat/1.jpg");
+    folder.image("b/may/cat/2.jpg");
     let named = Data { train_split: Some("may".into()), ..Data::default() };
     let held_out = |request| folder.check_with("b", named.clone(), request).dataset.valid;
     assert_eq!(held_out(Request { train: false, ..BOTH }), held_out(BOTH));
     let named = Data { valid_split: Some("june".into()), ..named };
     let dataset = folder.check_with("b", named, BOTH).accept().unwrap();
-    assert_eq!((dataset.train.len(), objects(&dataset.valid)), (2, vec![vec![(0, Bounds::WHOLE)]]));
+    assert_eq!((dataset.train.len(), objects(&dataset.valid)), (3, vec![vec![(0, Bounds::WHOLE)]]));
 }
 
 #[test]
@@ -220,4 +221,19 @@ fn a_tenth_is_held_out_but_never_from_a_darknet_project() {
     assert_eq!(folder.check_with("", Data::default(), VALID).dataset.valid, dataset.valid);
     let all = Data { valid_split: Some("all".into()), ..Data::default() };
     assert_eq!(folder.check_with("", all, VALID).dataset.valid.len(), 30);
+}
+
+#[test]
+fn holding_out_puts_a_rare_class_on_both_sides_or_else_in_training() {
+    for (rare, expected) in [(1, [1, 0]), (2, [1, 1])] {
+        for first in 0..12 {
+            let mut labels = [CAT; 13];
+            labels[first..][..rare].fill(DOG);
+            let Dataset { train, valid, .. } = project(&labels).remove("x.data").clean("");
+            let dogs = |split: &[Sample]| split.iter().filter(|s| s.objects[0].class == 1).count();
+            assert_eq!([dogs(&train), dogs(&valid)], expected, "from image {first}");
+            assert!((2..=3).contains(&valid.len()));
+        }
+    }
+    assert!(!project(&[CAT, DOG]).remove("x.data").check("").held_out);
 }
