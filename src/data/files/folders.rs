@@ -13,8 +13,8 @@ use super::{name, parent};
 use crate::config;
 use crate::data::Problem;
 
-const IMAGE_EXTENSIONS: [&str; 10] =
-    ["jpg", "jpeg", "jfif", "png", "bmp", "tif", "tiff", "webp", "ppm", "pgm"];
+const IMAGE_EXTENSIONS: [&str; 11] =
+    ["jpg", "jpeg", "jfif", "png", "bmp", "tif", "tiff", "webp", "ppm", "pgm", "gif"];
 
 pub fn is_image(path: &Path) -> bool {
     config::has_any_extension(path, &IMAGE_EXTENSIONS)
@@ -80,20 +80,22 @@ pub fn files_below(folder: &Path) -> Result<Vec<PathBuf>, Problem> {
     if let Some(first) = ours.first() {
         log::info!("passing over {} pictures of results, such as {}", ours.len(), first.display());
     }
-    warn_of_foreign(&files);
+    pass_over_originals(&mut files);
     Ok(files)
 }
 
-/// Counts the images that we cannot decode, unless they have been converted.
-fn warn_of_foreign(files: &[PathBuf]) {
+/// Drops the files that have a converted copy beside them, and counts the rest that we cannot decode.
+fn pass_over_originals(files: &mut Vec<PathBuf>) {
     let kinds = ["heic", "heif", "avif", "gif", "jxl", "jp2", "dng", "dcm"];
-    let mut foreign: Vec<_> =
-        files.iter().filter(|file| config::has_any_extension(file, &kinds)).collect();
-    let images = files.iter().take_while(|_| !foreign.is_empty()).filter(|file| is_image(file));
-    let converted: HashSet<_> = images.map(|image| image.with_extension("")).collect();
-    foreign.retain(|file| !converted.contains(&file.with_extension("")));
-    if let Some(first) = foreign.first() {
-        let (count, first) = (foreign.len(), first.display());
+    let is_original = |file: &PathBuf| config::has_any_extension(file, &kinds);
+    if files.iter().any(is_original) {
+        let copies = files.iter().filter(|file| is_image(file) && !is_original(file));
+        let converted: HashSet<_> = copies.map(|copy| copy.with_extension("")).collect();
+        files.retain(|file| !is_original(file) || !converted.contains(&file.with_extension("")));
+    }
+    let mut foreign = files.iter().filter(|file| is_original(file) && !is_image(file));
+    if let Some(first) = foreign.next() {
+        let (count, first) = (1 + foreign.count(), first.display());
         log::warn!("{count} images such as {first} are left out; convert them to JPEG or PNG");
     }
 }

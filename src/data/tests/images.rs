@@ -23,6 +23,7 @@ fn every_encoding_gives_the_same_pixels() {
         (encode(from_colour.to_rgb16(), ImageFormat::Png), &colour),
         (encode(from_colour.to_rgb16(), ImageFormat::Tiff), &colour),
         (encode(colour.clone(), ImageFormat::WebP), &colour),
+        (encode(colour.clone(), ImageFormat::Gif), &colour),
         (encode(from_grey.to_luma_alpha16(), ImageFormat::Png), &grey),
         (encode(from_grey.to_luma8(), ImageFormat::Jpeg), &grey),
         ([SAVED[0], b"\xff\xda a video follows"].concat(), &colour),
@@ -34,6 +35,14 @@ fn every_encoding_gives_the_same_pixels() {
         assert_eq!(image.dimensions(), (32, 16));
         assert!(image.iter().zip(expected.iter()).all(|(a, b)| a.abs_diff(*b) <= 2), "{index}");
     }
+}
+
+#[test]
+fn a_gif_counts_unless_it_has_a_converted_copy() {
+    let (folder, gif) = (project(&[CAT]), encode(RgbImage::new(40, 20), ImageFormat::Gif));
+    folder.remove("x.data").file("0.gif", &gif).file("1.GIF", &gif).file("1.txt", DOG);
+    let names = Vec::from_iter(folder.clean("").train.iter().map(|s| files::name(&s.image)));
+    assert_eq!(names, ["0.png", "1.gif"]);
 }
 
 #[test]
