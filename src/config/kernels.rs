@@ -2,7 +2,7 @@
 
 use strum::{EnumIter, IntoStaticStr};
 
-use super::{keys::Keys, rule::*};
+use super::{keys::*, rule::*};
 
 /// How activations are stored. Sums, statistics and master weights are always f32.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, EnumIter, IntoStaticStr)]
@@ -37,15 +37,16 @@ pub struct Kernels {
     pub layers: LayerKernels,
 }
 
-/// The kernel choices that can differ from layer to layer. `None` is `"auto"`.
-#[derive(Clone, Debug, Default, PartialEq)]
-pub struct LayerKernels {
-    pub conv: Option<String>,
-    pub connected: Option<String>,
-    pub batchnorm: Option<String>,
-    pub tuning: Option<Tuning>,
-    /// Work-groups that share a channel in `fast_mean` and `fast_variance`.
-    pub groups: Option<usize>,
+keys! {
+    /// The kernel choices that can differ from layer to layer. `None` is `"auto"`.
+    struct LayerKernels(k) {
+        conv: Option<String> = key(None, Auto(Text));
+        connected: Option<String> = key(None, Auto(Text));
+        batchnorm: Option<String> = key(None, Auto(Text));
+        tuning: Option<Tuning> = key(None, Auto(TuningRule));
+        /// Work-groups that share a channel in `fast_mean` and `fast_variance`.
+        groups: Option<usize> = key(None, Auto(1..=65_536));
+    }
 }
 
 /// Work-items per channel in `fast_mean` and `fast_variance`.
@@ -61,16 +62,6 @@ impl Kernels {
         k.key("portable", &mut self.portable, false, Flag);
         k.key("precision", &mut self.precision, None, Auto(Named));
         k.key("reduce", &mut self.reduce, None, Auto(Text));
-        self.layers.keys(k, "");
-    }
-}
-
-impl LayerKernels {
-    pub(super) fn keys(&mut self, k: &mut Keys, prefix: &str) {
-        k.key(&format!("{prefix}conv"), &mut self.conv, None, Auto(Text));
-        k.key(&format!("{prefix}connected"), &mut self.connected, None, Auto(Text));
-        k.key(&format!("{prefix}batchnorm"), &mut self.batchnorm, None, Auto(Text));
-        k.key(&format!("{prefix}tuning"), &mut self.tuning, None, Auto(TuningRule));
-        k.key(&format!("{prefix}groups"), &mut self.groups, None, Auto(1..=65_536));
+        self.layers.keys(k);
     }
 }

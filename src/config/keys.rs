@@ -1,23 +1,22 @@
-//! Reads and writes sections. Each struct lists its keys once, with their defaults and ranges, in a
-//! function that takes a [`Keys`]; that one list serves both directions.
+//! Reads and writes sections. Each struct lists its keys once, with their defaults, ranges and
+//! `.cfg` spellings, in a function that takes a [`Keys`]. That list serves both formats, both ways.
 
 use anyhow::{Result, bail};
 use toml::Value;
 
-use super::{
-    Document, closest, darknet,
-    document::{Entry, last_part},
-    expected_one_of,
-    rule::Rule,
-};
+use super::document::{Entry, last_part};
+use super::rule::{Rule, Type};
+use super::{Document, closest, darknet, expected_one_of};
 
 /// Declares a struct whose fields are keys of the same names, and its `keys` function.
 ///
-/// `size: usize = key(3, WINDOW);` is the field `size`, and the call
-/// `k.key("size", &mut self.size, 3, WINDOW)`. Later lines and the `then` block can use `*size`.
+/// `size: usize = key(3, WINDOW).cfg("size=1");` is the field `size`, and the call
+/// `k.key("size", &mut self.size, 3, WINDOW).cfg("size=1")`. Later lines and the `then` block can
+/// use `*size`.
 macro_rules! keys {
     ($(#[$attribute:meta])* struct $name:ident($k:ident $(, $input:ident: $input_type:ty)?) {
-        $($(#[$doc:meta])* $field:ident: $type:ty = $method:ident($($argument:expr),*);)*
+        $($(#[$doc:meta])* $field:ident: $type:ty = $method:ident($($argument:expr),*)
+            $(.cfg($spelling:literal))?;)*
     } $(then $then:block)?) => {
         $(#[$attribute])*
         #[derive(Clone, Debug, Default, PartialEq)]
@@ -28,13 +27,35 @@ macro_rules! keys {
         impl $name {
             pub(super) fn keys(&mut self, $k: &mut Keys $(, $input: $input_type)?) {
                 let Self { $($field),* } = self;
-                $($k.$method(stringify!($field), $field, $($argument),*);)*
+                $($k.$method(stringify!($field), $field, $($argument),*)$(.cfg($spelling))?;)*
                 $($then)?
             }
         }
     };
 }
 pub(super) use keys;
+
+/// What a pass has learnt of one key.
+#[derive(Default)]
+pub(super) struct Key {
+    pub name: String,
+    /// The name after that of its section, as in `train.batch`.
+    pub path: String,
+    /// `None` if it is not to be written out.
+    pub value: Option<Value>,
+    pub kind: Type,
+    /// Its name in a `.cfg`; empty if it has none.
+    pub darknet: &'static str,
+    /// Empty if ours is the same.
+    pub darknet_default: &'static str,
+}
+
+impl Key {
+    /// Gives the key's name in a `.cfg`, as `name=default` if Darknet's default is not ours.
+    pub fn cfg(&mut self, spelling: &'static str) {
+        (self.darknet, self.darknet_default) = spelling.split_once('=').unwrap_or((spelling, ""));
+    }
+}
 
 /// One pass over the keys of one section or layer.
 #[derive(Default)]
@@ -43,23 +64,19 @@ pub(super) struct Keys<'a> {
     source: Option<&'a Document>,
     /// Such as `train` or `layers.3`.
     section: String,
-    /// Each key so far, with its value.
-    pub written: Written,
+    /// Each key so far.
+    pub listed: Vec<Key>,
+    /// Starts the names of the keys from here on.
+    pub prefix: &'static str,
     /// Whether the keys from here on are written out only when they are set.
     pub omits_defaults: bool,
     invalid: Option<String>,
     missing: Option<String>,
 }
 
-pub(super) type Written = Vec<(String, Value)>;
-
 impl<'a> Keys<'a> {
     pub fn new(source: Option<&'a Document>, section: impl Into<String>) -> Self {
         Self { source, section: section.into(), ..Self::default() }
-    }
-
-    fn entry(&self, key: &str) -> Option<&'a Entry> {
-        self.source?.entries.get(&format!("{}.{key}", self.section))
     }
 
     fn locate(&self, key: &str) -> String {
@@ -67,70 +84,70 @@ impl<'a> Keys<'a> {
         self.source.map(|source| source.locate(&key)).unwrap_or_default()
     }
 
-    pub fn key<T: PartialEq>(&mut self, key: &str, field: &mut T, default: T, rule: impl Rule<T>) {
-        if self.source.is_some() {
-            *field = default;
-        } else if self.omits_defaults && *field == default {
-            return;
-        }
-        self.visit(key, field, &rule);
-    }
-
-    /// A key with no default. Returns whether `field` now holds a value.
-    pub fn required<T>(&mut self, key: &str, field: &mut T, rule: impl Rule<T>) -> bool {
-        if self.source.is_some() && self.entry(key).is_none() {
-            let (at, expected) = (self.locate(key), rule.describe());
-            self.missing.get_or_insert(format!("{at}: `{key}` is missing; expected {expected}"));
-        }
-        self.visit(key, field, &rule);
-        self.missing.is_none() && self.invalid.is_none()
-    }
-
-    /// A key that is required unless there is an `earlier` value.
-    pub fn inherited<T: PartialEq>(
+    pub fn key<T, R: Rule<T>>(
         &mut self,
         key: &str,
         field: &mut T,
-        earlier: Option<T>,
-        rule: impl Rule<T>,
-    ) {
-        match earlier {
-            Some(default) => self.key(key, field, default, rule),
-            None => _ = self.required(key, field, rule),
-        }
+        default: T,
+        rule: R,
+    ) -> &mut Key {
+        self.inherited(key, field, Some(default), rule)
     }
 
-    fn visit<T>(&mut self, key: &str, field: &mut T, rule: &impl Rule<T>) {
-        if let Some(Entry { value, spelling, .. }) = self.entry(key) {
-            match rule.read(value) {
-                Some(read) => *field = read,
-                None => {
-                    let (at, found, advice) =
-                        (self.locate(key), value.to_string(), rule.complain(value));
-                    let message = format!("{at}: `{spelling}` is {found:.80}; {advice}");
-                    self.invalid.get_or_insert(message);
-                }
+    pub fn required<T>(&mut self, key: &str, field: &mut T, rule: impl Rule<T>) -> &mut Key {
+        self.inherited(key, field, None, rule)
+    }
+
+    /// A key that is required unless there is a `default`.
+    pub fn inherited<T>(
+        &mut self,
+        key: &str,
+        field: &mut T,
+        default: Option<T>,
+        rule: impl Rule<T>,
+    ) -> &mut Key {
+        let name = format!("{}{key}", self.prefix);
+        let path = format!("{}.{name}", self.section);
+        let omitted = default.as_ref().filter(|_| self.omits_defaults).map(|it| rule.write(it));
+        if let Some(source) = self.source {
+            let entry = source.entries.get(&path);
+            let read = entry.and_then(|entry| rule.read(&entry.value));
+            if let (Some(Entry { value, spelling, .. }), None) = (entry, &read) {
+                let (at, found, advice) =
+                    (source.locate(&path), value.to_string(), rule.complain(value));
+                self.invalid.get_or_insert(format!("{at}: `{spelling}` is {found:.80}; {advice}"));
+            }
+            if let Some(value) = read.or(default) {
+                *field = value;
+            } else {
+                let (at, expected) = (source.locate(&path), rule.describe());
+                self.missing
+                    .get_or_insert(format!("{at}: `{key}` is missing; expected {expected}"));
             }
         }
-        self.written.push((key.into(), rule.write(field)));
+        let value = Some(rule.write(field)).filter(|value| Some(value) != omitted.as_ref());
+        self.listed.push_mut(Key { name, path, value, kind: rule.kind(), ..Key::default() })
+    }
+
+    /// Whether every field so far holds a value.
+    pub fn is_sound(&self) -> bool {
+        self.missing.is_none() && self.invalid.is_none()
     }
 
     /// Fails at `key` unless a condition between several keys holds.
     pub fn ensure(&mut self, holds: bool, key: &str, message: impl FnOnce() -> String) {
-        if !holds && self.missing.is_none() && self.invalid.is_none() {
+        if !holds && self.is_sound() {
             self.invalid = Some(format!("{}: {}", self.locate(key), message()));
         }
     }
 
     /// Reports the first bad value, else the first unknown key, else the first missing one.
-    /// `also` lists keys that the caller deals with.
-    pub fn finish(&self, also: &[String]) -> Result<()> {
+    pub fn finish(&self) -> Result<()> {
         let Some(source) = self.source else { return Ok(()) };
         if let Some(message) = &self.invalid {
             bail!("{message}");
         }
-        let known = self.written.iter().map(|(key, _)| key).chain(also);
-        let known: Vec<&str> = known.map(String::as_str).collect();
+        let known: Vec<&str> = self.listed.iter().map(|key| &*key.name).collect();
         let prefix = format!("{}.", self.section);
         let given = source.entries.range(prefix.clone()..);
         for key in given.map_while(|(key, _)| key.strip_prefix(&prefix)) {
@@ -138,10 +155,10 @@ impl<'a> Keys<'a> {
             if known.contains(&key) || lacks_type {
                 continue;
             }
-            let nested = known.iter().copied().find(|name| last_part(name) == key);
-            let moved = darknet::our_name(&self.section, key)
-                .filter(|name| !self.section.starts_with("layers") || known.contains(name));
-            let advice = match nested.or(moved) {
+            let own =
+                self.listed.iter().find(|own| [last_part(&own.name), own.darknet].contains(&key));
+            let moved = || darknet::our_path(key).filter(|_| !self.section.starts_with("layers"));
+            let advice = match own.map(|own| own.name.clone()).or_else(moved) {
                 Some(name) => format!("did you mean `{name}`?"),
                 None => expected_one_of(key, &known),
             };

@@ -6,7 +6,6 @@ use std::ops::RangeInclusive;
 use anyhow::{Result, ensure};
 use strum::{EnumIter, IntoStaticStr};
 
-use super::darknet::{Key, Type::*};
 use super::{keys::*, rule::*, shapes::Place, *};
 
 const CHANNELS: RangeInclusive<usize> = 1..=limits::CHANNELS;
@@ -51,15 +50,16 @@ pub enum LayerKind {
 keys! {
     struct Conv(k, for_head: Option<Activation>) {
         /// `None` before a head, which determines it.
-        filters: Option<usize> = key(None, Auto(CHANNELS));
-        size: usize = key(if for_head.is_some() { 1 } else { 3 }, WINDOW);
-        stride: usize = key(1, WINDOW);
+        filters: Option<usize> = key(None, Auto(CHANNELS)).cfg("filters=1");
+        size: usize = key(if for_head.is_some() { 1 } else { 3 }, WINDOW).cfg("size=1");
+        stride: usize = key(1, WINDOW).cfg("stride");
         /// Zeros on each side, counted in taps: `padding * dilation` pixels.
-        padding: usize = key(*size / 2, PADDING);
-        groups: usize = key(1, CHANNELS);
-        dilation: usize = key(1, WINDOW);
-        batch_norm: bool = key(for_head.is_none(), Flag);
-        activation: Activation = key(for_head.unwrap_or(Activation::Leaky), Named);
+        padding: usize = key(*size / 2, PADDING).cfg("padding=0");
+        groups: usize = key(1, CHANNELS).cfg("groups");
+        dilation: usize = key(1, WINDOW).cfg("dilation");
+        batch_norm: bool = key(for_head.is_none(), Flag).cfg("batch_normalize=0");
+        activation: Activation = key(for_head.unwrap_or(Activation::Leaky), Named)
+            .cfg("activation=logistic");
     } then {
         if *size == 1 {
             *dilation = 1;
@@ -73,19 +73,20 @@ keys! {
 keys! {
     struct Connected(k, for_head: Option<Activation>) {
         /// `None` before a head, which determines it.
-        outputs: Option<usize> = key(None, Auto(CHANNELS));
-        batch_norm: bool = key(false, Flag);
-        activation: Activation = key(for_head.unwrap_or(Activation::Leaky), Named);
+        outputs: Option<usize> = key(None, Auto(CHANNELS)).cfg("output=1");
+        batch_norm: bool = key(false, Flag).cfg("batch_normalize");
+        activation: Activation = key(for_head.unwrap_or(Activation::Leaky), Named)
+            .cfg("activation=logistic");
     }
 }
 
 keys! {
     #[derive(Copy)]
     struct MaxPool(k) {
-        stride: usize = key(2, WINDOW);
-        size: usize = key(*stride, WINDOW);
+        stride: usize = key(2, WINDOW).cfg("stride=1");
+        size: usize = key(*stride, WINDOW).cfg("size");
         /// The total over both sides.
-        padding: usize = key(*size - 1, 0..=2 * (*size - 1));
+        padding: usize = key(*size - 1, 0..=2 * (*size - 1)).cfg("padding");
     }
 }
 
@@ -108,87 +109,29 @@ impl LayerKind {
             Self::Connected(connected) => connected.keys(k, for_head),
             Self::MaxPool(pool) => pool.keys(k),
             Self::AvgPool => {}
-            Self::Dropout { probability } => k.key("probability", probability, 0.2, BELOW_ONE),
+            Self::Dropout { probability } => {
+                k.key("probability", probability, 0.2, BELOW_ONE).cfg("probability")
+            }
             Self::Route { layers, groups, group_id } => {
-                k.required("layers", layers, List(INDEX));
+                k.required("layers", layers, List(INDEX)).cfg("layers");
                 k.ensure((1..=limits::ROUTED).contains(&layers.len()), "layers", || {
                     format!("a route takes 1 to {} layers", limits::ROUTED)
                 });
-                k.key("groups", groups, 1, CHANNELS);
-                k.key("group_id", group_id, 0, 0..=*groups - 1);
+                k.key("groups", groups, 1, CHANNELS).cfg("groups");
+                k.key("group_id", group_id, 0, 0..=*groups - 1).cfg("group_id");
             }
             Self::Shortcut { from, activation } => {
-                k.required("from", from, INDEX);
-                k.key("activation", activation, Activation::Linear, Named);
+                k.required("from", from, INDEX).cfg("from");
+                k.key("activation", activation, Activation::Linear, Named).cfg("activation");
             }
             Self::Upsample { stride, scale } => {
-                k.key("stride", stride, 2, WINDOW);
-                k.key("scale", scale, 1.0, -1e6..=1e6);
+                k.key("stride", stride, 2, WINDOW).cfg("stride");
+                k.key("scale", scale, 1.0, -1e6..=1e6).cfg("scale");
             }
-            Self::Reorg { stride } => k.key("stride", stride, 2, WINDOW),
+            Self::Reorg { stride } => k.key("stride", stride, 2, WINDOW).cfg("stride=1"),
             Self::Softmax(softmax) => softmax.keys(k),
             Self::Region(region) => region.keys(k),
             Self::Yolo(yolo) => yolo.keys(k, anchors),
-        }
-    }
-
-    /// Darknet's names for the layer's section, and its keys there.
-    pub(super) fn darknet(&self) -> (&'static [&'static str], &'static [Key]) {
-        match self {
-            Self::Conv(_) => (
-                &["convolutional", "conv"],
-                &[
-                    ("batch_normalize", "batch_norm", Int, "0"),
-                    ("filters", "filters", Int, "1"),
-                    ("size", "size", Int, "1"),
-                    ("stride", "stride", Int, ""),
-                    ("pad", "", Int, ""),
-                    ("padding", "padding", Int, "0"),
-                    ("groups", "groups", Int, ""),
-                    ("dilation", "dilation", Int, ""),
-                    ("activation", "activation", Word, "logistic"),
-                ],
-            ),
-            Self::Connected(_) => (
-                &["connected", "conn"],
-                &[
-                    ("batch_normalize", "batch_norm", Int, ""),
-                    ("output", "outputs", Int, "1"),
-                    ("activation", "activation", Word, "logistic"),
-                ],
-            ),
-            Self::MaxPool(_) => (
-                &["maxpool", "max"],
-                &[
-                    ("size", "size", Int, ""),
-                    ("stride", "stride", Int, "1"),
-                    ("padding", "padding", Int, ""),
-                ],
-            ),
-            Self::AvgPool => (&["avgpool", "avg"], &[]),
-            Self::Dropout { .. } => (&["dropout"], &[("probability", "probability", Float, "")]),
-            Self::Route { .. } => (
-                &["route"],
-                &[
-                    ("layers", "layers", Ints, ""),
-                    ("groups", "groups", Int, ""),
-                    ("group_id", "group_id", Int, ""),
-                ],
-            ),
-            Self::Shortcut { .. } => (
-                &["shortcut"],
-                &[("from", "from", Int, ""), ("activation", "activation", Word, "")],
-            ),
-            Self::Upsample { .. } => {
-                (&["upsample"], &[("stride", "stride", Int, ""), ("scale", "scale", Float, "")])
-            }
-            Self::Reorg { .. } => (&["reorg"], &[("stride", "stride", Int, "1")]),
-            Self::Softmax(_) => (
-                &["softmax", "soft"],
-                &[("groups", "groups", Int, ""), ("temperature", "temperature", Float, "")],
-            ),
-            Self::Region(_) => (&["region"], Region::DARKNET),
-            Self::Yolo(_) => (&["yolo"], Yolo::DARKNET),
         }
     }
 

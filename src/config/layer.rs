@@ -16,6 +16,25 @@ pub struct Layer {
     pub kernels: LayerKernels,
 }
 
+impl Layer {
+    /// Its keys other than `type`. The arguments are those of [`LayerKind::keys`].
+    pub(super) fn keys(
+        &mut self,
+        k: &mut Keys,
+        for_head: Option<Activation>,
+        anchors: Option<&[[f32; 2]]>,
+    ) {
+        self.kind.keys(k, for_head, anchors);
+        k.omits_defaults = true;
+        k.key("learning_rate", &mut self.learning_rate, 1.0, FACTOR).cfg("learning_rate");
+        k.key("stop_backward", &mut self.stop_backward, false, Flag).cfg("stopbackward");
+        k.key("frozen_until", &mut self.frozen_until, 0, 0..=limits::STEPS);
+        k.key("dont_load", &mut self.dont_load, false, Flag).cfg("dontload");
+        k.prefix = "kernels.";
+        self.kernels.keys(k);
+    }
+}
+
 impl Config {
     pub(super) fn layer_keys<'a>(
         &mut self,
@@ -32,14 +51,9 @@ impl Config {
             _ => None,
         });
         let (layer, mut k) = (&mut rest[0], Keys::new(source, format!("layers.{index}")));
-        if k.required("type", &mut layer.kind, Named) {
-            layer.kind.keys(&mut k, for_head, anchors);
-            k.omits_defaults = true;
-            k.key("learning_rate", &mut layer.learning_rate, 1.0, FACTOR);
-            k.key("stop_backward", &mut layer.stop_backward, false, Flag);
-            k.key("frozen_until", &mut layer.frozen_until, 0, 0..=limits::STEPS);
-            k.key("dont_load", &mut layer.dont_load, false, Flag);
-            layer.kernels.keys(&mut k, "kernels.");
+        k.required("type", &mut layer.kind, Named);
+        if k.is_sound() {
+            layer.keys(&mut k, for_head, anchors);
         }
         k
     }

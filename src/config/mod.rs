@@ -23,15 +23,16 @@ mod shapes;
 mod tests;
 mod text;
 
-use std::{fmt::Write, path::Path, sync::Arc};
+use std::{path::Path, sync::Arc};
 
 pub use activation::*;
 use anyhow::{Result, bail, ensure};
 pub use document::Document;
 use document::Origin;
 pub use heads::*;
+use itertools::Itertools;
 pub use kernels::*;
-use keys::{Keys, Written};
+use keys::{Key, Keys};
 pub use kinds::*;
 pub use layer::*;
 pub use network::*;
@@ -91,9 +92,10 @@ impl Config {
     }
 
     fn from_document(mut document: Document) -> Result<Self> {
+        let sections = [&SECTIONS[..], &["layers"]].concat();
         for key in document.entries.keys() {
-            let (section, rest) = key.split_once('.').unwrap_or((key, ""));
-            let (at, sections) = (document.locate(key), [&SECTIONS[..], &["layers"]].concat());
+            let (at, (section, rest)) =
+                (document.locate(key), key.split_once('.').unwrap_or((key, "")));
             ensure!(
                 !rest.is_empty(),
                 "{at}: `{key}` belongs in a section: {}",
@@ -104,24 +106,15 @@ impl Config {
             }
         }
         let (mut config, mut classes, mut anchors) = (Self::default(), None, vec![]);
-        for section in SECTIONS {
-            let mut keys = Keys::new(Some(&document), section);
-            config.section_keys(section, &mut keys);
-            if section == "net" {
-                keys.key("classes", &mut classes, None, heads::CLASSES);
-                keys.key("anchors", &mut anchors, vec![], rule::Anchors);
-                keys.key("preset", &mut String::new(), String::new(), rule::Text);
-            }
-            let mut idle = if section == "train" { Policy::all_keys() } else { vec![] };
-            idle.retain(|key| keys.written.iter().all(|(read, _)| read != key));
-            keys.finish(&idle)?;
-            for key in idle.iter().map(|key| format!("{section}.{key}")) {
-                if document.states(&key) {
-                    let (at, name) = (document.locate(&key), &document.entries[&key].spelling);
-                    document
-                        .warnings
-                        .push(format!("{at}: `{name}` has no effect under this policy"));
-                }
+        let [data, train, augment, kernels, mut net] = config.section_keys(Some(&document));
+        net.key("classes", &mut classes, None, heads::CLASSES);
+        net.key("anchors", &mut anchors, vec![], rule::Anchors);
+        net.key("preset", &mut String::new(), String::new(), rule::Text);
+        [&data, &train, &augment, &kernels, &net].into_iter().try_for_each(Keys::finish)?;
+        for Key { path, value, .. } in train.listed {
+            if value.is_none() && document.states(&path) {
+                let (at, name) = (document.locate(&path), &document.entries[&path].spelling);
+                document.warnings.push(format!("{at}: `{name}` has no effect under this policy"));
             }
         }
         ensure!(!document.layers.is_empty(), "{}: there are no layers", document.file.display());
@@ -129,7 +122,7 @@ impl Config {
         config.layers = vec![Layer::default(); document.layers.len()];
         for _pass in 0..2 {
             for index in 0..config.layers.len() {
-                config.layer_keys(index, Some(&document)).finish(&[])?;
+                config.layer_keys(index, Some(&document)).finish()?;
             }
         }
         config.source = Arc::new(document);
@@ -143,40 +136,30 @@ impl Config {
         Ok(config)
     }
 
-    fn section_keys(&mut self, section: &str, keys: &mut Keys) {
-        match section {
-            "data" => self.data.keys(keys),
-            "train" => self.train.keys(keys),
-            "augment" => self.augment.keys(keys),
-            "kernels" => self.kernels.keys(keys),
-            _ => self.net.keys(keys),
-        }
-    }
-
-    /// Every key with its value: a list for each of `SECTIONS`, then one for each layer.
-    fn written(&self) -> Vec<Written> {
-        let mut config = self.clone();
-        config.data.path = config.data.path.map(|path| std::path::absolute(&path).unwrap_or(path));
-        let sections = SECTIONS.map(|section| {
-            let mut keys = Keys::new(None, section);
-            config.section_keys(section, &mut keys);
-            keys.written
-        });
-        let layers = (0..self.layers.len()).map(|index| config.layer_keys(index, None).written);
-        sections.into_iter().chain(layers).collect()
+    /// A pass over each of `SECTIONS`.
+    fn section_keys<'a>(&mut self, source: Option<&'a Document>) -> [Keys<'a>; 5] {
+        let mut passes = SECTIONS.map(|section| Keys::new(source, section));
+        let [data, train, augment, kernels, net] = &mut passes;
+        self.data.keys(data);
+        self.train.keys(train);
+        self.augment.keys(augment);
+        self.kernels.keys(kernels);
+        self.net.keys(net);
+        passes
     }
 
     /// TOML that parses to this config from any folder, and whatever the defaults later become.
     pub fn to_toml(&self) -> String {
-        let mut text = String::new();
-        for (place, keys) in self.written().iter().enumerate() {
-            _ = match place.checked_sub(SECTIONS.len()) {
-                Some(index) => writeln!(text, "\n[[layers]] # {index}"),
-                None => writeln!(text, "\n[{}]", SECTIONS[place]),
-            };
-            text.extend(keys.iter().map(|(key, value)| format!("{key} = {value}\n")));
-        }
-        text.trim_start().into()
+        let mut config = self.clone();
+        config.data.path = config.data.path.map(|path| std::path::absolute(&path).unwrap_or(path));
+        let table = |title: String, keys: Keys| {
+            let line = |key: Key| Some(format!("{} = {}\n", key.name, key.value?));
+            title + &String::from_iter(keys.listed.into_iter().filter_map(line))
+        };
+        let sections = SECTIONS.iter().zip(config.section_keys(None));
+        let layers = (0..self.layers.len())
+            .map(|index| table(format!("[[layers]] # {index}\n"), config.layer_keys(index, None)));
+        sections.map(|(name, keys)| table(format!("[{name}]\n"), keys)).chain(layers).join("\n")
     }
 
     /// Warns of a batch that stock `.cfg` files have for testing.

@@ -1,6 +1,6 @@
 //! The `[data]`, `[train]`, `[augment]` and `[net]` sections.
 
-use std::{collections::BTreeSet, ops::RangeInclusive, path::PathBuf};
+use std::{ops::RangeInclusive, path::PathBuf};
 
 use strum::{EnumIter, IntoEnumIterator, IntoStaticStr};
 
@@ -25,26 +25,26 @@ keys! {
 
 keys! {
     struct Train(k) {
-        steps: u64 = key(1000, STEPS);
+        steps: u64 = key(1000, STEPS).cfg("max_batches=0");
         /// Images per update, over all devices.
-        batch: usize = key(32, 1..=limits::BATCH);
+        batch: usize = key(32, 1..=limits::BATCH).cfg("batch=1");
         /// `None` takes the fewest that fit in memory.
-        subdivisions: Option<usize> = key(None, Auto(1..=limits::BATCH));
+        subdivisions: Option<usize> = key(None, Auto(1..=limits::BATCH)).cfg("subdivisions=1");
         seed: u64 = key(1, 0..=i64::MAX as u64);
         shuffle: bool = key(true, Flag);
-        learning_rate: f32 = key(0.001, 0.0..=f32::MAX);
+        learning_rate: f32 = key(0.001, 0.0..=f32::MAX).cfg("learning_rate");
         /// Steps over which the rate rises as `(step / warmup) ^ warmup_power`.
-        warmup: u64 = key((*steps / 10).min(100), STEPS);
-        warmup_power: f32 = key(1.0, FACTOR);
+        warmup: u64 = key((*steps / 10).min(100), STEPS).cfg("burn_in=0");
+        warmup_power: f32 = key(1.0, FACTOR).cfg("power=4");
         policy: Policy = policy(*steps);
         optimizer: Optimizer = key(Optimizer::Sgd, Named);
-        momentum: f32 = key(0.9, SHARE);
-        decay: f32 = key(0.0005, FACTOR);
-        beta1: f32 = key(0.9, BELOW_ONE);
-        beta2: f32 = key(0.999, BELOW_ONE);
-        epsilon: f32 = key(1e-8, 1e-12..=1.0);
+        momentum: f32 = key(0.9, SHARE).cfg("momentum");
+        decay: f32 = key(0.0005, FACTOR).cfg("decay=.0001");
+        beta1: f32 = key(0.9, BELOW_ONE).cfg("B1");
+        beta2: f32 = key(0.999, BELOW_ONE).cfg("B2");
+        epsilon: f32 = key(1e-8, 1e-12..=1.0).cfg("eps=.000001");
         /// The share of the weight average that a step keeps; 0 turns averaging off.
-        ema: f32 = key(0.0, BELOW_ONE);
+        ema: f32 = key(0.0, BELOW_ONE).cfg("ema_alpha");
         /// Average from half way and swap the average in 1,000 steps before the end, as Darknet does.
         ema_swap: bool = key(false, Flag);
         /// The share of each mini-batch in batch norm's rolling statistics.
@@ -97,44 +97,48 @@ pub enum Policy {
 }
 
 impl Policy {
-    /// The `[train]` keys that only some policies read.
-    pub(super) fn all_keys() -> Vec<String> {
-        let mut k = Keys::new(None, "");
-        Self::iter().for_each(|mut policy| k.policy("policy", &mut policy, 0));
-        BTreeSet::from_iter(k.written.into_iter().map(|(key, _)| key)).into_iter().collect()
+    fn keys(&mut self, k: &mut Keys, total: u64) {
+        match self {
+            Self::Constant => {}
+            Self::Cosine { final_share } => _ = k.key("final_share", final_share, 0.01, SHARE),
+            Self::Steps { steps, scales } => {
+                let most = limits::STEPS as i64;
+                let late = [8, 9].map(|tenths| total as i64 * tenths / 10);
+                k.key("milestones", steps, late.into(), List(-most..=most)).cfg("steps");
+                k.key("scales", scales, vec![0.1; steps.len()], List(FACTOR)).cfg("scales");
+                k.ensure(scales.len() == steps.len(), "scales", || {
+                    format!("{} scales for {} steps; expected one each", scales.len(), steps.len())
+                });
+            }
+            Self::Step { step, scale } => {
+                k.key("step", step, 1, PERIOD).cfg("step");
+                k.key("scale", scale, 1.0, FACTOR).cfg("scale");
+            }
+            Self::Poly { power } => _ = k.key("power", power, 4.0, FACTOR),
+            Self::Exp { gamma } => k.key("gamma", gamma, 1.0, FACTOR).cfg("gamma"),
+            Self::Sigmoid { gamma, step } => {
+                k.key("gamma", gamma, 1.0, -1e6..=1e6).cfg("gamma");
+                k.key("step", step, 1, STEPS).cfg("step");
+            }
+            Self::Sgdr { min, cycle, mult } => {
+                k.key("min_rate", min, 1e-5, FACTOR).cfg("learning_rate_min");
+                k.key("cycle", cycle, total.max(1), PERIOD).cfg("sgdr_cycle");
+                k.key("cycle_mult", mult, 2, 1..=1000).cfg("sgdr_mult");
+            }
+        }
     }
 }
 
 impl Keys<'_> {
-    /// The policy, and then its own keys.
+    /// The policy, its own keys, and then those of the other policies, which have no value.
     fn policy(&mut self, key: &str, policy: &mut Policy, total: u64) {
-        self.key(key, policy, Policy::Cosine { final_share: 0.01 }, Named);
-        match policy {
-            Policy::Constant => {}
-            Policy::Cosine { final_share } => self.key("final_share", final_share, 0.01, SHARE),
-            Policy::Steps { steps, scales } => {
-                let most = limits::STEPS as i64;
-                let late = [8, 9].map(|tenths| total as i64 * tenths / 10);
-                self.key("milestones", steps, late.into(), List(-most..=most));
-                self.key("scales", scales, vec![0.1; steps.len()], List(FACTOR));
-                self.ensure(scales.len() == steps.len(), "scales", || {
-                    format!("{} scales for {} steps; expected one each", scales.len(), steps.len())
-                });
-            }
-            Policy::Step { step, scale } => {
-                self.key("step", step, 1, PERIOD);
-                self.key("scale", scale, 1.0, FACTOR);
-            }
-            Policy::Poly { power } => self.key("power", power, 4.0, FACTOR),
-            Policy::Exp { gamma } => self.key("gamma", gamma, 1.0, FACTOR),
-            Policy::Sigmoid { gamma, step } => {
-                self.key("gamma", gamma, 1.0, -1e6..=1e6);
-                self.key("step", step, 1, STEPS);
-            }
-            Policy::Sgdr { min, cycle, mult } => {
-                self.key("min_rate", min, 1e-5, FACTOR);
-                self.key("cycle", cycle, total.max(1), PERIOD);
-                self.key("cycle_mult", mult, 2, 1..=1000);
+        self.key(key, policy, Policy::Cosine { final_share: 0.01 }, Named).cfg("policy=constant");
+        policy.keys(self, total);
+        let mut all = Keys::new(None, "train");
+        Policy::iter().for_each(|mut policy| policy.keys(&mut all, 0));
+        for other in all.listed {
+            if self.listed.iter().all(|own| own.name != other.name) {
+                self.listed.push(Key { value: None, ..other });
             }
         }
     }
@@ -153,37 +157,37 @@ pub enum Optimizer {
 keys! {
     struct Augment(k) {
         enabled: bool = key(true, Flag);
-        flip: bool = key(true, Flag);
+        flip: bool = key(true, Flag).cfg("flip");
         flip_vertical: bool = key(false, Flag);
-        hue: f32 = key(0.1, SHARE);
-        saturation: f32 = key(1.5, RATIO);
-        exposure: f32 = key(1.5, RATIO);
-        jitter: f32 = key(0.2, 0.0..=0.5);
-        resize: f32 = key(1.0, RATIO);
+        hue: f32 = key(0.1, SHARE).cfg("hue=0");
+        saturation: f32 = key(1.5, RATIO).cfg("saturation=1");
+        exposure: f32 = key(1.5, RATIO).cfg("exposure=1");
+        jitter: f32 = key(0.2, 0.0..=0.5).cfg("jitter");
+        resize: f32 = key(1.0, RATIO).cfg("resize");
         /// The share of images that are mosaics.
         mosaic: f32 = key(0.0, SHARE);
         /// The share of the schedule, at its end, that has no mosaics.
         mosaic_off: f32 = key(0.1, SHARE);
         /// The largest factor by which the input size varies; 1 keeps it fixed.
         multi_scale: f32 = key(1.0, 1.0..=4.0);
-        resize_step: usize = key(32, SIDE);
+        resize_step: usize = key(32, SIDE).cfg("resize_step");
         /// Keeps at most this many boxes of an image, as Darknet's `max` does; `None` keeps all.
-        max_boxes: Option<usize> = key(None, Auto(1..=1_000_000));
+        max_boxes: Option<usize> = key(None, Auto(1..=1_000_000)).cfg("max");
         /// Drops a box of which a crop leaves less than this share.
         min_visible: f32 = key(0.0, SHARE);
-        angle: f32 = key(0.0, 0.0..=360.0);
-        aspect: f32 = key(1.0, RATIO);
-        min_crop: Option<usize> = key(None, Auto(SIDE));
-        max_crop: Option<usize> = key(None, Auto(SIDE));
+        angle: f32 = key(0.0, 0.0..=360.0).cfg("angle");
+        aspect: f32 = key(1.0, RATIO).cfg("aspect");
+        min_crop: Option<usize> = key(None, Auto(SIDE)).cfg("min_crop");
+        max_crop: Option<usize> = key(None, Auto(SIDE)).cfg("max_crop");
     }
 }
 
 keys! {
     struct Net(k) {
-        width: usize = key(416, SIDE);
-        height: usize = key(416, SIDE);
-        channels: usize = key(3, 1..=limits::CHANNELS);
+        width: usize = key(416, SIDE).cfg("width");
+        height: usize = key(416, SIDE).cfg("height");
+        channels: usize = key(3, 1..=limits::CHANNELS).cfg("channels");
         /// Fit images inside the input and pad them, rather than stretch them.
-        letterbox: bool = key(false, Flag);
+        letterbox: bool = key(false, Flag).cfg("letter_box");
     }
 }

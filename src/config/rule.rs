@@ -12,6 +12,17 @@ pub(super) const SHARE: RangeInclusive<f32> = 0.0..=1.0;
 pub(super) const BELOW_ONE: RangeInclusive<f32> = 0.0..=0.999_999;
 pub(super) const FACTOR: RangeInclusive<f32> = 0.0..=1e6;
 
+/// How a `.cfg` spells a value.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub(super) enum Type {
+    #[default]
+    Word,
+    Int,
+    Float,
+    Ints,
+    Floats,
+}
+
 /// Converts between a TOML value and a field of type `T`.
 pub(super) trait Rule<T> {
     /// `None` for a value of the wrong type or out of range.
@@ -19,6 +30,10 @@ pub(super) trait Rule<T> {
     fn write(&self, field: &T) -> Value;
     /// Describes the values that `read` takes.
     fn describe(&self) -> String;
+
+    fn kind(&self) -> Type {
+        Type::Word
+    }
 
     /// What to tell the user who wrote `found`.
     fn complain(&self, _found: &Value) -> String {
@@ -38,8 +53,12 @@ impl<T: DeserializeOwned + PartialOrd + Display> Rule<T> for RangeInclusive<T> {
         text.parse().map_or_else(float, Value::Integer)
     }
 
+    fn kind(&self) -> Type {
+        if type_name::<T>() == "f32" { Type::Float } else { Type::Int }
+    }
+
     fn describe(&self) -> String {
-        let kind = if type_name::<T>() == "f32" { "number" } else { "whole number" };
+        let kind = if self.kind() == Type::Float { "number" } else { "whole number" };
         let end = self.end().to_string();
         match end.as_str() {
             "inf" => format!("a {kind} from {} up", self.start()),
@@ -58,6 +77,10 @@ impl Rule<bool> for Flag {
 
     fn write(&self, field: &bool) -> Value {
         (*field).into()
+    }
+
+    fn kind(&self) -> Type {
+        Type::Int
     }
 
     fn describe(&self) -> String {
@@ -118,6 +141,10 @@ impl<T, R: Rule<T>> Rule<Option<T>> for Auto<R> {
         field.as_ref().map_or_else(|| "auto".into(), |field| self.0.write(field))
     }
 
+    fn kind(&self) -> Type {
+        self.0.kind()
+    }
+
     fn describe(&self) -> String {
         format!("{}, or \"auto\"", self.0.describe())
     }
@@ -134,6 +161,10 @@ impl<T, R: Rule<T>> Rule<Vec<T>> for List<R> {
 
     fn write(&self, field: &Vec<T>) -> Value {
         Value::Array(field.iter().map(|item| self.0.write(item)).collect())
+    }
+
+    fn kind(&self) -> Type {
+        if self.0.kind() == Type::Int { Type::Ints } else { Type::Floats }
     }
 
     fn describe(&self) -> String {
@@ -158,6 +189,10 @@ impl Rule<Vec<[f32; 2]>> for Anchors {
 
     fn write(&self, field: &Vec<[f32; 2]>) -> Value {
         List(ANCHOR_SIDES).write(&field.iter().map(|pair| pair.to_vec()).collect())
+    }
+
+    fn kind(&self) -> Type {
+        Type::Floats
     }
 
     fn describe(&self) -> String {

@@ -250,17 +250,17 @@ fn a_preset_stands_for_its_layers_and_takes_anchors_in_pixels() {
 #[test]
 fn the_reference_lists_every_key() {
     let reference = include_str!("../../docs/config.md");
-    let mut keys = Vec::from_iter(Policy::all_keys().into_iter().map(|key| ("train", key)));
-    keys.extend(["preset", "classes", "anchors"].map(|key| ("net", key.into())));
-    let written = SECTIONS.into_iter().zip(parse(TOML, "").unwrap().written());
+    let mut keys = Vec::from(["preset", "classes", "anchors"].map(|key| ("net", key.to_owned())));
+    let sections = SECTIONS.into_iter().zip(Config::default().section_keys(None));
+    let nothing = Document::default();
     let layers = <LayerKind as strum::IntoEnumIterator>::iter().map(|kind| {
-        let text = format!("[[layers]]\ntype = '{}'", kind.name());
-        let document = Document::from_toml(&text, "a".as_ref()).unwrap();
-        let mut config = Config { layers: vec![Layer::default()], ..Config::default() };
-        (kind.name(), config.layer_keys(0, Some(&document)).written)
+        let (name, mut pass) = (kind.name(), Keys::new(Some(&nothing), ""));
+        Layer { kind, ..Layer::default() }.keys(&mut pass, None, None);
+        (name, pass)
     });
-    for (section, written) in written.chain(layers) {
-        keys.extend(written.into_iter().map(|(key, _)| (section, key)));
+    keys.push(("conv", "type".into()));
+    for (section, pass) in sections.chain(layers) {
+        keys.extend(pass.listed.into_iter().map(|key| (section, key.name)));
     }
     for (section, key) in keys.into_iter().filter(|(_, key)| !key.starts_with("kernels.")) {
         let titles = [format!("`[{section}]`"), format!("`{section}`"), "Every layer".into()];

@@ -7,27 +7,30 @@ mod write;
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
-pub(super) use names::{Key, Type};
 use strum::IntoEnumIterator;
 use syntax::Section;
 use toml::Value;
 
-use super::{
-    Document, LayerKind,
-    document::{Entry, Origin},
-    expected_one_of,
-    limits::ANCHORS,
-};
+use super::document::{Entry, Origin};
+use super::keys::{Key, Keys};
+use super::{Config, Document, Layer, LayerKind, expected_one_of, limits::ANCHORS, rule::Type};
 
-/// Our name for a key that someone spelt Darknet's way in `section`.
-pub(super) fn our_name(section: &str, darknet: &str) -> Option<&'static str> {
-    let layers = LayerKind::iter().flat_map(|kind| kind.darknet().1).chain(names::ANY_LAYER);
-    let mut keys: Vec<&Key> = match section.starts_with("layers") {
-        true => layers.collect(),
-        false => names::NET.iter().collect(),
-    };
-    keys.retain(|key| key.0 == darknet && !key.1.is_empty());
-    keys.first().map(|key| key.1)
+/// The keys of `[net]`, and those of the recipe that a head has.
+fn recipe_keys(config: &mut Config) -> (Vec<Key>, Vec<Key>) {
+    let [_, train, augment, _, net] = config.section_keys(None);
+    let ours = [net, train, augment].into_iter().flat_map(|keys| keys.listed);
+    let all = ours.filter(|key| !key.darknet.is_empty()).chain(names::by_hand("net"));
+    all.partition(|key| !names::LAST_HEAD.contains(&key.darknet))
+}
+
+/// Our name for a key of `[net]`.
+pub(super) fn our_path(darknet: &str) -> Option<String> {
+    let mut keys = recipe_keys(&mut Config::default()).0.into_iter();
+    keys.find(|key| key.darknet == darknet && !key.path.is_empty()).map(|key| key.path)
+}
+
+fn section_name(kind: &LayerKind) -> &'static str {
+    if matches!(kind, LayerKind::Conv(_)) { "convolutional" } else { kind.name() }
 }
 
 pub(super) fn read(text: &str, path: &Path) -> Result<Document> {
@@ -38,10 +41,11 @@ pub(super) fn read(text: &str, path: &Path) -> Result<Document> {
     let net = net.with_context(|| format!("{}: expected [net] first", document.at(line)))?;
     let is_head = |section: &&Section| ["region", "yolo"].contains(&section.name.as_str());
     let last_head = sections.iter().rfind(is_head);
+    let (net_keys, head_keys) = recipe_keys(&mut Config::default());
     for section in &sections[1..] {
-        Reader { document: &mut document, section }.layer(last_head)?;
+        Reader { document: &mut document, section }.layer(last_head, &head_keys)?;
     }
-    Reader { document: &mut document, section: net }.net(last_head.is_some())?;
+    Reader { document: &mut document, section: net }.net(&net_keys, last_head.is_some())?;
     Ok(document)
 }
 
@@ -81,7 +85,7 @@ impl Reader<'_> {
 
     /// Refuses keys that are not in `tables`, unless they change nothing.
     fn vet(&mut self, kind: &str, tables: &[&[Key]]) -> Result<()> {
-        let known: Vec<&str> = tables.iter().copied().flatten().map(|key| key.0).collect();
+        let known: Vec<&str> = tables.iter().copied().flatten().map(|key| key.darknet).collect();
         for (key, (text, _)) in &self.section.keys {
             let (key, at) = (key.as_str(), self.at(key));
             let missing =
@@ -100,8 +104,8 @@ impl Reader<'_> {
         Ok(())
     }
 
-    fn copy(&mut self, prefix: &str, table: &[Key]) -> Result<()> {
-        for &(key, ours, kind, default) in table {
+    fn copy(&mut self, table: &[Key]) -> Result<()> {
+        for &Key { darknet: key, darknet_default: default, ref path, kind, .. } in table {
             let text = match self.section.keys.get(key) {
                 Some((text, _)) => text,
                 None if default.is_empty() => continue,
@@ -118,16 +122,16 @@ impl Reader<'_> {
             if is_cut {
                 self.warn(key, format!("is `{text:.80}`, which Darknet reads as {value}"));
             }
-            if !ours.is_empty() {
-                self.put(&format!("{prefix}{ours}"), key, value);
+            if !path.is_empty() {
+                self.put(path, key, value);
             }
         }
         Ok(())
     }
 
-    fn net(&mut self, is_detector: bool) -> Result<()> {
-        self.vet("net", &[names::NET])?;
-        self.copy("", names::NET)?;
+    fn net(&mut self, keys: &[Key], is_detector: bool) -> Result<()> {
+        self.vet("net", &[keys])?;
+        self.copy(keys)?;
         let stepped = self.section.keys.get("policy").is_some_and(|policy| policy.0 == "steps");
         let schedule: &[&str] = if stepped { &["steps", "scales"] } else { &[] };
         for key in [&["width", "height", "channels"], schedule].concat() {
@@ -138,10 +142,8 @@ impl Reader<'_> {
         if batch > 0 && parts > 0 && batch % parts != 0 {
             let parts = parts.min(batch);
             let batch = batch / parts * parts;
-            self.warn(
-                "subdivisions",
-                format!("does not divide the batch: using {batch} in {parts}"),
-            );
+            let message = format!("does not divide the batch: using {batch} in {parts}");
+            self.warn("subdivisions", message);
             self.put("train.batch", "batch", batch);
             self.put("train.subdivisions", "subdivisions", parts);
         }
@@ -175,58 +177,65 @@ impl Reader<'_> {
         Ok(())
     }
 
-    fn layer(&mut self, last_head: Option<&Section>) -> Result<()> {
+    fn layer(&mut self, last_head: Option<&Section>, head_keys: &[Key]) -> Result<()> {
         let name = self.section.name.as_str();
-        let Some(kind) = LayerKind::iter().find(|kind| kind.darknet().0.contains(&name)) else {
-            let known: Vec<&str> = LayerKind::iter().map(|kind| kind.darknet().0[0]).collect();
+        let is_named = |kind: &LayerKind| {
+            [kind.name(), section_name(kind)].contains(&name)
+                || names::SHORT_NAMES.contains(&(name, kind.name()))
+        };
+        let Some(kind) = LayerKind::iter().find(is_named) else {
+            let known: Vec<&str> = LayerKind::iter().map(|kind| section_name(&kind)).collect();
             let advice = match name {
                 "cost" => "delete it, as [softmax] has its own loss".into(),
                 _ => expected_one_of(name, &known),
             };
             bail!("{}: unknown or unsupported section [{name:.60}]; {advice}", self.at(""));
         };
-        let prefix = format!("layers.{}.", self.document.add_layer(self.section.line)?);
+        let layer = format!("layers.{}", self.document.add_layer(self.section.line)?);
         let head = last_head.filter(|_| kind.anchors_per_cell().is_some());
-        let (kind, (_, keys)) = (kind.name(), kind.darknet());
-        self.vet(kind, &[keys, names::ANY_LAYER, head.map_or(&[], |_| names::LAST_HEAD)])?;
-        self.put(&format!("{prefix}type"), "", kind);
-        self.copy(&prefix, keys)?;
-        self.copy(&prefix, names::ANY_LAYER)?;
+        let (nothing, name) = (Document::default(), kind.name());
+        let mut pass = Keys::new(Some(&nothing), &layer);
+        Layer { kind, ..Layer::default() }.keys(&mut pass, None, None);
+        let ours = pass.listed.into_iter().filter(|key| !key.darknet.is_empty());
+        let keys: Vec<_> = ours.chain(names::by_hand(name)).collect();
+        self.vet(name, &[&keys, head.map_or(&[], |_| head_keys)])?;
+        self.put(&format!("{layer}.type"), "", name);
+        self.copy(&keys)?;
         if let Some(step) = self.number("stopbackward").filter(|&step| step >= 2.0) {
-            self.put(&format!("{prefix}stop_backward"), "stopbackward", false);
-            self.put(&format!("{prefix}frozen_until"), "stopbackward", step as i64);
+            self.put(&format!("{layer}.stop_backward"), "stopbackward", false);
+            self.put(&format!("{layer}.frozen_until"), "stopbackward", step as i64);
         }
         if self.is_on("pad") {
-            self.document.entries.remove(&format!("{prefix}padding"));
+            self.document.entries.remove(&format!("{layer}.padding"));
             if self.section.keys.contains_key("padding") {
                 self.warn("padding", "has no effect with pad=1");
             }
         }
-        head.map_or(Ok(()), |last| self.head(&prefix, last))
+        head.map_or(Ok(()), |last| self.head(&layer, last, head_keys))
     }
 
-    fn head(&mut self, prefix: &str, last: &Section) -> Result<()> {
-        self.put(&format!("{prefix}initial_objectness"), "", 0.5);
+    fn head(&mut self, layer: &str, last: &Section, keys: &[Key]) -> Result<()> {
+        self.put(&format!("{layer}.initial_objectness"), "", 0.5);
         let (num, at) = (self.number("num").unwrap_or(1.0) as usize, self.at("num"));
         ensure!((1..=ANCHORS).contains(&num), "{at}: `num` is {num}; expected 1 to {ANCHORS}");
-        let key = format!("{prefix}anchors");
+        let key = format!("{layer}.anchors");
         let listed = self.document.entries.get(&key).and_then(|entry| entry.value.as_array());
         let mut sides = listed.cloned().unwrap_or_default();
         if listed.is_some() && sides.len() != 2 * num {
-            let (count, fate) =
-                (sides.len(), if sides.len() > 2 * num { "ignored" } else { "0.5" });
+            let count = sides.len();
+            let fate = if count > 2 * num { "ignored" } else { "0.5" };
             self.warn("anchors", format!("has {count} numbers for num={num}; the rest are {fate}"));
         }
         sides.resize(2 * num, 0.5.into());
         self.put(&key, "anchors", sides);
         if self.section.line == last.line {
-            self.copy("", names::LAST_HEAD)?;
+            self.copy(keys)?;
             if let Some(random) = self.number("random").filter(|&random| random != 0.0) {
                 let factor = if random == 1.0 { 1.4 } else { random.max(1.0 / random) };
                 self.put("augment.multi_scale", "random", factor);
             }
         }
-        for key in names::LAST_HEAD.iter().map(|key| key.0).chain(["nms_kind", "beta_nms"]) {
+        for key in names::LAST_HEAD.into_iter().chain(["nms_kind", "beta_nms"]) {
             let [own, counted] = [self.section, last].map(|head| Some(&head.keys.get(key)?.0));
             if own.is_some() && own != counted {
                 self.warn(key, "has no effect: the last head's counts, as in Darknet");

@@ -1,60 +1,22 @@
-//! Darknet's `.cfg` keys: what each is called here, and its default where ours differs.
-//! Those of single types of layer are in the table of layer types.
+//! Darknet's names that are not simply the `.cfg` spelling of one of our keys.
 
-use Type::*;
+use crate::config::keys::Key;
+use crate::config::rule::Type::{self, *};
 
-#[derive(Clone, Copy, PartialEq)]
-pub enum Type {
-    Int,
-    Float,
-    Word,
-    Ints,
-    Floats,
+/// Darknet's short names for sections, with our type of layer.
+pub const SHORT_NAMES: [(&str, &str); 4] =
+    [("conn", "connected"), ("max", "maxpool"), ("avg", "avgpool"), ("soft", "softmax")];
+
+/// The keys that are translated by hand, by our name for the section.
+pub fn by_hand(section: &str) -> impl Iterator<Item = Key> {
+    let keys: &[(&str, Type)] = match section {
+        "net" => &[("adam", Int), ("mosaic", Int), ("label_smooth_eps", Float), ("random", Float)],
+        "conv" => &[("pad", Int)],
+        "region" | "yolo" => &[("num", Int)],
+        _ => &[],
+    };
+    keys.iter().map(|&(darknet, kind)| Key { darknet, kind, ..Key::default() })
 }
-
-/// Darknet's name, our name, the type, and Darknet's default (empty if ours is the same).
-/// A key with no name here is translated by hand.
-pub type Key = (&'static str, &'static str, Type, &'static str);
-
-pub const NET: &[Key] = &[
-    ("width", "net.width", Int, ""),
-    ("height", "net.height", Int, ""),
-    ("channels", "net.channels", Int, ""),
-    ("letter_box", "net.letterbox", Int, ""),
-    ("batch", "train.batch", Int, "1"),
-    ("subdivisions", "train.subdivisions", Int, "1"),
-    ("max_batches", "train.steps", Int, "0"),
-    ("learning_rate", "train.learning_rate", Float, ""),
-    ("momentum", "train.momentum", Float, ""),
-    ("decay", "train.decay", Float, ".0001"),
-    ("burn_in", "train.warmup", Int, "0"),
-    ("power", "train.warmup_power", Float, "4"),
-    ("policy", "train.policy", Word, "constant"),
-    ("steps", "train.milestones", Ints, ""),
-    ("scales", "train.scales", Floats, ""),
-    ("step", "train.step", Int, ""),
-    ("scale", "train.scale", Float, ""),
-    ("gamma", "train.gamma", Float, ""),
-    ("learning_rate_min", "train.min_rate", Float, ""),
-    ("sgdr_cycle", "train.cycle", Int, ""),
-    ("sgdr_mult", "train.cycle_mult", Int, ""),
-    ("ema_alpha", "train.ema", Float, ""),
-    ("adam", "", Int, ""),
-    ("B1", "train.beta1", Float, ""),
-    ("B2", "train.beta2", Float, ""),
-    ("eps", "train.epsilon", Float, ".000001"),
-    ("label_smooth_eps", "", Float, ""),
-    ("flip", "augment.flip", Int, ""),
-    ("hue", "augment.hue", Float, "0"),
-    ("saturation", "augment.saturation", Float, "1"),
-    ("exposure", "augment.exposure", Float, "1"),
-    ("mosaic", "", Int, ""),
-    ("resize_step", "augment.resize_step", Int, ""),
-    ("angle", "augment.angle", Float, ""),
-    ("aspect", "augment.aspect", Float, ""),
-    ("min_crop", "augment.min_crop", Int, ""),
-    ("max_crop", "augment.max_crop", Int, ""),
-];
 
 /// The `[net]` keys that Darknet reads for classifiers only, with the value that does nothing.
 pub const CLASSIFIER_ONLY: [(&str, f64); 5] = [
@@ -67,19 +29,8 @@ pub const CLASSIFIER_ONLY: [(&str, f64); 5] = [
 
 pub const ADAM_ONLY: [&str; 3] = ["B1", "B2", "eps"];
 
-pub const ANY_LAYER: &[Key] = &[
-    ("learning_rate", "learning_rate", Float, ""),
-    ("stopbackward", "stop_backward", Int, ""),
-    ("dontload", "dont_load", Int, ""),
-];
-
-/// Written in every detection head, and read from the last.
-pub const LAST_HEAD: &[Key] = &[
-    ("jitter", "augment.jitter", Float, ""),
-    ("resize", "augment.resize", Float, ""),
-    ("max", "augment.max_boxes", Int, ""),
-    ("random", "", Float, ""),
-];
+/// The keys of the recipe that are written in every detection head, and read from the last.
+pub const LAST_HEAD: [&str; 4] = ["jitter", "resize", "max", "random"];
 
 /// Keys that change no result in Darknet, by our name for the section.
 pub const NO_EFFECT: &[(&str, &str)] = &[

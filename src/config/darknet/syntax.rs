@@ -5,8 +5,7 @@ use std::collections::{BTreeMap, btree_map::Entry};
 use anyhow::{Result, bail};
 use toml::Value;
 
-use super::names::Type;
-use crate::config::Document;
+use crate::config::{Document, rule::Type};
 
 pub struct Section {
     pub name: String,

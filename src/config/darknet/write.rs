@@ -2,10 +2,11 @@
 
 use std::fmt::Write;
 
+use itertools::Itertools;
 use toml::Value;
 
-use super::names::{self, Key};
-use crate::config::{Config, LayerKind, Optimizer, Policy, SECTIONS, keys::Written};
+use super::{names, recipe_keys, section_name};
+use crate::config::{Config, LayerKind, Optimizer, Policy, keys::Key};
 
 impl Config {
     /// The network exactly, and as much of the recipe as a `.cfg` can say. Needs the classes set.
@@ -26,31 +27,25 @@ impl Config {
             Policy::Steps { ref steps, .. } if steps.is_empty() => train.policy = Policy::Constant,
             _ => {}
         }
-        let mut written = config.written();
-        let layers = written.split_off(SECTIONS.len());
-        let mut recipe = Written::new();
-        for (section, keys) in SECTIONS.iter().zip(written) {
-            recipe.extend(keys.into_iter().map(|(key, value)| (format!("{section}.{key}"), value)));
-        }
+        let (mut net_keys, head_keys) = recipe_keys(&mut config);
         let is_detector = !self.is_classifier();
         let is_adam = self.train.optimizer != Optimizer::Sgd;
-        let mut text = String::from("[net]\n");
-        let is_read = |key: &str| {
-            (is_adam || !names::ADAM_ONLY.contains(&key))
-                && !(is_detector && names::CLASSIFIER_ONLY.iter().any(|only| only.0 == key))
-        };
-        table(&mut text, names::NET.iter().filter(|key| is_read(key.0)), &recipe);
+        net_keys.retain(|key| {
+            (is_adam || !names::ADAM_ONLY.contains(&key.darknet))
+                && !(is_detector && names::CLASSIFIER_ONLY.iter().any(|only| only.0 == key.darknet))
+        });
+        let mut text = format!("[net]\n{}", lines(&net_keys));
         text += if is_adam { "adam=1\n" } else { "" };
         text += if is_detector && self.augment.mosaic > 0.0 { "mosaic=1\n" } else { "" };
         if let Some(LayerKind::Softmax(softmax)) = self.layers.last().map(|layer| &layer.kind) {
             _ = writeln!(text, "label_smooth_eps={}", softmax.label_smoothing);
         }
-        for (layer, mut keys) in self.layers.iter().zip(layers) {
-            let (sections, own) = layer.kind.darknet();
-            _ = writeln!(text, "\n[{}]", sections[0]);
+        for (index, layer) in self.layers.iter().enumerate() {
+            let mut keys = config.layer_keys(index, None).listed;
+            _ = writeln!(text, "\n[{}]", section_name(&layer.kind));
             let anchors = match &layer.kind {
                 LayerKind::Conv(conv) if conv.padding == conv.size / 2 => {
-                    keys.retain(|(key, _)| key != "padding");
+                    keys.retain(|key| key.name != "padding");
                     text += "pad=1\n";
                     None
                 }
@@ -61,8 +56,8 @@ impl Config {
                 LayerKind::Yolo(yolo) => Some(yolo.anchors.len()),
                 _ => None,
             };
-            keys.retain(|(key, _)| key != "dont_load");
-            table(&mut text, own.iter().chain(names::ANY_LAYER), &keys);
+            keys.retain(|key| key.name != "dont_load");
+            text += &lines(&keys);
             if layer.frozen_until > 1 && !layer.stop_backward {
                 _ = writeln!(text, "stopbackward={}", layer.frozen_until);
             }
@@ -70,27 +65,27 @@ impl Config {
                 let random = Some(self.augment.multi_scale).filter(|&factor| factor > 1.0);
                 let random = random.map_or(0.0, |factor| if factor == 1.4 { 1.0 } else { factor });
                 _ = writeln!(text, "num={count}\nrandom={random}");
-                table(&mut text, names::LAST_HEAD.iter(), &recipe);
+                text += &lines(&head_keys);
             }
         }
         text
     }
 }
 
-fn table<'a>(text: &mut String, keys: impl Iterator<Item = &'a Key>, written: &Written) {
-    for (darknet, ours, ..) in keys {
-        let value = written.iter().find(|(key, _)| key == ours).map(|(_, value)| spell(value));
-        if let Some(value) = value.filter(|value| !["", "auto", "inf"].contains(&value.as_str())) {
-            _ = writeln!(text, "{darknet}={value}");
-        }
-    }
+/// A line for each key that Darknet has, if it can take the value.
+fn lines(keys: &[Key]) -> String {
+    let line = |key: &Key| {
+        let value = spell(key.value.as_ref().filter(|_| !key.darknet.is_empty())?);
+        (!["", "auto", "inf"].contains(&&*value)).then(|| format!("{}={value}\n", key.darknet))
+    };
+    keys.iter().filter_map(line).collect()
 }
 
 fn spell(value: &Value) -> String {
     match value {
         Value::String(word) => word.clone(),
         Value::Boolean(flag) => u8::from(*flag).to_string(),
-        Value::Array(items) => items.iter().map(spell).collect::<Vec<_>>().join(","),
+        Value::Array(items) => items.iter().map(spell).join(","),
         number => number.to_string(),
     }
 }
