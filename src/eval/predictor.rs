@@ -48,9 +48,8 @@ pub struct Prediction {
     pub detections: Vec<Detection>,
 }
 
-/// A network planned for inference, with batch norm folded.
-struct Planned {
-    plan: Plan,
+/// What goes with the plan of a network for inference, which has batch norm folded.
+struct Ports {
     batch: Batch,
     parameters: Parameters,
     candidates: Candidates,
@@ -58,22 +57,21 @@ struct Planned {
     body: usize,
 }
 
-impl Planned {
-    fn new(target: &Target, network: &Network, images: usize, threshold: f32) -> Result<Self> {
+impl Ports {
+    fn plan(target: &Target, net: &Network, images: usize, least: f32) -> Result<(Plan, Self)> {
         let pixels = if target.is_cpu() { CPU_PIXELS } else { GPU_PIXELS };
         let pixels = pixels.min(target.info().global_bytes / BYTES_PER_PIXEL) as usize;
-        let most = (pixels / (network.input.width * network.input.height)).clamp(1, MAX_BATCH);
+        let most = (pixels / (net.input.width * net.input.height)).clamp(1, MAX_BATCH);
         // Equal mini-batches leave the last with the fewest idle places.
         let size = images.div_ceil(images.div_ceil(most).max(1)).max(1);
-        let batch = Batch::new(target, size, network.input, 1)?;
-        let (mut plan, parameters) =
-            (Plan::new(target), Parameters::for_inference(target, network)?);
-        let input = batch.images(&mut plan, network.input);
-        let heads = net::infer(&mut plan, network, &parameters, input)?;
+        let batch = Batch::new(target, size, net.input, 1)?;
+        let (mut plan, parameters) = (Plan::new(target), Parameters::for_inference(target, net)?);
+        let input = batch.images(&mut plan, net.input);
+        let heads = net::infer(&mut plan, net, &parameters, input)?;
         ensure!(!heads.is_empty(), "the network has no region, yolo or softmax layer");
         let body = plan.steps.len();
-        let candidates = head::decode(&mut plan, network, &heads, threshold);
-        Ok(Self { plan, batch, parameters, candidates, body })
+        let candidates = head::decode(&mut plan, net, &heads, least);
+        Ok((plan, Self { batch, parameters, candidates, body }))
     }
 }
 
@@ -81,9 +79,7 @@ pub struct Predictor {
     images: Images,
     replay: Replay,
     guard: Guard,
-    parameters: Parameters,
-    candidates: Candidates,
-    body: usize,
+    ports: Ports,
     reader: Queue,
     filter: Filter,
     nms: Nms,
@@ -103,17 +99,16 @@ impl Predictor {
             Filter::Boxes { threshold, nms } => (threshold, nms),
             Filter::Top(_) => (0.0, 1.0),
         };
-        let Planned { plan, batch, parameters, candidates, body } =
-            Planned::new(target, &network, paths.len(), threshold)?;
-        let images = Images::new(target, &batch, config, paths, repeat)?;
+        let (plan, ports) = Ports::plan(target, &network, paths.len(), threshold)?;
+        let images = Images::new(target, &ports.batch, config, paths, repeat)?;
         let (replay, nms) = (Replay::new(plan)?, Nms::new(&network, overlap));
         let (reader, guard) = (target.device.new_queue(false)?, Guard::new(target, [&replay])?);
-        Ok(Self { images, replay, guard, parameters, candidates, body, reader, filter, nms })
+        Ok(Self { images, replay, guard, ports, reader, filter, nms })
     }
 
     /// The device memory that a predictor for this many images takes, their staging aside.
     pub fn bytes(target: &Target, network: &Network, images: usize) -> Result<usize> {
-        let Planned { plan, batch, parameters, .. } = Planned::new(target, network, images, 0.0)?;
+        let (plan, Ports { batch, parameters, .. }) = Ports::plan(target, network, images, 0.0)?;
         Ok(Pool::bytes(&[&plan]) + batch.images.bytes() + parameters.bytes())
     }
 
@@ -125,7 +120,7 @@ impl Predictor {
         work: impl Fn(usize, Result<Prediction>) -> T + Sync,
         sink: impl FnMut(T) -> Result<()> + Send,
     ) -> Result<()> {
-        self.parameters.upload_folded(weights)?;
+        self.ports.parameters.upload_folded(weights)?;
         let (filter, nms) = (self.filter, self.nms);
         let finish = &|first: usize, boxes: Boxes, places: Vec<Result<Placed>>| {
             let images = boxes.by_image(places.len()).into_par_iter().zip(places).enumerate();
@@ -159,19 +154,19 @@ impl Predictor {
             // The device has this mini-batch to work on while the one before is read.
             let next = self.images.advance()?;
             if next.is_some() {
-                self.replay.run_steps(0..self.body, &clock)?;
+                self.replay.run_steps(0..self.ports.body, &clock)?;
                 self.replay.plan.target.device.queue().flush()?;
             }
             if let Some((done, places)) = previous {
                 // A blocking read would spin on a core that could be decoding.
                 done.doze()?;
                 self.guard.confirm()?;
-                if !each(self.candidates.take(&self.replay, &self.reader)?, places) {
+                if !each(self.ports.candidates.take(&self.replay, &self.reader)?, places) {
                     return Ok(());
                 }
             }
             let Some(places) = next else { return Ok(()) };
-            self.replay.run_steps(self.body..steps, &clock)?;
+            self.replay.run_steps(self.ports.body..steps, &clock)?;
             self.guard.look()?;
             previous = Some((self.replay.plan.target.device.queue().marker()?, places));
         }
@@ -182,7 +177,7 @@ fn predict(boxes: &[([f32; 4], &[f32])], placed: Placed, filter: Filter, nms: Nm
     let detections = match filter {
         Filter::Boxes { threshold, .. } => {
             let candidates = boxes.iter().map(|&([x, y, w, h], scores)| Candidate {
-                bounds: placed.to_image(Bounds { x, y, w, h }),
+                bounds: Bounds { x, y, w, h }.relative_to(placed.frame),
                 scores,
             });
             // A box that lies wholly on a letterbox's padding is of nothing in the image.

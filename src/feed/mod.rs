@@ -11,21 +11,20 @@ mod store;
 #[cfg(test)]
 mod tests;
 
-use std::cmp::Reverse;
-use std::iter;
 use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
 use half::bf16;
 use image::RgbImage;
+use itertools::Itertools;
 
 use crate::config::{Config, Shape};
 use crate::data::draw::{self, Draw, Scene};
 use crate::data::{Bounds, Encoded, Fit, Sample, Task, View};
 use crate::ops::sample::{Picture, Tile};
 use crate::ops::{Batch, Target, Truth};
-use packer::{PACKET_BYTES, packet_images};
-use pipe::{Pipe, Supply, slots};
+use packer::{PACKET_BYTES, Packed, Packer, packet_images, slots};
+use pipe::Pipe;
 use store::{Shrink, Store};
 
 pub use draw::{max_boxes, sizes};
@@ -52,21 +51,14 @@ fn shrink(config: &Config, augmented: bool) -> Shrink {
 fn rooms(config: &Config, samples: &[Sample]) -> Vec<usize> {
     let shrink = shrink(config, config.augment.enabled);
     let room = |sample: &Sample| Tile::room(shrink.size([sample.width, sample.height]));
-    let mut rooms: Vec<_> = samples.iter().map(room).collect();
-    rooms.sort_unstable_by_key(|&room| Reverse(room));
-    rooms
+    samples.iter().map(room).sorted_unstable().rev().collect()
 }
 
 /// The most that a packet can take, if its scenes have up to `pieces` images and `boxes`. `rooms`
 /// are those of the images that may travel in it, largest first.
-fn slot_bytes(
-    mini_batch: usize,
-    pieces: usize,
-    boxes: usize,
-    rooms: impl Iterator<Item = usize>,
-) -> usize {
+fn slot_bytes(mini_batch: usize, pieces: usize, boxes: usize, rooms: &[usize]) -> usize {
     let earlier = if mini_batch < packet_images() { packet_images() } else { 0 };
-    let images: usize = rooms.take(earlier + mini_batch * pieces).sum();
+    let images: usize = rooms.iter().take(earlier + mini_batch * pieces).sum();
     let scene = size_of::<Picture>() + boxes * size_of::<Truth>();
     // The eighth is for padding between mini-batches.
     PACKET_BYTES * 9 / 8 + images + (mini_batch + 1) * scene
@@ -75,7 +67,7 @@ fn slot_bytes(
 /// The device memory that a [`Feeder`] needs at least.
 pub fn staging_bytes(config: &Config, samples: &[Sample], mini_batch: usize) -> usize {
     let (pieces, boxes) = (draw::max_pieces(config), max_boxes(config, samples));
-    let bytes = slot_bytes(mini_batch, pieces, boxes, rooms(config, samples).into_iter());
+    let bytes = slot_bytes(mini_batch, pieces, boxes, &rooms(config, samples));
     slots(bytes) * bytes
 }
 
@@ -117,7 +109,7 @@ impl Feeder {
         let is_resident = limits.iter().all(|limit| total as u64 <= *limit);
         let (kept, travelling) =
             if is_resident { (0, Vec::new()) } else { (host_budget(config), rooms) };
-        let slot_bytes = slot_bytes(batch.size, pieces, boxes, travelling.into_iter());
+        let slot_bytes = slot_bytes(batch.size, pieces, boxes, &travelling);
         let description = match (total.div_ceil(1 << 20), kept >> 20) {
             (mib, _) if is_resident => format!("{mib} MiB, decoded once and kept on the device"),
             (mib, _) if total <= kept => format!("{mib} MiB, decoded once and kept in host memory"),
@@ -137,8 +129,8 @@ impl Feeder {
         let orders = places.map(move |(step, shape, first)| {
             (shape, (first..first + size).map(|index| draw.scene(step, index, shape)).collect())
         });
-        let pipe = Pipe::new(target, batch, Supply { store, resident, slot_bytes }, orders)?;
-        Ok(Self { pipe, description })
+        let packer = Packer { target: target.clone(), size, store, resident, slot_bytes };
+        Ok(Self { pipe: Pipe::new(packer, batch, orders)?, description })
     }
 
     /// Waits for the first mini-batch, and so for all the images if they stay on the device.
@@ -160,21 +152,14 @@ pub struct Placed {
     /// In pixels, after EXIF rotation.
     pub width: u32,
     pub height: u32,
-    frame: Bounds,
-}
-
-impl Placed {
-    /// Takes a box in fractions of the input to fractions of the image.
-    pub fn to_image(&self, bounds: Bounds) -> Bounds {
-        bounds.relative_to(self.frame)
-    }
+    /// In fractions of the input.
+    pub frame: Bounds,
 }
 
 /// Feeds files in order, unaugmented and at the nominal size.
 pub struct Images {
     pipe: Pipe,
     fit: Fit,
-    repeat: bool,
     batches: usize,
     done: usize,
 }
@@ -193,39 +178,32 @@ impl Images {
         let batches = count.div_ceil(size);
         // Growing a slot stalls the first packets, so a long pass guesses from its first image.
         let first = (batches > 2).then(|| Encoded::with_file(&paths[0], |image| Ok(image.size())));
-        let slot_bytes = first.and_then(Result::ok).map_or(0, |first| {
-            slot_bytes(size, 1, 0, iter::repeat(Tile::room(shrink.size(first))))
-        });
-        let store = Store::new(
-            target,
-            paths,
-            shrink,
-            usize::from(repeat) * (host_budget(config) / VALIDATION_PARTS),
-        );
+        let room = first.and_then(Result::ok).map(|first| Tile::room(shrink.size(first)));
+        let slot_bytes =
+            room.map_or(0, |room| slot_bytes(size, 1, 0, &vec![room; size + packet_images()]));
+        let kept = if repeat { host_budget(config) / VALIDATION_PARTS } else { 0 };
+        let store = Store::new(target, paths, shrink, kept);
         let firsts =
             (0..count).step_by(size).cycle().take(if repeat { usize::MAX } else { batches });
         let orders = firsts.map(move |first| {
             (shrink.input, (first..count).take(size).map(Scene::plain).collect())
         });
-        let pipe = Pipe::new(target, batch, Supply { store, resident: None, slot_bytes }, orders)?;
-        Ok(Self { pipe, fit: shrink.fit, repeat, batches, done: 0 })
+        let packer = Packer { target: target.clone(), size, store, resident: None, slot_bytes };
+        Ok(Self { pipe: Pipe::new(packer, batch, orders)?, fit: shrink.fit, batches, done: 0 })
     }
 
     /// Enqueues the launch that fills the batch with the next files, or ends a pass with `None`.
     /// The places of files that fail, and those past the last file, are grey.
     pub fn advance(&mut self) -> Result<Option<Vec<Result<Placed>>>> {
         if self.done == self.batches {
-            self.done = if self.repeat { 0 } else { self.done };
+            self.done = 0;
             return Ok(None);
         }
         self.done += 1;
-        let packed = self.pipe.advance()?;
-        let place = |size @ [width, height]: [u32; 2]| Placed {
-            width,
-            height,
-            frame: View::plain(self.fit, size, packed.shape).frame_in(packed.shape),
-        };
-        Ok(Some(packed.images.into_iter().map(|size| size.map(place)).collect()))
+        let Packed { shape, images, .. } = self.pipe.advance()?;
+        let frame = |size| View::plain(self.fit, size, shape).frame_in(shape);
+        let place = |size @ [width, height]: [u32; 2]| Placed { width, height, frame: frame(size) };
+        Ok(Some(images.into_iter().map(|size| size.map(place)).collect()))
     }
 }
 
@@ -238,13 +216,11 @@ fn read_input(target: &Target, batch: &Batch, shape: Shape, count: usize) -> Res
     }
 }
 
+/// An image of the input, with its boxes.
+pub type Fed = (RgbImage, Vec<Truth>);
+
 /// Waits for the device, and gives up to `count` images of the batch with their boxes.
-pub fn read_back(
-    target: &Target,
-    batch: &Batch,
-    shape: Shape,
-    count: usize,
-) -> Result<Vec<(RgbImage, Vec<Truth>)>> {
+pub fn read_back(target: &Target, batch: &Batch, shape: Shape, count: usize) -> Result<Vec<Fed>> {
     let (queue, count) = (target.device.queue(), count.min(batch.size));
     let values = read_input(target, batch, shape, count)?;
     let boxes: Vec<Truth> = queue.read(&batch.boxes, 0, count * batch.max_boxes)?;

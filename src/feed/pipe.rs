@@ -7,27 +7,10 @@ use std::thread::{self, JoinHandle};
 
 use anyhow::{Context, Result, anyhow};
 
-use super::packer::{Line, Order, Packed, Packer, Packet, Promise};
-use super::store::Store;
-use crate::opencl::{Buffer, Device};
+use super::packer::{Order, Packed, Packer, Packet, Promise};
+use crate::opencl::Device;
+use crate::ops::Batch;
 use crate::ops::sample::Sampler;
-use crate::ops::{Batch, Target};
-
-/// The packets under way, which bounds how far the packer runs ahead. While one goes up, the next
-/// is decoded. A third keeps the cores busy when a thread wakes late, which matters only beside
-/// packets that are decoded in milliseconds.
-pub fn slots(slot_bytes: usize) -> usize {
-    if slot_bytes <= 128 << 20 { 3 } else { 2 }
-}
-
-/// Where a pipe's images come from.
-pub struct Supply {
-    pub store: Store,
-    /// As [`Packer::resident`].
-    pub resident: Option<usize>,
-    /// The bytes to set aside for a packet. A larger one gets more when it comes.
-    pub slot_bytes: usize,
-}
 
 pub struct Pipe {
     device: Device,
@@ -40,30 +23,15 @@ pub struct Pipe {
 
 impl Pipe {
     pub fn new(
-        target: &Target,
+        packer: Packer,
         batch: &Batch,
-        Supply { store, resident, slot_bytes }: Supply,
         orders: impl Iterator<Item = Order> + Send + 'static,
     ) -> Result<Self> {
-        let (device, input) = (target.device.clone(), store.shrink.input);
-        let (sampler, source) =
-            (Sampler::new(target, batch, input)?, Sampler::source(target, input.channels).0);
-        let slot_bytes = slot_bytes.min(device.info().max_buffer_bytes as usize);
-        let buffers = (0..slots(slot_bytes))
-            .map(|_| Buffer::new(&device, slot_bytes))
-            .collect::<Result<_>>()?;
-        let ((sender, promises), stop) = (channel(), Arc::new(AtomicBool::new(false)));
-        let packer = Packer {
-            device: device.clone(),
-            batch_size: batch.size,
-            store,
-            resident,
-            stop: stop.clone(),
-        };
-        let packer = thread::Builder::new().name("feed".into()).spawn(move || {
-            packer.device.program(&source)?;
-            packer.run(Line { orders, promises: sender, most: 1 }, buffers)
-        })?;
+        let sampler = Sampler::new(&packer.target, batch, packer.store.shrink.input)?;
+        let (device, buffers) = (packer.target.device.clone(), packer.buffers()?);
+        let ((sender, promises), stop) = (channel(), Arc::<AtomicBool>::default());
+        let (thread, stopped) = (thread::Builder::new().name("feed".into()), stop.clone());
+        let packer = thread.spawn(move || packer.run(orders, sender, buffers, &stopped))?;
         Ok(Self { device, sampler, current: None, promises, stop, packer: Some(packer) })
     }
 

@@ -62,7 +62,7 @@ pub struct Store {
     pub shrink: Shrink,
     /// Whether the device finishes the decoding of JPEGs, which is too slow on a CPU.
     partly: bool,
-    paths: Vec<PathBuf>,
+    pub paths: Vec<PathBuf>,
     /// The images that fitted the budget, first come, first served. Under random access, replacing
     /// them would gain nothing.
     kept: Vec<Mutex<Option<Decoded>>>,
@@ -76,10 +76,6 @@ impl Store {
         drop(std::hint::black_box(Vec::<u8>::with_capacity(30 << 20)));
         let kept = paths.iter().map(|_| Mutex::default()).collect();
         Self { shrink, partly: !target.is_cpu(), paths, kept, bytes_left: budget.into() }
-    }
-
-    pub fn count(&self) -> usize {
-        self.paths.len()
     }
 
     /// Writes an image to the memory that `claim` gives for its size, decoding it unless it is kept.

@@ -1,4 +1,4 @@
-use std::path::Path;
+use std::iter::zip;
 
 use image::Rgb;
 use jpeg_encoder::SamplingFactor::*;
@@ -10,6 +10,8 @@ use super::*;
 use crate::data::Object;
 use crate::opencl::{DeviceKind, test_device};
 
+/// Spare bytes with which the images stay on the device.
+const ROOMY: u64 = u64::MAX;
 const DETECTOR: &str = "[[layers]]\ntype = 'conv'\n[[layers]]\ntype = 'region'\nanchors = [[1, 1]]";
 const CLASSIFIER: &str = "[[layers]]\ntype = 'connected'\n[[layers]]\ntype = 'softmax'";
 
@@ -50,17 +52,10 @@ impl Rig {
         Feeder::new(&self.target, batch, &self.config, &self.samples, share).unwrap()
     }
 
-    /// The images of so many mini-batches.
-    fn feed(
-        &self,
-        size: usize,
-        first_step: u64,
-        firsts: &[usize],
-        spare: u64,
-        count: usize,
-    ) -> Vec<(RgbImage, Vec<Truth>)> {
+    /// The images of `count` mini-batches, from `step` on.
+    fn feed(&self, size: usize, step: u64, firsts: &[usize], spare: u64, count: usize) -> Vec<Fed> {
         let batch = self.batch(size);
-        let mut feeder = self.feeder(&batch, first_step, firsts, spare);
+        let mut feeder = self.feeder(&batch, step, firsts, spare);
         let next = |_| read_back(&self.target, &batch, feeder.advance().unwrap(), size).unwrap();
         (0..count).flat_map(next).collect()
     }
@@ -92,27 +87,22 @@ fn resized(image: &RgbImage, size: [i32; 2], at: [i32; 2], channel: usize) -> f6
 #[test]
 fn without_augmentation_images_and_boxes_arrive_exactly_and_in_order() {
     let mut rig = Rig::new(DETECTOR, "augment.enabled=false train.shuffle=false");
-    let bounds = Bounds { x: 0.123_456, y: 0.7, w: 0.01, h: 0.3 };
+    let bounds @ Bounds { x, y, w, h } = Bounds { x: 0.123_456, y: 0.7, w: 0.01, h: 0.3 };
     let images: Vec<_> = (0..4).map(|seed| noise(40, 24, seed)).collect();
     // More boxes than the launch has work-items.
-    images
-        .iter()
-        .zip([2, 0, 700, 1])
-        .for_each(|(image, count)| rig.add(image, &vec![bounds; count]));
+    zip(&images, [2, 0, 700, 1]).for_each(|(image, count)| rig.add(image, &vec![bounds; count]));
     let batch = rig.batch(3);
-    let mut feeder = rig.feeder(&batch, 1, &[0, 3], u64::MAX);
+    let mut feeder = rig.feeder(&batch, 1, &[0, 3], ROOMY);
     for expected in [[0, 1, 2], [3, 0, 1], [2, 3, 0]] {
         let shape = feeder.advance().unwrap();
         let pixels = expected.iter().flat_map(|&image| images[image].pixels());
         let exact: Vec<_> =
             pixels.flat_map(|&Rgb([r, g, b])| [r, g, b, 0].map(|v| f32::from(v) / 255.0)).collect();
         assert_eq!(read_input(&rig.target, &batch, shape, 3).unwrap(), exact);
-        for ((_, truths), image) in
-            read_back(&rig.target, &batch, shape, 3).unwrap().iter().zip(expected)
+        for ((_, truths), image) in zip(read_back(&rig.target, &batch, shape, 3).unwrap(), expected)
         {
-            let truth =
-                Truth { x: bounds.x, y: bounds.y, w: bounds.w, h: bounds.h, class: image as u32 };
-            assert_eq!(*truths, vec![truth; rig.samples[image].objects.len()]);
+            let truth = Truth { x, y, w, h, class: image as u32 };
+            assert_eq!(truths, vec![truth; rig.samples[image].objects.len()]);
         }
     }
 }
@@ -142,19 +132,14 @@ fn inference_stretches_letterboxes_and_crops_as_darknet_does() {
                 }
                 _ => 0.5,
             };
-            assert!(
-                (f64::from(*value) - expected).abs() < tolerance,
-                "{settings} {pixel:?}: {value} {expected}"
-            );
+            let gap = (f64::from(*value) - expected).abs();
+            assert!(gap < tolerance, "{settings} {pixel:?}: {value} {expected}");
         }
         let edges = [corner[0], corner[1], corner[0] + frame[0], corner[1] + frame[1]];
         let whole =
             Bounds::from_corners([0, 1, 2, 3].map(|at| edges[at] as f32 / [40.0, 24.0][at % 2]));
-        let back = placed.to_image(whole).corners();
-        assert!(
-            back.iter().zip([0.0, 0.0, 1.0, 1.0]).all(|(a, b)| (a - b).abs() < 1e-5),
-            "{back:?}"
-        );
+        let back = whole.relative_to(placed.frame).corners();
+        assert!(zip(back, Bounds::WHOLE.corners()).all(|(a, b)| (a - b).abs() < 1e-5), "{back:?}");
         assert_eq!([placed.width, placed.height], [width, height]);
     }
 }
@@ -193,12 +178,9 @@ fn a_gpu_finishes_jpegs_as_the_decoder_would() {
         let worst = plain.iter().zip(expected).map(|(a, b)| (a - b).abs()).fold(0.0, f32::max);
         assert!(worst < 3.0 / 255.0, "{halvings:?}: {}", worst * 255.0);
         for ((found, _), (expected, _)) in augmented.iter().zip(expected_augmented) {
-            let apart = found.iter().zip(&*expected).map(|(a, b)| usize::from(a.abs_diff(*b)));
-            assert!(
-                apart.clone().sum::<usize>() < 2 * found.len(),
-                "{halvings:?} {}",
-                apart.sum::<usize>()
-            );
+            let apart: usize =
+                zip(&**found, &*expected).map(|(a, b)| a.abs_diff(*b) as usize).sum();
+            assert!(apart < 2 * found.len(), "{halvings:?} {apart}");
         }
     }
 }
@@ -217,18 +199,12 @@ fn batches_do_not_depend_on_resuming_subdivisions_or_the_cache() {
         "augment.mosaic=0.5 augment.angle=20 augment.multi_scale=1.4 augment.resize_step=8";
     let mut rig = Rig::new(DETECTOR, settings);
     (0..7).for_each(|seed| rig.add(&noise(30 + seed, 41 - seed, seed.into()), &[Bounds::WHOLE]));
-    let whole = rig.feed(6, 1, &[0], u64::MAX, 42);
-    assert!(whole.iter().any(|(image, _)| image.width() != whole[0].0.width()));
-    assert!(
-        whole
-            .iter()
-            .all(|(image, _)| sizes(&rig.config).iter().any(|s| s.width == image.width() as usize))
-    );
-    assert!(
-        whole[6 * 19..6 * 22] == rig.feed(2, 20, &[0, 2, 4], u64::MAX, 9),
-        "resumed and subdivided"
-    );
-    assert!(whole[3..6] == rig.feed(3, 1, &[3], u64::MAX, 1), "a second device");
+    let whole = rig.feed(6, 1, &[0], ROOMY, 42);
+    let widths = whole.iter().map(|(image, _)| image.width() as usize).unique().collect_vec();
+    assert!(widths.len() > 1);
+    assert!(widths.iter().all(|&width| sizes(&rig.config).iter().any(|size| size.width == width)));
+    assert!(whole[6 * 19..6 * 22] == rig.feed(2, 20, &[0, 2, 4], ROOMY, 9), "resumed, subdivided");
+    assert!(whole[3..6] == rig.feed(3, 1, &[3], ROOMY, 1), "a second device");
     assert!(whole == rig.feed(6, 1, &[0], 0, 42), "from host memory");
     rig.config.data.cache_mib = Some(0);
     assert!(whole == rig.feed(6, 1, &[0], 0, 42), "streamed");
@@ -240,8 +216,7 @@ fn batches_do_not_depend_on_resuming_subdivisions_or_the_cache() {
 fn each_epoch_has_every_image_once() {
     let mut rig = Rig::new(CLASSIFIER, "");
     (0..9).for_each(|seed| rig.add(&noise(8, 8, seed), &[Bounds::WHOLE]));
-    let classes: Vec<_> =
-        rig.feed(6, 1, &[0], u64::MAX, 3).iter().map(|fed| fed.1[0].class).collect();
+    let classes: Vec<_> = rig.feed(6, 1, &[0], ROOMY, 3).iter().map(|fed| fed.1[0].class).collect();
     assert_ne!(classes[..9], classes[9..]);
     assert!(classes.chunks(9).all(|epoch| (0..9).all(|class| epoch.contains(&class))));
 }
@@ -263,7 +238,7 @@ fn boxes_follow_their_objects() {
         });
         rig.add(&ellipse, &[bounds]);
         let (mut whole_boxes, margin) = (0, 2.0);
-        for (image, truths) in rig.feed(6, 1, &[0], u64::MAX, 4) {
+        for (image, truths) in rig.feed(6, 1, &[0], ROOMY, 4) {
             let edges = |t: &Truth| {
                 Bounds { x: t.x * 96.0, y: t.y * 64.0, w: t.w * 96.0, h: t.h * 64.0 }.corners()
             };
@@ -293,31 +268,24 @@ fn colours_change_in_hsv() {
     let image = noise(40, 24, 3);
     rig.add(&image, &[]);
     let (batch, mut draw) = (rig.batch(6), Draw::new(&rig.config, &rig.samples));
-    let shape = rig.feeder(&batch, 1, &[0], u64::MAX).advance().unwrap();
-    for (index, values) in
-        read_input(&rig.target, &batch, shape, 6).unwrap().chunks(4 * 40 * 24).enumerate()
-    {
+    let shape = rig.feeder(&batch, 1, &[0], ROOMY).advance().unwrap();
+    let input = read_input(&rig.target, &batch, shape, 6).unwrap();
+    for (index, values) in input.chunks(4 * 40 * 24).enumerate() {
         let [shift, saturation, exposure] =
             draw.scene(1, index, shape).pieces[0].colour.map(f64::from);
         for (pixel, found) in image.pixels().zip(values.chunks(4)) {
             let [r, g, b] = pixel.0.map(|value| f64::from(value) / 255.0);
             let (v, range) = (r.max(g).max(b), r.max(g).max(b) - r.min(g).min(b));
-            let hue = if v == r {
-                (g - b) / range
-            } else if v == g {
-                2.0 + (b - r) / range
-            } else {
-                4.0 + (r - g) / range
-            };
+            let sectors = [(r, 0.0, g - b), (g, 2.0, b - r), (b, 4.0, r - g)];
+            let (_, middle, lean) = sectors.into_iter().find(|sector| sector.0 == v).unwrap();
+            let hue = middle + lean / range;
             let (h, s) = ((hue + 6.0 * shift).rem_euclid(6.0), (range / v * saturation).min(1.0));
             let v = (v * exposure).min(1.0);
             let [p, q, t] = [1.0, h.fract(), 1.0 - h.fract()].map(|share| v * (1.0 - s * share));
             let expected =
                 [[v, t, p], [q, v, p], [p, v, t], [p, q, v], [t, p, v], [v, p, q]][h as usize];
-            assert!(
-                found.iter().zip(expected).all(|(a, b)| (f64::from(*a) - b).abs() < 1e-4),
-                "{pixel:?}"
-            );
+            let is_close = zip(found, expected).all(|(a, b)| (f64::from(*a) - b).abs() < 1e-4);
+            assert!(is_close, "{pixel:?}");
         }
     }
 }
@@ -350,8 +318,8 @@ fn a_bad_file_spares_the_others_and_passes_repeat_without_the_files() {
 fn an_image_that_vanishes_is_named() {
     let mut rig = Rig::new(DETECTOR, "");
     rig.add(&noise(8, 8, 0), &[]);
-    rig.samples[0].image = Path::new("gone.png").into();
-    for spare_bytes in [0, u64::MAX] {
+    rig.samples[0].image = "gone.png".into();
+    for spare_bytes in [0, ROOMY] {
         let error = rig.feeder(&rig.batch(6), 1, &[0], spare_bytes).advance().unwrap_err();
         assert!(format!("{error:#}").starts_with("gone.png: cannot open the image"), "{error}");
     }
