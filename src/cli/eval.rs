@@ -4,42 +4,31 @@ use std::io::Write;
 use std::path::PathBuf;
 use std::time::Instant;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use itertools::Itertools;
 
-use super::predict::{ModelArgs, Opened, fraction, log_rate};
-use super::print;
+use super::model::{ModelArgs, Opened, log_rate};
+use super::{Options, print};
 use crate::data::{self, Request, Task};
 use crate::eval::{CocoExport, Evaluation, Rules, Validator};
 use crate::format::write_atomically;
 use crate::report::{self, pictures};
 use crate::{progress, threads};
 
-#[derive(clap::Args, Clone, Debug)]
+#[derive(clap::Args)]
 pub struct Args {
     #[command(flatten)]
     pub model: ModelArgs,
+    #[command(flatten)]
+    pub options: Options,
     /// The data set [default: the one that the model's config names]
     #[arg(long)]
     pub data: Option<PathBuf>,
     /// The split to score, or `all` [default: the validation split]
     #[arg(long, value_name = "NAME")]
     pub split: Option<String>,
-    /// Score the detections over this
-    #[arg(long, default_value_t = Rules::default().threshold, value_parser = fraction)]
-    pub threshold: f32,
-    /// Suppress a box that overlaps a better one by more than this
-    #[arg(long, default_value_t = Rules::default().nms, value_parser = fraction)]
-    pub nms: f32,
-    /// The score over which a detection counts for precision, recall, F1 and the pictures
-    #[arg(long, default_value_t = Rules::default().confidence, value_parser = fraction)]
-    pub confidence: f32,
-    /// Darknet's protocol: the IoU over which a detection hits
-    #[arg(long, default_value_t = Rules::default().iou, value_parser = fraction)]
-    pub iou: f32,
-    /// Darknet's protocol: average precision at this many recalls; 0 takes the area
-    #[arg(long, default_value_t = Rules::default().points, value_parser = points)]
-    pub points: usize,
+    #[command(flatten)]
+    pub rules: Rules,
     /// Write the detections to this file as COCO results
     #[arg(long, value_name = "FILE")]
     pub coco: Option<PathBuf>,
@@ -48,14 +37,9 @@ pub struct Args {
     pub out: Option<PathBuf>,
 }
 
-pub(super) fn points(text: &str) -> Result<usize, &'static str> {
-    let points = text.parse().ok().filter(|points| matches!(points, 0 | 2..=10_001));
-    points.ok_or("expected 0, or a number from 2 to 10001")
-}
-
 pub fn run(args: Args) -> Result<()> {
     let evaluation = evaluate(&args)?;
-    if args.model.options.json {
+    if args.options.json {
         return print(serde_json::to_string(&evaluation)?);
     }
     print(report::scores(&evaluation))?;
@@ -64,7 +48,7 @@ pub fn run(args: Args) -> Result<()> {
 
 /// Scores the model, and writes the files asked for.
 pub fn evaluate(args: &Args) -> Result<Evaluation> {
-    let mut model = args.model.load()?;
+    let mut model = args.model.load(&args.options.overrides)?;
     let (task, source) = (Task::of(&model.config), &mut model.config.data);
     source.path = args.data.clone().or(source.path.take());
     source.valid_split = args.split.clone().or(source.valid_split.take());
@@ -73,14 +57,11 @@ pub fn evaluate(args: &Args) -> Result<Evaluation> {
         ensure!(task == Task::Detect, "--coco is for detectors, and this model is a classifier");
         CocoExport::may_write(file)?;
     }
-    if let Some(folder) = &args.out {
-        std::fs::create_dir_all(folder)
-            .with_context(|| format!("cannot create {}", folder.display()))?;
-    }
+    args.out.as_deref().map_or(Ok(()), report::create_folder)?;
     let request = Request { task: Some(task), train: false };
     let load = || data::load(&model.config.data, request);
-    let (dataset, opened) = threads::beside(load, || args.model.open(&model));
-    let (mut dataset, Opened { target, weights }) = (dataset?, opened?);
+    let (dataset, opened) = threads::beside(load, || Opened::new(&model, &args.options));
+    let (mut dataset, Opened { target, weights, .. }) = (dataset?, opened?);
     // A checkpoint's classes may really be digits, but a `.weights` file's are then just unknown.
     let are_digits = || dataset.classes.iter().sorted().eq(model.names.iter().sorted());
     let is_named = model.is_named() || args.model.weights.is_none() && are_digits();
@@ -88,9 +69,7 @@ pub fn evaluate(args: &Args) -> Result<Evaluation> {
         dataset.align_classes(&model.names)?;
     }
 
-    let Args { threshold, nms, confidence, iou, points, .. } = *args;
-    let rules = Rules { threshold, nms, iou, points, confidence };
-    let mut validator = Validator::new(&target, &model.config, &dataset, rules, false)?;
+    let mut validator = Validator::new(&target, &model.config, &dataset, args.rules, false)?;
     let (bar, started) = (progress::bar("scoring", dataset.valid.len()), Instant::now());
     let mut score = |writer: Option<&mut (dyn Write + Send)>| {
         let mut export = writer.map(|writer| CocoExport::new(&dataset, writer)).transpose()?;

@@ -1,38 +1,29 @@
 //! `trainer export`
 
-use std::{
-    fs,
-    path::{Path, PathBuf},
-};
+use std::fs;
+use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Result, ensure};
 use xxhash_rust::xxh3::xxh3_64;
 
-use crate::{
-    config::{Config, LayerKind, has_any_extension, has_extension, limits, read_text},
-    data,
-    format::{self, Checkpoint, Model, ModelOptions, TrainState, write_atomically},
-    net,
-};
+use super::model::ModelArgs;
+use super::{Overrides, print};
+use crate::config::{Config, LayerKind, has_any_extension, has_extension, limits, read_text};
+use crate::format::{self, Checkpoint, Model, TrainState, darknet, write_atomically};
+use crate::{data, net, report};
 
 /// The first line of an exported `.cfg`, by which a later export knows that it may replace it.
 const EXPORTED: &str = "# Exported by trainer. The next export replaces this file.\n";
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// A run folder, a checkpoint, or a config with --weights
-    model: PathBuf,
+    #[command(flatten)]
+    model: ModelArgs,
     /// The file to write: .weights (with its .cfg and .names), .onnx or .safetensors
     #[arg(long, value_name = "FILE", value_parser = target)]
     to: PathBuf,
-    /// The weights of a config
-    #[arg(long, value_name = "FILE")]
-    weights: Option<PathBuf>,
-    /// Class names, one a line
-    #[arg(long, value_name = "FILE")]
-    names: Option<PathBuf>,
     #[command(flatten)]
-    overrides: super::Overrides,
+    overrides: Overrides,
     /// Print the files written as JSON
     #[arg(long)]
     json: bool,
@@ -43,12 +34,9 @@ fn target(text: &str) -> Result<PathBuf, &'static str> {
     known.then(|| text.into()).ok_or("expected a name that ends in .weights, .onnx or .safetensors")
 }
 
-pub fn run(args: Args) -> Result<()> {
-    let options =
-        ModelOptions { weights: args.weights, names: args.names, overrides: args.overrides.set };
-    let model = Model::load(&args.model, &options)?;
-    let to = args.to;
-    let inputs = [Some(&args.model), options.weights.as_ref(), options.names.as_ref()];
+pub fn run(Args { model: args, to, overrides, json }: Args) -> Result<()> {
+    let model = args.load(&overrides)?;
+    let inputs = [Some(args.path), args.weights, args.names];
     let inputs: Vec<_> = inputs.iter().flatten().flat_map(dunce::canonicalize).collect();
     let is_input = |path: &Path| dunce::canonicalize(path).is_ok_and(|path| inputs.contains(&path));
     let is_of_run = [format::LAST, format::BEST].iter().any(|name| to.ends_with(name))
@@ -60,13 +48,12 @@ pub fn run(args: Args) -> Result<()> {
     }
     let beside =
         if has_extension(&to, "weights") { companions(&to, &model, &is_input)? } else { vec![] };
-    let folder = to.parent().unwrap_or(&to);
-    fs::create_dir_all(folder).with_context(|| format!("cannot create {}", folder.display()))?;
+    report::create_folder(to.parent().unwrap_or(&to))?;
     if !is_exported(&to) {
         format::set_aside(&to)?;
     }
     if has_extension(&to, "weights") {
-        format::darknet::write(&to, &model.config.network()?, &model.weights, model.seen)?;
+        darknet::write(&to, &model.config.network()?, &model.weights, model.seen)?;
     } else if has_extension(&to, "onnx") {
         net::write_onnx(&to, &model)?;
     } else {
@@ -80,10 +67,7 @@ pub fn run(args: Args) -> Result<()> {
         write_atomically(&path, |file| Ok(file.write_all(text.as_bytes())?))?;
         files.push(path.display().to_string());
     }
-    match args.json {
-        true => super::print(serde_json::json!({ "files": files })),
-        false => super::print(files.join("\n")),
-    }
+    if json { print(serde_json::json!({ "files": files })) } else { print(files.join("\n")) }
 }
 
 /// The last line of an exported `.cfg`, by which a later export knows its `weights`.
@@ -124,11 +108,9 @@ fn companions(
     for (path, text, agrees) in files {
         if !path.exists() || (old.starts_with(EXPORTED) && !is_input(&path)) {
             wanted.push((path, text));
-        } else if !agrees {
-            bail!(
-                "{} is not from an export and would be replaced; use another name",
-                path.display()
-            );
+        } else {
+            let path = path.display();
+            ensure!(agrees, "{path} is not from an export and would be replaced; use another name");
         }
     }
     let dilates = |kind: &LayerKind| matches!(kind, LayerKind::Conv(conv) if conv.dilation > 1);

@@ -2,19 +2,18 @@
 //!
 //! Results go to stdout through [`print`]; logs and progress go to stderr.
 
-pub mod bench;
-pub mod check;
-pub mod classify;
-pub mod detect;
-pub mod detector;
-pub mod devices;
-pub mod eval;
-pub mod export;
-pub mod init;
-pub mod predict;
-pub mod selftest;
-pub mod train;
-pub mod tune;
+mod bench;
+mod check;
+mod detect;
+mod detector;
+mod devices;
+mod eval;
+mod export;
+mod init;
+mod model;
+mod selftest;
+mod train;
+mod tune;
 
 use std::fmt::Display;
 use std::io::{self, Write};
@@ -50,9 +49,9 @@ enum Command {
     /// Score a model on labelled images
     Eval(eval::Args),
     /// Find objects in images
-    Detect(detect::Args),
+    Detect(detect::Detect),
     /// Name what images show
-    Classify(classify::Args),
+    Classify(detect::Classify),
     /// Time a network's steps, or compare its kernels
     Bench(bench::Args),
     /// Measure the best kernels for a network on this device, and remember them
@@ -75,8 +74,8 @@ impl Command {
             Self::Train(args) => train::run(args),
             Self::Export(args) => export::run(args),
             Self::Eval(args) => eval::run(args),
-            Self::Detect(args) => detect::run(args),
-            Self::Classify(args) => classify::run(args),
+            Self::Detect(args) => detect::detect(args),
+            Self::Classify(args) => detect::classify(args),
             Self::Bench(args) => bench::run(args),
             Self::Tune(args) => tune::run(args),
             Self::Selftest(args) => selftest::run(args),

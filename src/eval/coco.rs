@@ -1,10 +1,10 @@
 //! Detections as a COCO results file.
 
-use std::collections::HashSet;
 use std::io::Write;
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
+use itertools::Itertools;
 use serde::Serialize;
 
 use super::Detection;
@@ -41,7 +41,7 @@ pub fn image_ids(samples: &[Sample]) -> Vec<ImageId> {
     let path = |sample: &Sample| ImageId::Text(sample.image.to_string_lossy().into());
     let distinct = |id: &dyn Fn(&Sample) -> Option<ImageId>| {
         let ids: Vec<_> = samples.iter().map(id).collect::<Option<_>>()?;
-        (ids.iter().collect::<HashSet<_>>().len() == ids.len()).then_some(ids)
+        ids.iter().all_unique().then_some(ids)
     };
     distinct(&|sample| sample.id.map(ImageId::Number))
         .or_else(|| distinct(&|sample| stem(sample)?.parse().ok().map(ImageId::Number)))

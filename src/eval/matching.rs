@@ -1,40 +1,24 @@
 //! Judges one image's detections under each protocol.
 
-use super::Detection;
-use crate::data::{Bounds, Object};
+use std::collections::BTreeMap;
+use std::mem::replace;
+
+use super::{Detection, Rules};
+use crate::data::{Bounds, Object, Task};
 
 /// The protocols, as bits of a [`Verdict`]: COCO at each of its IoU thresholds, then the others.
 pub const COCO_THRESHOLDS: usize = 10;
 pub const VOC: usize = COCO_THRESHOLDS;
 pub const DARKNET: usize = VOC + 1;
 
+/// The guesses that top-5 accuracy looks at.
+pub const TOP: usize = 5;
 /// COCO counts this many detections of each class in an image.
-pub const COCO_DETECTIONS: usize = 100;
-/// The IoU of VOC, of COCO's first threshold and of a [`Review`].
+const COCO_DETECTIONS: usize = 100;
+/// The IoU of VOC, of COCO's first threshold and of a [`Pair`].
 const MATCH: f64 = 0.5;
-/// The most detections that a [`Review`] keeps to draw.
+/// The most detections that are kept to draw.
 const SHOWN: usize = 300;
-
-/// The settings of an evaluation. The defaults are Darknet's.
-#[derive(Clone, Copy, Debug)]
-pub struct Rules {
-    /// The score over which a detection is scored.
-    pub threshold: f32,
-    /// The overlap over which a box suppresses a worse one.
-    pub nms: f32,
-    /// The score over which a detection counts for precision, recall, F1 and the pictures.
-    pub confidence: f32,
-    /// In Darknet's protocol, the IoU over which a detection hits.
-    pub iou: f32,
-    /// In Darknet's protocol, the recalls at which precision is averaged; 0 takes the area.
-    pub points: usize,
-}
-
-impl Default for Rules {
-    fn default() -> Self {
-        Self { threshold: 0.005, nms: 0.45, confidence: 0.25, iou: 0.5, points: 0 }
-    }
-}
 
 /// How one detection counts, with a bit for each protocol.
 #[derive(Clone, Copy, Debug)]
@@ -65,16 +49,43 @@ pub struct Tally {
     pub truths: usize,
     /// Over the confident hits under Darknet's protocol.
     pub iou_sum: f64,
+    /// The truths that are a classifier's first guess, and those among its [`TOP`] guesses.
+    pub guessed: [f64; 2],
 }
 
 /// A true and a predicted class; `None` is the background.
 pub type Pair = (Option<usize>, Option<usize>);
 
-/// An image's confident detections, paired with its truths whatever their class.
-#[derive(Clone, Debug, Default)]
-pub struct Review {
+/// What one image adds to an evaluation.
+pub struct Judged {
+    /// For each class that is labelled or detected.
+    pub tallies: Vec<(usize, Tally)>,
+    /// The confident detections, and how they pair with the truths whatever their class.
     pub shown: Vec<Detection>,
     pub pairs: Vec<Pair>,
+}
+
+impl Judged {
+    /// `detections` come best first.
+    pub fn new(task: Task, rules: &Rules, objects: &[Object], detections: &[Detection]) -> Self {
+        if task == Task::Classify {
+            let (truth, guess) = (objects.first().map(|truth| truth.class), detections.first());
+            let is_among = |top| detections.iter().take(top).any(|one| Some(one.class) == truth);
+            let guessed = [1, TOP].map(|top| is_among(top).into());
+            let tally =
+                truth.map(|class| (class, Tally { truths: 1, guessed, ..Tally::default() }));
+            let (shown, pair) = (Vec::from_iter(guess.copied()), (truth, guess.map(|it| it.class)));
+            return Self { tallies: Vec::from_iter(tally), shown, pairs: vec![pair] };
+        }
+        let mut classes = BTreeMap::<usize, (Vec<_>, Vec<_>)>::new();
+        objects.iter().for_each(|object| classes.entry(object.class).or_default().0.push(object));
+        detections.iter().for_each(|found| classes.entry(found.class).or_default().1.push(found));
+        let tallies =
+            classes.iter().map(|(&at, (truths, found))| (at, judge(truths, found, rules)));
+        let confident = &detections[..detections.partition_point(|d| d.score > rules.confidence)];
+        let shown = confident[..confident.len().min(SHOWN)].to_vec();
+        Self { tallies: tallies.collect(), shown, pairs: pair(objects, confident) }
+    }
 }
 
 /// Whether VOC and Darknet neither require an object nor punish finding it.
@@ -106,18 +117,8 @@ fn best(overlaps: impl Iterator<Item = (usize, f64)>) -> Option<(usize, f64)> {
     overlaps.reduce(|best, next| if next.1 > best.1 { next } else { best })
 }
 
-/// A tally for each class that is labelled or detected. `detections` come best first.
-pub fn judge(objects: &[Object], detections: &[Detection], rules: &Rules) -> Vec<(usize, Tally)> {
-    let mut classes = std::collections::BTreeMap::<usize, (Vec<_>, Vec<_>)>::new();
-    objects.iter().for_each(|object| classes.entry(object.class).or_default().0.push(object));
-    detections.iter().for_each(|found| classes.entry(found.class).or_default().1.push(found));
-    let tally = |(class, (truths, found)): (usize, (Vec<_>, Vec<_>))| {
-        (class, judge_class(&truths, &found, rules))
-    };
-    classes.into_iter().map(tally).collect()
-}
-
-fn judge_class(truths: &[&Object], detections: &[&Detection], rules: &Rules) -> Tally {
+/// Judges the detections of one class.
+fn judge(truths: &[&Object], detections: &[&Detection], rules: &Rules) -> Tally {
     let mut tally = Tally {
         coco_truths: truths.iter().filter(|truth| !truth.crowd).count(),
         truths: truths.iter().filter(|truth| !is_optional(truth)).count(),
@@ -144,7 +145,7 @@ fn judge_class(truths: &[&Object], detections: &[&Detection], rules: &Rules) -> 
             let free = over(least).rev().filter(|&(at, _)| !truths[at].crowd && !taken[at]);
             let right = match best(free) {
                 _ if rank >= COCO_DETECTIONS => None,
-                Some((at, _)) => Some(!std::mem::replace(&mut taken[at], true)),
+                Some((at, _)) => Some(!replace(&mut taken[at], true)),
                 None if over(least).any(|(at, _)| truths[at].crowd) => None,
                 None => Some(false),
             };
@@ -154,7 +155,7 @@ fn judge_class(truths: &[&Object], detections: &[&Detection], rules: &Rules) -> 
         // The others take the best truth even if it is taken, which makes a false positive.
         let right = match best(over(MATCH)) {
             Some((at, _)) if is_optional(truths[at]) => None,
-            Some((at, _)) => Some(!std::mem::replace(&mut taken[VOC][at], true)),
+            Some((at, _)) => Some(!replace(&mut taken[VOC][at], true)),
             None => Some(false),
         };
         verdict.set(VOC, right);
@@ -162,7 +163,7 @@ fn judge_class(truths: &[&Object], detections: &[&Detection], rules: &Rules) -> 
         // Darknet looks at the difficult truths only if no other is hit.
         let least = f64::from(rules.iou).next_up();
         let right = match best(over(least).filter(|&(at, _)| !is_optional(truths[at]))) {
-            Some((at, iou)) if !std::mem::replace(&mut taken[DARKNET][at], true) => {
+            Some((at, iou)) if !replace(&mut taken[DARKNET][at], true) => {
                 tally.iou_sum += if found.score > rules.confidence { iou } else { 0.0 };
                 Some(true)
             }
@@ -175,34 +176,25 @@ fn judge_class(truths: &[&Object], detections: &[&Detection], rules: &Rules) -> 
     tally
 }
 
-impl Review {
-    /// Pairs detections, which come best first, with truths of their own class and then with any.
-    pub fn of_boxes(objects: &[Object], detections: &[Detection], confidence: f32) -> Self {
-        let confident = &detections[..detections.partition_point(|d| d.score > confidence)];
-        let (mut left, mut taken) = (confident.to_vec(), vec![false; objects.len()]);
-        let mut pairs = Vec::new();
-        for any_class in [false, true] {
-            left.retain(|found| {
-                let free = (objects.iter().enumerate())
-                    .filter(|&(at, truth)| !taken[at] && (any_class || truth.class == found.class))
-                    .map(|(at, truth)| (at, overlap(found.bounds, truth)));
-                let Some((at, _)) = best(free).filter(|best| best.1 >= MATCH) else { return true };
-                taken[at] = !objects[at].crowd;
-                if !is_optional(&objects[at]) {
-                    pairs.push((Some(objects[at].class), Some(found.class)));
-                }
-                false
-            });
-        }
-        let missed = objects.iter().zip(taken).filter(|(o, taken)| !taken && !is_optional(o));
-        pairs.extend(missed.map(|(object, _)| (Some(object.class), None)));
-        pairs.extend(left.iter().map(|found| (None, Some(found.class))));
-        Self { shown: confident[..confident.len().min(SHOWN)].to_vec(), pairs }
+/// Pairs detections with truths of their own class, and then with any.
+fn pair(objects: &[Object], detections: &[Detection]) -> Vec<Pair> {
+    let (mut left, mut taken) = (detections.to_vec(), vec![false; objects.len()]);
+    let mut pairs = Vec::new();
+    for any_class in [false, true] {
+        left.retain(|found| {
+            let free = (objects.iter().enumerate())
+                .filter(|&(at, truth)| !taken[at] && (any_class || truth.class == found.class))
+                .map(|(at, truth)| (at, overlap(found.bounds, truth)));
+            let Some((at, _)) = best(free).filter(|best| best.1 >= MATCH) else { return true };
+            taken[at] = !objects[at].crowd;
+            if !is_optional(&objects[at]) {
+                pairs.push((Some(objects[at].class), Some(found.class)));
+            }
+            false
+        });
     }
-
-    /// Pairs a classifier's best guess with the image's class.
-    pub fn of_guesses(objects: &[Object], guesses: &[Detection]) -> Self {
-        let pair = (objects.first().map(|o| o.class), guesses.first().map(|guess| guess.class));
-        Self { shown: guesses.first().into_iter().copied().collect(), pairs: vec![pair] }
-    }
+    let missed = objects.iter().zip(taken).filter(|(truth, taken)| !taken && !is_optional(truth));
+    pairs.extend(missed.map(|(object, _)| (Some(object.class), None)));
+    pairs.extend(left.iter().map(|found| (None, Some(found.class))));
+    pairs
 }

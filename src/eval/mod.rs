@@ -9,15 +9,16 @@ mod evaluation;
 mod matching;
 mod nms;
 mod predictor;
+pub mod rules;
 #[cfg(test)]
 mod tests;
 mod validator;
 
 pub use coco::CocoExport;
 pub use curve::Curve;
-pub use evaluation::Evaluation;
-pub use matching::Rules;
+pub use evaluation::{Evaluation, measures};
 pub use predictor::{Filter, Prediction, Predictor};
+pub use rules::Rules;
 pub use validator::Validator;
 
 use crate::data::Bounds;

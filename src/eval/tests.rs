@@ -1,12 +1,13 @@
 //! Tests of suppression and of the protocols, against figures worked out on paper.
 
+use itertools::iproduct;
 use rand::{RngExt, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 
-use super::evaluation::{Judged, Scorer};
+use super::matching::Judged;
 use super::nms::{Candidate, Nms};
 use super::{Detection, Evaluation, Rules};
-use crate::data::{Bounds, Object, Task};
+use crate::data::{Bounds, Object, Task, numbered};
 
 /// Darknet's measure, from the corners.
 fn measure(a: Bounds, b: Bounds, exponent: Option<f32>) -> f32 {
@@ -21,37 +22,26 @@ fn measure(a: Bounds, b: Bounds, exponent: Option<f32>) -> f32 {
 #[test]
 fn suppression_matches_comparing_every_pair() {
     let mut random = ChaCha8Rng::seed_from_u64(1);
-    let mut draw = |_| -> [f32; 7] { random.random() };
-    let rows: Vec<_> = (0..300).map(&mut draw).collect();
-    let candidates: Vec<_> = (rows.iter())
-        .map(|row| Candidate {
-            bounds: Bounds { x: row[0], y: row[1] * 0.3, w: row[2] * 0.4, h: row[3] * 0.4 },
-            scores: &row[4..],
-        })
-        .collect();
-    let mut all: Vec<_> = (candidates.iter())
-        .flat_map(|&Candidate { bounds, scores }| {
-            scores.iter().enumerate().map(move |(class, &score)| Detection { class, score, bounds })
-        })
-        .filter(|found| found.score > 0.2)
-        .collect();
+    let rows: Vec<[f32; 7]> = (0..300).map(|_| random.random()).collect();
+    let (mut candidates, mut all) = (Vec::new(), Vec::new());
+    for [x, y, w, h, scores @ ..] in &rows {
+        let bounds = Bounds { x: *x, y: y * 0.3, w: w * 0.4, h: h * 0.4 };
+        candidates.push(Candidate { bounds, scores });
+        all.extend((0..3).map(|class| Detection { class, score: scores[class], bounds }));
+    }
+    all.retain(|found| found.score > 0.2);
     all.sort_by(|a, b| b.score.total_cmp(&a.score));
-    for overlap in [0.0, 0.1, 0.45, 0.7, 1.0] {
-        for exponent in [None, Some(0.6), Some(1.0)] {
-            let mut expected: Vec<Detection> = Vec::new();
-            for &found in &all {
-                let covers = |kept: &Detection| {
-                    kept.class == found.class
-                        && measure(kept.bounds, found.bounds, exponent) > overlap
-                };
-                if !expected.iter().any(covers) {
-                    expected.push(found);
-                }
+    for (overlap, exponent) in iproduct!([0.0, 0.1, 0.45, 0.7, 1.0], [None, Some(0.6), Some(1.0)]) {
+        let mut expected: Vec<Detection> = Vec::new();
+        for &found in &all {
+            let mut rivals = expected.iter().filter(|kept| kept.class == found.class);
+            if !rivals.any(|kept| measure(kept.bounds, found.bounds, exponent) > overlap) {
+                expected.push(found);
             }
-            assert_eq!(expected.len() < all.len(), overlap < 1.0);
-            let survivors = Nms { overlap, exponent }.apply(&candidates, 0.2);
-            assert_eq!(survivors, expected, "{overlap} {exponent:?}");
         }
+        assert_eq!(expected.len() < all.len(), overlap < 1.0);
+        let survivors = Nms { overlap, exponent }.apply(&candidates, 0.2);
+        assert_eq!(survivors, expected, "{overlap} {exponent:?}");
     }
 }
 
@@ -68,22 +58,18 @@ fn found(left: f32, score: f32) -> Detection {
     Detection { class: 0, score, bounds: at(left) }
 }
 
-fn score(
-    task: Task,
-    rules: Rules,
-    classes: usize,
-    images: &[(&[Object], &[Detection])],
-) -> Evaluation {
-    let names: Vec<_> = (0..classes).map(|class| class.to_string()).collect();
-    let mut scorer = Scorer::new(task, rules, &names, images.len());
+type Image<'a> = (&'a [Object], &'a [Detection]);
+
+fn score(task: Task, rules: Rules, classes: usize, images: &[Image]) -> Evaluation {
+    let mut evaluation = Evaluation::new(task, rules, &numbered(classes), images.len());
     for (index, (objects, detections)) in images.iter().enumerate() {
-        scorer.add(index, Judged::new(task, &rules, objects, detections));
+        evaluation.add(index, Judged::new(task, &rules, objects, detections));
     }
-    scorer.finish()
+    evaluation.finish()
 }
 
 fn boxes(objects: &[Object], detections: &[Detection]) -> Evaluation {
-    score(Task::Detect, Rules::default(), 1, &[(objects, detections)])
+    score(Task::Detect, Rules::DARKNET, 1, &[(objects, detections)])
 }
 
 #[track_caller]
@@ -116,7 +102,7 @@ fn protocols_average_one_curve_in_their_own_ways() {
     assert_figures(&boxes(&objects, &detections), &expected);
 
     // A class without truths counts for Darknet alone.
-    let rules = Rules { iou: 0.75, points: 11, ..Rules::default() };
+    let rules = Rules { iou: 0.75, points: 11, ..Rules::DARKNET };
     let strict = score(Task::Detect, rules, 2, &[(&objects, &detections)]);
     assert_figures(&strict, &[("darknet", 3.0 / 11.0 / 2.0), expected[0], expected[2]]);
     assert_eq!(strict.classes[1].values[0], None);
@@ -161,7 +147,7 @@ fn confusion_prefers_a_truth_of_the_same_class() {
     let other = |left, score| Detection { class: 1, ..found(left, score) };
     let detections = [other(0.0, 0.9), found(0.1, 0.8), other(2.0, 0.7), found(4.0, 0.1)];
     let evaluation =
-        score(Task::Detect, Rules::default(), 2, &[(&[0.0, 2.0, 4.0].map(truth), &detections)]);
+        score(Task::Detect, Rules::DARKNET, 2, &[(&[0.0, 2.0, 4.0].map(truth), &detections)]);
     let pairs = [(None, Some(1)), (Some(0), None), (Some(0), Some(0)), (Some(0), Some(1))];
     assert_eq!(evaluation.confusion, pairs.map(|pair| (pair, 1)).into());
     assert_eq!(evaluation.images[0].1, 3);
@@ -172,7 +158,7 @@ fn accuracy_counts_the_first_guess_and_the_first_five() {
     let guesses: Vec<_> = (0..7).map(|class| Detection { class, ..found(0.0, 0.1) }).collect();
     let labels = [0, 0, 4, 5].map(|class| [Object { class, ..truth(0.0) }]);
     let images = labels.each_ref().map(|label| (&label[..], &guesses[..]));
-    let evaluation = score(Task::Classify, Rules::default(), 7, &images);
+    let evaluation = score(Task::Classify, Rules::DARKNET, 7, &images);
     assert_figures(&evaluation, &[("top1", 0.5), ("top5", 0.75)]);
     assert_eq!(evaluation.classes[4].values, [Some(0.0), Some(1.0)]);
 }

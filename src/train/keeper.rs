@@ -103,7 +103,7 @@ impl Keeper<'_> {
             self.checkpoint.save(&self.folder.join(LAST))?;
         }
         let target = Target { device: target.device.with_own_queue()?, ..target.clone() };
-        let validator = || Validator::new(&target, &config, dataset, Rules::default(), true);
+        let validator = || Validator::new(&target, &config, dataset, Rules::DARKNET, true);
         let mut validator = self.validates.then(validator).transpose()?;
         for Entry { rows, snapshot } in entries {
             let Some((mut snapshot, duty)) = snapshot else {
@@ -125,7 +125,7 @@ impl Keeper<'_> {
                 }
                 let mark = if is_best { " (best)" } else { "" };
                 log::info!("step {}: {}{mark}", state.step, evaluation.summary());
-                scores = evaluation.headline().to_vec();
+                scores = evaluation.values[..2].to_vec();
                 self.evaluation = Some(evaluation);
             }
             self.metrics.append(&rows, &scores)?;

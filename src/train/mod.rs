@@ -33,25 +33,43 @@ use self::replica::Replica;
 use self::start::Origin;
 use crate::config::Config;
 use crate::eval::Evaluation;
-use crate::format::Source;
 use crate::opencl::{self, Device, GPU_DRIVER_HINT};
 use crate::ops::Target;
 use crate::{progress, threads, tune};
 
-#[derive(Clone, Debug, Default)]
+#[derive(clap::Args, Default)]
 pub struct Request {
-    /// Needed unless `resume` is a run or a checkpoint.
+    /// A .toml or Darknet .cfg file
+    #[arg(required_unless_present = "resume")]
     pub config: Option<PathBuf>,
-    pub overrides: Vec<String>,
+    /// The data set, in place of the config's
+    #[arg(long)]
     pub data: Option<PathBuf>,
+    /// The run folder [default: runs/<config name>, numbered if that exists]
+    #[arg(long, value_name = "DIR")]
     pub out: Option<PathBuf>,
-    /// What to fine-tune.
-    pub weights: Option<Source>,
+    /// Fine-tune from step 0: a run folder, a checkpoint or a .weights file
+    #[arg(long, value_name = "FILE", conflicts_with = "resume")]
+    pub weights: Option<PathBuf>,
+    /// The network of a .weights file that was made for another one
+    #[arg(long, value_name = "FILE", requires = "weights")]
+    pub weights_cfg: Option<PathBuf>,
+    /// Take only the first N layers of --weights
+    #[arg(long, value_name = "N", requires = "weights")]
+    pub weights_layers: Option<usize>,
+    /// Continue a run folder, a checkpoint or a .weights file
+    #[arg(long, value_name = "FILE_OR_RUN")]
     pub resume: Option<PathBuf>,
+    /// Pause after N more steps, without changing the schedule
+    #[arg(long, value_name = "N")]
     pub stop_after: Option<u64>,
+    #[arg(skip)]
+    pub overrides: Vec<String>,
     /// One or more devices, separated by commas.
+    #[arg(skip)]
     pub devices: String,
     /// Also writes Darknet's `PREFIX_last.weights` and its kin.
+    #[arg(skip)]
     pub backup: Option<PathBuf>,
 }
 

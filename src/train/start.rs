@@ -155,7 +155,11 @@ fn begin(mut config: Config, names: Vec<String>, request: &Request) -> Result<Ch
     config.set_classes(names.len())?;
     let (seed, layers) = (config.train.seed, config.layers.len());
     let Loaded { weights, seen, loaded } = match (&request.weights, &request.resume) {
-        (Some(source), _) => Loaded { seen: 0, ..format::transfer(source, &config, &names, seed)? },
+        (Some(path), _) => {
+            let (cfg, layers) = (request.weights_cfg.clone(), request.weights_layers);
+            let source = format::Source { path: path.clone(), config: cfg, layers };
+            Loaded { seen: 0, ..format::transfer(&source, &config, &names, seed)? }
+        }
         (None, Some(path)) => darknet::read(path, &config, seed)?,
         (None, None) => {
             let weights = Weights::random(&config.network()?, seed);

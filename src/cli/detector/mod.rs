@@ -11,12 +11,14 @@ use anyhow::{Context, Result};
 use clap::{Parser, ValueEnum};
 use itertools::Itertools;
 
-use super::predict::{ModelArgs, fraction};
+use super::model::ModelArgs;
 use super::{Options, eval, print, train};
 use crate::config::{Config, Data, Net};
 use crate::data::{self, DataFile, Task};
-use crate::eval::Rules;
-use crate::format::{Source, darknet::WeightsFile};
+use crate::eval::measures;
+use crate::eval::rules::{Rules, fraction, points};
+use crate::format::darknet::WeightsFile;
+use crate::report;
 use crate::train::Request;
 
 #[derive(clap::Args)]
@@ -70,13 +72,13 @@ struct Darknet {
     #[arg(long = "mjpeg_port", value_name = "PORT")]
     _mjpeg_port: Option<u16>,
     /// map, test: the score over which a detection counts
-    #[arg(long, default_value_t = Rules::default().confidence, value_parser = fraction)]
+    #[arg(long, default_value_t = Rules::DARKNET.confidence, value_parser = fraction)]
     thresh: f32,
     /// map: the IoU over which a detection hits
-    #[arg(long, default_value_t = Rules::default().iou, value_parser = fraction)]
+    #[arg(long, default_value_t = Rules::DARKNET.iou, value_parser = fraction)]
     iou_thresh: f32,
     /// map: average precision at this many recalls; 0 takes the area
-    #[arg(long, default_value_t = 0, value_parser = eval::points)]
+    #[arg(long, default_value_t = 0, value_parser = points)]
     points: usize,
     /// test: print each box in pixels
     #[arg(long)]
@@ -149,12 +151,8 @@ impl Darknet {
     }
 
     fn model(&self, data: &DataFile) -> ModelArgs {
-        ModelArgs {
-            path: self.cfg.clone().unwrap_or_default(),
-            weights: self.weights.clone(),
-            names: data.path("names"),
-            options: self.options.clone(),
-        }
+        let path = self.cfg.clone().unwrap_or_default();
+        ModelArgs { path, weights: self.weights.clone(), names: data.path("names") }
     }
 
     fn train(self, data: &DataFile) -> Result<()> {
@@ -172,37 +170,25 @@ impl Darknet {
             options.overrides.set.insert(0, "train.eval_every=0".into());
         }
         let (weights, resume) = if seen == 0 { (self.weights, None) } else { (None, self.weights) };
-        let weights = weights.map(|path| Source { path, config: None, layers: None });
         let (config, data) = (self.cfg, Some(self.data));
-        train::start(
-            Request { config, data, weights, resume, backup, ..Request::default() },
-            options,
-        )
+        let request = Request { config, data, weights, resume, backup, ..Request::default() };
+        train::run(train::Args { request, options })
     }
 
-    fn map(&self, data: &DataFile) -> Result<()> {
-        let Rules { threshold, nms, .. } = Rules::default();
-        let args = eval::Args {
-            model: self.model(data),
-            data: Some(self.data.clone()),
-            split: None,
-            threshold,
-            nms,
-            confidence: self.thresh,
-            iou: self.iou_thresh,
-            points: self.points,
-            coco: None,
-            out: None,
-        };
-        if self.options.json {
+    fn map(self, data: &DataFile) -> Result<()> {
+        let Self { thresh: confidence, iou_thresh: iou, points, .. } = self;
+        let rules = Rules { confidence, iou, points, ..Rules::DARKNET };
+        let (model, data, options) = (self.model(data), Some(self.data), self.options);
+        let args = eval::Args { model, options, data, split: None, rules, coco: None, out: None };
+        if args.options.json {
             return eval::run(args);
         }
         let evaluation = eval::evaluate(&args)?;
-        let mut figures = evaluation.measures.iter().zip(&evaluation.values);
-        let (_, mean) = figures.find(|found| found.0.key == "darknet").context("not a detector")?;
-        print(crate::report::scores(&evaluation))?;
+        let at = measures(evaluation.task).iter().position(|&(key, _)| key == "darknet");
+        let mean = evaluation.values[at.context("not a detector")?];
+        print(report::scores(&evaluation))?;
         // Worded as Darknet words it, for the scripts that look for this line.
-        let (iou, percent) = (self.iou_thresh, 100.0 * mean);
+        let percent = 100.0 * mean;
         print(format_args!(" mean average precision (mAP@{iou:.2}) = {mean:.6}, or {percent:.2} %"))
     }
 
@@ -219,7 +205,7 @@ impl Darknet {
         let fit = data::anchors::fit(&dataset.train, &net, self.num_of_clusters, 1)?;
         let whole = |side: f32| side.round().max(1.0);
         let pairs = fit.sizes.iter().map(|&[w, h]| format!("{},{}", whole(w), whole(h))).join(", ");
-        fs::write("anchors.txt", format!("{pairs}\n")).context("cannot write anchors.txt")?;
+        report::write("anchors.txt".as_ref(), format!("{pairs}\n"))?;
         let iou = fit.mean_iou;
         log::info!("mean IoU {iou:.3}; in input pixels, for [yolo]; saved to anchors.txt");
         print(format_args!("anchors = {pairs}"))

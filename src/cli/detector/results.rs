@@ -2,23 +2,22 @@
 
 use std::collections::HashSet;
 use std::fmt::Write;
-use std::fs;
 use std::io::{BufRead, IsTerminal, stdin};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use encoding_rs::UTF_8;
 use itertools::Itertools;
 use serde_json::json;
 
 use super::Darknet;
-use crate::cli::predict::{Opened, each_image};
+use crate::cli::model::Opened;
 use crate::cli::{print, print_and_go_on};
-use crate::data::{self, Bounds, DataFile, Dataset, Sample};
+use crate::data::{self, Bounds, DataFile, Dataset, Sample, Task};
 use crate::eval::{CocoExport, Detection, Filter, Prediction, Rules};
-use crate::format::{Model, write_atomically};
+use crate::format::write_atomically;
 use crate::progress;
-use crate::report::{pictures::Canvas, printable};
+use crate::report::{self, pictures::Canvas, printable};
 
 /// The score over which `valid` writes a detection.
 const VALID_THRESHOLD: f32 = 0.001;
@@ -26,14 +25,14 @@ const PICTURE: &str = "predictions.jpg";
 
 /// Hands `each` every image's detections in order.
 fn predict(
-    (model, opened): &(Model, Opened),
+    opened: &Opened,
     images: &[PathBuf],
     threshold: f32,
     mut each: impl FnMut(&Path, Prediction) -> Result<()> + Send,
 ) -> Result<()> {
-    let filter = Filter::Boxes { threshold, nms: Rules::default().nms };
+    let filter = Filter::Boxes { threshold, nms: Rules::DARKNET.nms };
     let work = |index: usize, found| Ok((&images[index], found));
-    each_image(opened, model, images, filter, work, |(image, found)| each(image, found))
+    opened.each_image(images, filter, work, |(image, found)| each(image, found))
 }
 
 /// A box's left, top, right and bottom edges in pixels.
@@ -43,15 +42,6 @@ fn pixels(bounds: Bounds, image: &Prediction) -> [f32; 4] {
 }
 
 impl Darknet {
-    fn open(&self, data: &DataFile) -> Result<(Model, Opened)> {
-        let args = self.model(data);
-        let model = args.load()?;
-        let detects = !model.config.is_classifier();
-        ensure!(detects, "this model is a classifier; use `trainer classify`");
-        let opened = args.open(&model)?;
-        Ok((model, opened))
-    }
-
     pub(super) fn test(&self, data: &DataFile) -> Result<()> {
         if let Some(out) = &self.out {
             let old = crate::config::read_text(out, 1024).ok();
@@ -59,8 +49,9 @@ impl Darknet {
             let (is_free, out) = (old.is_none_or(is_ours), out.display());
             ensure!(is_free, "{out} would be overwritten, and holds no earlier results");
         }
-        let (opened, mut frames) = (self.open(data)?, Vec::new());
-        let names = &opened.0.names;
+        let model = self.model(data).load_for(Task::Detect, &self.options)?;
+        let (opened, names) = (Opened::new(&model, &self.options)?, &model.names);
+        let mut frames = Vec::new();
         let mut run = |images: &[PathBuf]| {
             let mut last = None;
             let outcome = predict(&opened, images, self.thresh, |image, found| {
@@ -121,8 +112,7 @@ impl Darknet {
     /// Writes COCO results under `eval = coco`, and else Pascal VOC's file for each class.
     pub(super) fn valid(&self, data: &DataFile) -> Result<()> {
         let folder = data.output("results");
-        fs::create_dir_all(&folder)
-            .with_context(|| format!("cannot create {}", folder.display()))?;
+        report::create_folder(&folder)?;
         let file = |default: &str, ending: &str| {
             let mut path = folder.join(self.out.as_deref().unwrap_or(Path::new(default)));
             path.as_mut_os_string().push(ending);
@@ -131,16 +121,17 @@ impl Darknet {
         let list = data.existing("valid")?;
         let coco = (data.get("eval") == Some("coco")).then(|| file("coco_results", ".json"));
         coco.as_deref().map_or(Ok(()), CocoExport::may_write)?;
-        let (images, opened) = (data::read_list(&list)?, self.open(data)?);
-        let (names, bar) = (&opened.0.names, progress::bar("images", images.len()));
-        let mut all = Vec::new();
+        let images = data::read_list(&list)?;
+        let model = self.model(data).load_for(Task::Detect, &self.options)?;
+        let (opened, names) = (Opened::new(&model, &self.options)?, &model.names);
+        let (bar, mut all) = (progress::bar("images", images.len()), Vec::new());
         let outcome = predict(&opened, &images, VALID_THRESHOLD, |image, found| {
             bar.inc(1);
             all.push((image.to_owned(), found));
             Ok(())
         });
         if let Some(path) = coco {
-            write_atomically(&path, |file| coco_results(&all, names.len(), file))?;
+            write_coco(&path, &all, names.len())?;
             return outcome.and(print(path.display()));
         }
         let mut taken = HashSet::new();
@@ -174,11 +165,7 @@ fn voc_results(all: &[(PathBuf, Prediction)], classes: usize) -> Vec<String> {
 }
 
 /// As in Darknet, 80 classes are COCO's, and the name of a COCO image ends in its id.
-fn coco_results(
-    all: &[(PathBuf, Prediction)],
-    classes: usize,
-    file: &mut (dyn std::io::Write + Send),
-) -> Result<()> {
+fn write_coco(path: &Path, all: &[(PathBuf, Prediction)], classes: usize) -> Result<()> {
     const UNUSED_IDS: [u64; 10] = [12, 26, 29, 30, 45, 66, 68, 69, 71, 83];
     let ids: Vec<_> = (1..=90).filter(|id| !UNUSED_IDS.contains(id)).collect();
     let sample = |(image, found): &(PathBuf, Prediction)| {
@@ -189,9 +176,11 @@ fn coco_results(
     };
     let (valid, category_ids) = (all.iter().map(sample).collect(), (classes == 80).then_some(ids));
     let dataset = Dataset { valid, category_ids, ..Dataset::default() };
-    let mut export = CocoExport::new(&dataset, file)?;
-    all.iter().zip(0..).try_for_each(|((_, found), index)| export.add(index, &found.detections))?;
-    export.finish()
+    write_atomically(path, |file| {
+        let mut export = CocoExport::new(&dataset, file)?;
+        all.iter().zip(0..).try_for_each(|((_, found), at)| export.add(at, &found.detections))?;
+        export.finish()
+    })
 }
 
 fn frame(id: usize, image: &Path, found: &Prediction, names: &[String]) -> serde_json::Value {

@@ -5,13 +5,14 @@ mod recipe;
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use toml::Value;
 
 use super::{Overrides, print};
 use crate::config::{self, Config};
 use crate::data::relative;
 use crate::format::write_atomically;
+use crate::report::create_folder;
 
 const TINY: &str = include_str!("../../../cfg/tiny.toml");
 
@@ -30,12 +31,9 @@ pub fn run(Args { data, out, overrides }: Args) -> Result<()> {
     let name = data.as_deref().map_or(Ok("tiny".into()), name_of)?;
     let is_named = out.is_some();
     let out = out.unwrap_or_else(|| Path::new("cfg").join(format!("{name}.toml")));
-    ensure!(!out.is_dir(), "{} is a folder; --out names the file to write", out.display());
-    ensure!(
-        !config::has_extension(&out, "cfg"),
-        "{}: the config is TOML; name it .toml",
-        out.display()
-    );
+    let shown = out.display();
+    ensure!(!out.is_dir(), "{shown} is a folder; --out names the file to write");
+    ensure!(!config::has_extension(&out, "cfg"), "{shown}: the config is TOML; name it .toml");
     let folder = out.parent().filter(|folder| *folder != Path::new("")).unwrap_or(Path::new("."));
     let mut draft = Draft { text: TINY.into(), file: &out, overrides: &overrides.set };
     match &data {
@@ -43,19 +41,17 @@ pub fn run(Args { data, out, overrides }: Args) -> Result<()> {
         None if folder.ends_with("cfg") => {}
         None => draft.set("data.path", "data/shapes"),
     }
-    fs::create_dir_all(folder).with_context(|| format!("cannot create {}", folder.display()))?;
+    create_folder(folder)?;
     if let Some(data) = &data {
-        draft.set(
-            "data.path",
-            relative(&dunce::canonicalize(data)?, &dunce::canonicalize(folder)?)?,
-        );
+        let path = relative(&dunce::canonicalize(data)?, &dunce::canonicalize(folder)?)?;
+        draft.set("data.path", path);
     }
     let text = draft.finish()?;
     let is_taken =
         |file: &Path| file.exists() && fs::read(file).ok().as_deref() != Some(text.as_bytes());
     let (mut file, mut number) = (out.clone(), 1);
     while is_taken(&file) {
-        ensure!(!is_named, "{} exists; delete it, or name another file", out.display());
+        ensure!(!is_named, "{shown} exists; delete it, or name another file");
         number += 1;
         file.set_file_name(format!("{name}-{number}.toml"));
     }
@@ -74,9 +70,8 @@ fn name_of(data: &Path) -> Result<String> {
     let generic = ["data", "dataset", "obj", "annotations", "train", "instances", "_annotations"];
     let names = full.ancestors().filter_map(|path| Some(path.file_stem()?.to_string_lossy()));
     let is_generic = |name: &str| {
-        generic.iter().any(|g| {
-            name == *g || name.starts_with(&format!("{g}_")) || name.starts_with(&format!("{g}."))
-        })
+        let mut rests = generic.iter().filter_map(|word| name.strip_prefix(word));
+        rests.any(|rest| rest.is_empty() || rest.starts_with(['_', '.']))
     };
     Ok(names.take(3).find(|name| !is_generic(name)).unwrap_or("data".into()).into_owned())
 }

@@ -1,9 +1,9 @@
 //! Fits the input size, the anchors, the flips and the schedule to a data set.
 
-use std::fmt::Write;
 use std::path::Path;
 
 use anyhow::{Result, ensure};
+use itertools::Itertools;
 
 use super::Draft;
 use crate::config::{self, LayerKind, Net};
@@ -61,21 +61,19 @@ impl Draft<'_> {
         let mut names =
             classes[..classes.len().min(SHOWN)].join(", ").replace(char::is_control, " ");
         names += if classes.len() > SHOWN { ", …" } else { "" };
-        let mut header = format!(
-            "# {} images to train on and {} to validate ({format}).\n",
-            train.len(),
-            valid.len()
+        let (train, valid, classes) = (train.len(), valid.len(), classes.len());
+        self.text = format!(
+            "# {train} images to train on and {valid} to validate ({format}).\n\
+             # Classes ({classes}), which are read from the data: {names}\n\n{}",
+            self.text
         );
-        writeln!(header, "# Classes ({}), which are read from the data: {names}\n", classes.len())?;
-        self.text.insert_str(0, &header);
         Ok(())
     }
 }
 
 /// The value that `share` of `values` are below.
 fn quantile(values: impl Iterator<Item = f32>, share: f32) -> f32 {
-    let mut values: Vec<_> = values.collect();
-    values.sort_by(f32::total_cmp);
+    let values = values.sorted_by(f32::total_cmp).collect_vec();
     values.get((values.len() as f32 * share) as usize).copied().unwrap_or(1.0)
 }
 

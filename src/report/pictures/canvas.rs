@@ -22,7 +22,6 @@ const TILE: u32 = 320;
 const GAP: u32 = 4;
 /// Lines and letters double in size for each multiple of this side.
 const PLAIN_SIDE: u32 = 1200;
-pub const WHITE: [u8; 3] = [255; 3];
 
 /// A bright colour for each class. Steps of the golden angle keep neighbours' hues apart.
 pub fn class_color(class: usize) -> [u8; 3] {
@@ -91,13 +90,11 @@ impl Canvas {
 
     /// The part of a box that is in the image.
     fn place(&self, bounds: Bounds) -> Rectangle {
-        let (last, corners) = (self.size().saturating_sub(Size::new(1, 1)), bounds.corners());
-        let point = |x: f32, y: f32| {
-            let along =
-                |share: f32, last: u32| (share.clamp(0.0, 1.0) * last as f32).round() as i32;
-            Point::new(along(x, last.width), along(y, last.height))
-        };
-        Rectangle::with_corners(point(corners[0], corners[1]), point(corners[2], corners[3]))
+        let last = self.size().saturating_sub(Size::new(1, 1));
+        let corners = bounds.corners().map(|edge| edge.clamp(0.0, 1.0));
+        let along = |edge: usize, last: u32| (corners[edge] * last as f32).round() as i32;
+        let point = |edge| Point::new(along(edge, last.width), along(edge + 1, last.height));
+        Rectangle::with_corners(point(0), point(2))
     }
 
     pub fn outline(&mut self, bounds: Bounds, [r, g, b]: [u8; 3], width: u32) {
@@ -119,11 +116,6 @@ impl Canvas {
         text.position = above.component_min(Point::zero() + self.size().saturating_sub(size));
         text.position = text.position.component_max(Point::zero());
         let Ok(_) = text.draw(self);
-    }
-
-    /// Writes in the bottom left corner.
-    pub fn caption(&mut self, text: &str) {
-        self.label(Bounds { x: 0.0, y: 1.0, w: 0.0, h: 0.0 }, text, [0; 3]);
     }
 
     /// Draws boxes in their classes' colours with `text`, the first on top.

@@ -19,7 +19,7 @@ const NAME_CHARACTERS: usize = 20;
 
 /// The classes that a chart names, in their own order.
 fn named_classes(evaluation: &Evaluation) -> Vec<usize> {
-    let rank = |&class: &usize| Reverse(evaluation.classes[class].truths);
+    let rank = |&class: &usize| Reverse(evaluation.classes[class].tally.truths);
     (0..evaluation.classes.len()).sorted_by_key(rank).take(NAMED).sorted().collect()
 }
 
@@ -47,11 +47,11 @@ pub fn precision_recall(evaluation: &Evaluation) -> Result<String> {
         .draw()?;
     let named = named_classes(evaluation);
     for (class, scores) in evaluation.classes.iter().enumerate() {
-        let (Some(curve), Some(average)) = (&scores.curve, scores.values[0]) else { continue };
+        let Some(average) = scores.values[0] else { continue };
         let ([r, g, b], row) = (class_color(class), named.binary_search(&class));
         let style = row.map_or(BLACK.mix(0.1).into(), |_| RGBColor(r, g, b).stroke_width(2));
         let recalls = (0..=200).map(|point| f64::from(point) / 200.0);
-        chart.draw_series(LineSeries::new(recalls.map(|x| (x, curve.at(x))), style))?;
+        chart.draw_series(LineSeries::new(recalls.map(|x| (x, scores.curve.at(x))), style))?;
         if let Ok(row) = row {
             let y = 50 + 18 * row as i32;
             legend.draw(&PathElement::new([(0, y), (18, y)], style))?;

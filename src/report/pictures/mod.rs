@@ -6,13 +6,14 @@ mod charts;
 use std::cmp::Reverse;
 use std::path::Path;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 pub use canvas::Canvas;
-use image::RgbImage;
 use rayon::prelude::*;
 
+use super::write;
 use crate::data::{self, Bounds, Dataset, Task};
 use crate::eval::{Detection, Evaluation};
+use crate::feed::Fed;
 use crate::ops::Truth;
 
 /// The most images on a sheet.
@@ -28,17 +29,17 @@ pub fn validation(folder: &Path, dataset: &Dataset, evaluation: &Evaluation) -> 
         let (sample, (detections, mistakes)) = (&dataset.valid[index], &evaluation.images[index]);
         let mut tile = Canvas::tile(data::decode(&sample.image)?);
         if with_labels {
-            sample.objects.iter().for_each(|object| tile.outline(object.bounds, canvas::WHITE, 1));
+            sample.objects.iter().for_each(|object| tile.outline(object.bounds, [255; 3], 1));
         }
         tile.detections(detections, &dataset.classes);
         if with_labels {
+            let verdict = match (evaluation.task, sample.objects.first()) {
+                (Task::Classify, Some(truth)) => dataset.classes[truth.class].clone(),
+                _ => format!("{mistakes} wrong"),
+            };
             let file = sample.image.file_name().unwrap_or_default().display();
-            tile.caption(&match (evaluation.task, sample.objects.first()) {
-                (Task::Classify, Some(truth)) => {
-                    format!("{}: {file}", dataset.classes[truth.class])
-                }
-                _ => format!("{mistakes} wrong: {file}"),
-            });
+            let bottom_left = Bounds { x: 0.0, y: 1.0, w: 0.0, h: 0.0 };
+            tile.label(bottom_left, &format!("{verdict}: {file}"), [0; 3]);
         }
         Ok(tile)
     };
@@ -59,19 +60,15 @@ pub fn validation(folder: &Path, dataset: &Dataset, evaluation: &Evaluation) -> 
         rayon::join(|| sheet("detections.jpg", spread, false), || sheet("worst.jpg", worst, true));
     first.and(second)?;
 
-    let write = |name: &str, svg: String| {
-        let path = folder.join(name);
-        std::fs::write(&path, svg).with_context(|| format!("cannot write {}", path.display()))
-    };
     if evaluation.task == Task::Detect {
-        write("precision_recall.svg", charts::precision_recall(evaluation)?)?;
+        write(&folder.join("precision_recall.svg"), charts::precision_recall(evaluation)?)?;
     }
-    write("confusion.svg", charts::confusion(evaluation)?)
+    write(&folder.join("confusion.svg"), charts::confusion(evaluation)?)
 }
 
 /// Writes `batch.jpg`: what the network is fed, with its labels.
-pub fn batch(folder: &Path, images: Vec<(RgbImage, Vec<Truth>)>, names: &[String]) -> Result<()> {
-    let tile = |(image, truths): (RgbImage, Vec<Truth>)| {
+pub fn batch(folder: &Path, images: Vec<Fed>, names: &[String]) -> Result<()> {
+    let tile = |(image, truths): Fed| {
         let as_box = |Truth { x, y, w, h, class }| Detection {
             class: class as usize,
             score: 1.0,
