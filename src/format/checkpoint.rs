@@ -7,15 +7,12 @@
 use std::{collections::BTreeMap, fs::File, io::Read, path::Path};
 
 use anyhow::{Context, Result, bail, ensure};
-use safetensors::{
-    Dtype, SafeTensorError, SafeTensors,
-    tensor::{Metadata, TensorInfo},
-};
+use safetensors::tensor::{Dtype, Metadata, SafeTensorError, SafeTensors, TensorInfo};
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::Xxh3;
 
 use super::{LayerWeights, Model, Weights, write_atomically};
-use crate::config::{Config, Network, Node};
+use crate::config::{Config, Network};
 use crate::data::{plain, relative};
 
 /// The names of a run folder's checkpoints.
@@ -69,16 +66,15 @@ fn checksum(metadata: &BTreeMap<String, String>, tensors: &Tensors) -> String {
     format!("{:032x}", hash.digest128())
 }
 
-/// The name and shape of each of a layer's arrays.
-fn describe(prefix: &str, index: usize, node: &Node) -> [(String, Vec<usize>); 5] {
-    let lengths = LayerWeights::lengths(node.filters());
-    std::array::from_fn(|array| {
-        let name = LayerWeights::NAMES[array];
-        let shape = match node.filters() {
-            Some(f) if name == "weights" => vec![f.filters, f.channels, f.height, f.width],
-            _ => vec![lengths[array]],
-        };
-        (format!("{prefix}layers.{index}.{name}"), shape)
+/// The name and shape of every layer's arrays, one after another.
+fn describe(prefix: &str, network: &Network) -> impl Iterator<Item = (String, Vec<usize>)> {
+    network.nodes.iter().enumerate().flat_map(move |(index, node)| {
+        let arrays = LayerWeights::NAMES.into_iter().zip(LayerWeights::lengths(node.filters()));
+        arrays.map(move |(name, length)| {
+            let filters = node.filters().filter(|_| name == "weights");
+            let shape = filters.map(|f| vec![f.filters, f.channels, f.height, f.width]);
+            (format!("{prefix}layers.{index}.{name}"), shape.unwrap_or(vec![length]))
+        })
     })
 }
 
@@ -91,11 +87,10 @@ impl Checkpoint {
         let average = state.average.iter().map(|set| (set, "average.".into()));
         let mut tensors = Tensors::new();
         for (set, prefix) in moments.chain(average).chain([(&model.weights, String::new())]) {
-            for (index, (node, layer)) in network.nodes.iter().zip(&set.layers).enumerate() {
-                let arrays = describe(&prefix, index, node).into_iter().zip(layer.arrays());
-                for ((name, shape), values) in arrays.filter(|(_, values)| !values.is_empty()) {
-                    tensors.insert(name, (shape, bytemuck::cast_slice(values)));
-                }
+            let arrays = set.layers.iter().flat_map(LayerWeights::arrays);
+            let held = describe(&prefix, &network).zip(arrays).filter(|array| !array.1.is_empty());
+            for ((name, shape), values) in held {
+                tensors.insert(name, (shape, bytemuck::cast_slice(values)));
             }
         }
         let mut metadata = BTreeMap::from([
@@ -138,11 +133,8 @@ impl Checkpoint {
             && moved.file_name() == plain(old).file_name()
             && !overrides.iter().any(|set| set.starts_with("data.path"))
         {
-            log::warn!(
-                "the data at {} is gone, so it is taken to be {}",
-                old.display(),
-                moved.display()
-            );
+            let (from, to) = (old.display(), moved.display());
+            log::warn!("the data at {from} is gone, so it is taken to be {to}");
             *old = moved;
         }
         let network = config.network()?;
@@ -167,10 +159,10 @@ impl Checkpoint {
     /// The model to run: the weight average where there is one.
     pub fn into_model(self) -> Model {
         let (mut model, mut average) = (self.model, self.state.average.unwrap_or_default());
-        let own = model.weights.layers.iter_mut().flat_map(LayerWeights::arrays_mut);
-        let averaged = average.layers.iter_mut().flat_map(LayerWeights::arrays_mut);
-        for (own, averaged) in own.zip(averaged).filter(|(_, averaged)| !averaged.is_empty()) {
-            std::mem::swap(own, averaged);
+        for (own, averaged) in model.weights.arrays_mut().zip(average.arrays_mut()) {
+            if !averaged.is_empty() {
+                std::mem::swap(own, averaged);
+            }
         }
         model
     }
@@ -221,17 +213,13 @@ fn verify(bytes: &[u8]) -> Result<(BTreeMap<String, String>, Tensors<'_>)> {
 /// The arrays under `prefix`. Only the model's own, which have none, must all be there.
 fn extract(tensors: &Tensors, prefix: &str, network: &Network) -> Result<Weights> {
     let mut weights = Weights { layers: vec![LayerWeights::default(); network.nodes.len()] };
-    for (index, (node, layer)) in network.nodes.iter().zip(&mut weights.layers).enumerate() {
-        for ((name, shape), values) in describe(prefix, index, node).iter().zip(layer.arrays_mut())
-        {
-            match tensors.get(name) {
-                Some((found, bytes)) if found == shape => {
-                    *values = bytemuck::pod_collect_to_vec(bytes)
-                }
-                Some((found, _)) => bail!("`{name}` is {found:?}, and the network takes {shape:?}"),
-                None => ensure!(!prefix.is_empty() || shape == &[0], "it has no `{name}`"),
-            }
-        }
+    for ((name, shape), values) in describe(prefix, network).zip(weights.arrays_mut()) {
+        let Some((found, bytes)) = tensors.get(&name) else {
+            ensure!(!prefix.is_empty() || shape == [0], "it has no `{name}`");
+            continue;
+        };
+        ensure!(*found == shape, "`{name}` is {found:?}, and the network takes {shape:?}");
+        *values = bytemuck::pod_collect_to_vec(bytes);
     }
     Ok(weights)
 }

@@ -1,10 +1,8 @@
 //! Darknet's `.weights` files: a header, then f32 arrays with no names or sizes.
 
-use std::{
-    fs::File,
-    io::{BufReader, Read},
-    path::{Path, PathBuf},
-};
+use std::fs::File;
+use std::io::{BufReader, Read};
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 
@@ -104,15 +102,11 @@ impl WeightsFile {
         };
         let cause = if let Some((other, feeder)) = self.resized(config).zip(feeder) {
             let (theirs, ours) = (other.classes().unwrap_or(0), network.classes);
-            format!(
-                "It is for {theirs} classes, not {ours}: {} is the first to differ",
-                name(feeder)
-            )
+            let layer = name(feeder);
+            format!("It is for {theirs} classes, not {ours}: {layer} is the first to differ")
         } else if let Some(index) = self.fill(count, &network, &mut Weights::zeros(&network))? {
-            format!(
-                "It stops making sense at {}: that layer or an earlier one differs",
-                name(index)
-            )
+            let layer = name(index);
+            format!("It stops making sense at {layer}: that layer or an earlier one differs")
         } else if count < network.nodes.len() {
             let (has, needs) = (self.body - end, bytes(&network.nodes[count]));
             format!("It ends inside {}, with {has} of that layer's {needs} bytes", name(count))
@@ -131,14 +125,11 @@ impl WeightsFile {
     pub fn read_whole(self, config: &Config) -> Result<Loaded> {
         let network = config.network()?;
         let (sizes, loaded) = (self.sizes(&network), self.read(config, 0)?);
-        let lacks =
-            |&index: &usize| !loaded.loaded[index] && network.nodes[index].filters().is_some();
-        match (0..network.nodes.len()).find(lacks) {
-            Some(index) => {
-                bail!("{sizes}. It lacks layer {index}, so it can only start a training")
-            }
-            None => Ok(loaded),
+        for (index, node) in network.nodes.iter().enumerate() {
+            let is_held = loaded.loaded[index] || node.filters().is_none();
+            ensure!(is_held, "{sizes}. It lacks layer {index}, so it can only start a training");
         }
+        Ok(loaded)
     }
 
     /// Reads the first `count` layers, whatever follows them.

@@ -5,10 +5,8 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail, ensure};
 
 use super::{BEST, Checkpoint, LAST, Weights, darknet::WeightsFile};
-use crate::{
-    config::{Config, Kernels, Precision, has_any_extension, has_extension},
-    data::{self, is_numbered, numbered},
-};
+use crate::config::{Config, Kernels, Precision, has_any_extension, has_extension};
+use crate::data::{self, is_numbered, numbered};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Model {

@@ -2,7 +2,8 @@
 
 use std::path::PathBuf;
 
-use anyhow::{Result, anyhow};
+use anyhow::{Result, anyhow, ensure};
+use itertools::Itertools;
 
 use super::model::{is_ours, names_beside};
 use super::{Loaded, Model, Weights, darknet::WeightsFile};
@@ -26,14 +27,9 @@ pub struct Source {
 pub fn transfer(source: &Source, config: &Config, names: &[String], seed: u64) -> Result<Loaded> {
     let network = config.network()?;
     let (theirs, mut found, their_names) = if is_ours(&source.path) {
-        let model = Model::from_checkpoint(&source.path, &[])?;
-        let names = model.is_named().then_some(model.names);
-        let loaded = vec![true; model.weights.layers.len()];
-        (
-            model.config.network()?,
-            Loaded { weights: model.weights, seen: model.seen, loaded },
-            names,
-        )
+        let Model { config, names, weights, seen } = Model::from_checkpoint(&source.path, &[])?;
+        let (loaded, names) = (vec![true; weights.layers.len()], Some(names));
+        (config.network()?, Loaded { weights, seen, loaded }, names.filter(|n| !is_numbered(n)))
     } else {
         let (theirs, found) = read_darknet(source, config, seed)?;
         let their_names =
@@ -43,27 +39,29 @@ pub fn transfer(source: &Source, config: &Config, names: &[String], seed: u64) -
     let same_classes = theirs.classes == network.classes && their_names.is_none_or(|n| n == names);
     let mut weights = Weights::random(&network, seed);
     let mut loaded = vec![false; network.nodes.len()];
-    let (mut kept, mut fresh) = (Vec::new(), Vec::new());
-    for (index, node) in network.nodes.iter().enumerate().filter(|(_, n)| n.filters().is_some()) {
-        loaded[index] =
-            theirs.nodes.get(index).is_some_and(|other| other.filters() == node.filters())
-                && found.loaded[index]
-                && !node.layer.dont_load
-                && source.layers.is_none_or(|count| index < count)
-                && (same_classes || config.head_fed_by(index).is_none());
-        if loaded[index] {
+    let weighted = Vec::from_iter(network.nodes.iter().positions(|node| node.filters().is_some()));
+    for &index in &weighted {
+        let node = &network.nodes[index];
+        if theirs.nodes.get(index).is_some_and(|other| other.filters() == node.filters())
+            && found.loaded[index]
+            && !node.layer.dont_load
+            && source.layers.is_none_or(|count| index < count)
+            && (same_classes || config.head_fed_by(index).is_none())
+        {
             weights.layers[index] = std::mem::take(&mut found.weights.layers[index]);
+            loaded[index] = true;
         }
-        if loaded[index] { &mut kept } else { &mut fresh }.push(index);
     }
     let path = source.path.display();
-    anyhow::ensure!(!kept.is_empty(), "none of the layers in {path} fits this network");
+    ensure!(loaded.contains(&true), "none of the layers in {path} fits this network");
+    let [kept, fresh] = [true, false].map(|is_kept| {
+        let runs = weighted.chunk_by(|&a, &b| loaded[a] == loaded[b]);
+        let runs = runs.filter(|run| loaded[run[0]] == is_kept);
+        runs.map(|run| [run[0], run[run.len() - 1]].iter().dedup().join("-")).join(", ")
+    });
+    let fresh = if fresh.is_empty() { "none" } else { &fresh };
     let why = if same_classes { "" } else { " (the classes differ)" };
-    log::info!(
-        "from {path}: kept layers {}; fresh layers{why}: {}",
-        runs(&kept, &fresh),
-        runs(&fresh, &kept)
-    );
+    log::info!("from {path}: kept layers {kept}; fresh layers{why}: {fresh}");
     Ok(Loaded { weights, seen: found.seen, loaded })
 }
 
@@ -85,10 +83,8 @@ fn read_darknet(source: &Source, config: &Config, seed: u64) -> Result<(Network,
         (None, None) => {
             let shares_a_layer = |theirs: &Config| {
                 let nodes = theirs.network().map_or(vec![], |theirs| theirs.nodes);
-                nodes
-                    .iter()
-                    .zip(&network.nodes)
-                    .any(|(a, b)| a.filters().is_some() && a.filters() == b.filters())
+                let mut pairs = nodes.iter().zip(&network.nodes);
+                pairs.any(|(a, b)| a.filters().is_some() && a.filters() == b.filters())
             };
             let cfg = source.path.with_extension("cfg");
             let beside = || fitted(Config::load(&cfg, &[]).ok()?).filter(shares_a_layer);
@@ -98,14 +94,4 @@ fn read_darknet(source: &Source, config: &Config, seed: u64) -> Result<(Network,
     let advice = "to fine-tune from another network, add --weights-cfg FILE or --weights-layers N";
     let found = file.read(&theirs, seed).map_err(|error| anyhow!("{error:#}; {advice}"))?;
     Ok((theirs.network()?, found))
-}
-
-/// `layers` as ranges, which only `others` interrupt.
-fn runs(layers: &[usize], others: &[usize]) -> String {
-    let runs = layers.chunk_by(|&a, &b| !others.iter().any(|other| (a..b).contains(other)));
-    let runs = runs.map(|run| match run {
-        [first, .., last] => format!("{first}-{last}"),
-        _ => run[0].to_string(),
-    });
-    if layers.is_empty() { "none".into() } else { runs.collect::<Vec<_>>().join(", ") }
 }

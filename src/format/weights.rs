@@ -60,9 +60,8 @@ impl LayerWeights {
     }
 
     pub fn is_finite(&self) -> bool {
-        self.arrays()
-            .iter()
-            .all(|array| array.iter().fold(true, |all, value| all & value.is_finite()))
+        let is_finite = |array: &Vec<f32>| array.iter().fold(true, |all, x| all & x.is_finite());
+        self.arrays().into_iter().all(is_finite)
     }
 
     fn folded(&self) -> Self {
@@ -108,6 +107,11 @@ impl Weights {
             layer.biases.chunks_mut(5 + network.classes).for_each(|anchor| anchor[4] = logit);
         });
         fresh
+    }
+
+    /// Every layer's arrays, one after another.
+    pub(super) fn arrays_mut(&mut self) -> impl Iterator<Item = &mut Vec<f32>> {
+        self.layers.iter_mut().flat_map(LayerWeights::arrays_mut)
     }
 
     /// The same function without batch norm: only `biases` and `weights` are filled.

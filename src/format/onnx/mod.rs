@@ -16,7 +16,11 @@ use crate::data::first_bytes;
 /// Old enough for most runtimes, and new enough for a softmax along one axis.
 const OPSET: i64 = 13;
 const IR_VERSION: i64 = 7;
-const PRODUCER: &str = "trainer";
+
+/// The fields that each of our files starts with.
+fn signature() -> proto::Model {
+    proto::Model { ir_version: IR_VERSION, producer_name: "trainer".into(), ..Default::default() }
+}
 
 impl Graph {
     pub fn new(input: &str, Shape { width, height, channels }: Shape) -> Self {
@@ -28,12 +32,11 @@ impl Graph {
         let properties =
             metadata.into_iter().map(|(key, value)| proto::Property { key: key.into(), value });
         let message = proto::Model {
-            ir_version: IR_VERSION,
-            producer_name: PRODUCER.into(),
             producer_version: env!("CARGO_PKG_VERSION").into(),
             graph: Some(self),
             opset_import: vec![proto::OperatorSet { version: OPSET }],
             metadata_props: properties.collect(),
+            ..signature()
         };
         ensure!(message.encoded_len() < 1 << 31, "the model is over ONNX's limit of 2 GiB");
         write_atomically(path, |file| Ok(file.write_all(&message.encode_to_vec())?))
@@ -44,15 +47,9 @@ impl Graph {
 impl Graph {
     pub fn op(&mut self, op: &str, inputs: &[&str], attribute: Vec<Attribute>) -> String {
         let name = format!("{}_{}", op.to_lowercase(), self.node.len());
-        let (input, output) =
-            (inputs.iter().map(|&input| input.into()).collect(), vec![name.clone()]);
-        self.node.push(proto::Node {
-            input,
-            output,
-            name: name.clone(),
-            op_type: op.into(),
-            attribute,
-        });
+        let input = inputs.iter().map(|&input| input.into()).collect();
+        let (output, op_type) = (vec![name.clone()], op.into());
+        self.node.push(proto::Node { input, output, name: name.clone(), op_type, attribute });
         name
     }
 
@@ -64,13 +61,9 @@ impl Graph {
     }
 
     fn constant(&mut self, data_type: i32, sides: &[usize], bytes: &[u8]) -> String {
-        let (name, dims) = (format!("constant_{}", self.initializer.len()), wide(sides));
-        self.initializer.push(proto::Tensor {
-            dims,
-            data_type,
-            name: name.clone(),
-            raw_data: bytes.into(),
-        });
+        let name = format!("constant_{}", self.initializer.len());
+        let (dims, raw_data) = (wide(sides), bytes.into());
+        self.initializer.push(proto::Tensor { dims, data_type, name: name.clone(), raw_data });
         name
     }
 
@@ -107,13 +100,9 @@ impl Graph {
     }
 
     pub fn concat(&mut self, parts: &[String], axis: usize) -> String {
-        match parts {
-            [only] => only.clone(),
-            _ => self.op(
-                "Concat",
-                &parts.iter().map(String::as_str).collect::<Vec<_>>(),
-                vec![int("axis", axis)],
-            ),
+        match Vec::from_iter(parts.iter().map(String::as_str))[..] {
+            [only] => only.into(),
+            ref parts => self.op("Concat", parts, vec![int("axis", axis)]),
         }
     }
 
@@ -150,11 +139,6 @@ impl Graph {
 
 /// Whether the file at `path` names us as its producer.
 pub fn is_ours(path: &Path) -> bool {
-    let start = proto::Model {
-        ir_version: IR_VERSION,
-        producer_name: PRODUCER.into(),
-        ..Default::default()
-    };
-    let start = start.encode_to_vec();
+    let start = signature().encode_to_vec();
     first_bytes(path, start.len()).is_ok_and(|found| found == start)
 }
