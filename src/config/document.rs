@@ -1,18 +1,14 @@
 //! A config as flat dotted keys that remember where they were written. TOML, `.cfg` and `--set` all
 //! become one of these.
 
-use std::{
-    collections::BTreeMap,
-    ops::Range,
-    path::{Path, PathBuf},
-};
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use serde::Deserialize;
-use toml::{
-    Spanned, Value,
-    de::{DeTable, DeValue, ValueDeserializer},
-};
+use toml::de::{DeArray, DeTable, DeValue, ValueDeserializer};
+use toml::{Spanned, Value};
 
 use super::limits;
 
@@ -72,14 +68,11 @@ impl Document {
                 document.add(key.get_ref(), value, &line)?;
                 continue;
             }
-            let layers = value
-                .get_ref()
-                .as_array()
-                .filter(|all| all.iter().all(|layer| layer.get_ref().is_table()));
-            let at = document.at(line(key.span()));
-            for layer in
-                layers.with_context(|| format!("{at}: start each layer with [[layers]]"))?
-            {
+            let are_tables = |all: &&DeArray| all.iter().all(|layer| layer.get_ref().is_table());
+            let Some(layers) = value.get_ref().as_array().filter(are_tables) else {
+                bail!("{}: start each layer with [[layers]]", document.at(line(key.span())));
+            };
+            for layer in layers {
                 let index = document.add_layer(line(layer.span()))?;
                 document.add(&format!("layers.{index}"), layer.clone(), &line)?;
             }

@@ -101,13 +101,10 @@ impl Place<'_> {
             return Ok(self.index.checked_sub(1).into_iter().collect());
         };
         let resolve = |source| {
-            let blame = || {
-                format!(
-                    "{} reads layer {source}; expected one of the layers before it",
-                    self.at(key)
-                )
-            };
-            absolute_index(source, self.index).with_context(blame)
+            absolute_index(source, self.index).with_context(|| {
+                let at = self.at(key);
+                format!("{at} reads layer {source}; expected one of the layers before it")
+            })
         };
         listed.into_iter().map(resolve).collect()
     }

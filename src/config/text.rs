@@ -4,20 +4,22 @@ use std::{fs::File, io::Read, path::Path};
 
 use anyhow::{Context, Result, ensure};
 
+/// Reads a file of at most `limit_mib`. An error does not name it.
+pub fn read_bytes(path: &Path, limit_mib: u64) -> Result<Vec<u8>> {
+    let (file, mut bytes, limit) = (File::open(path)?, Vec::new(), limit_mib << 20);
+    let size = file.metadata()?.len();
+    if size <= limit {
+        bytes.reserve(size as usize + 1);
+        file.take(limit + 1).read_to_end(&mut bytes)?;
+    }
+    ensure!(size.max(bytes.len() as u64) <= limit, "it is over the limit of {limit_mib} MiB");
+    Ok(bytes)
+}
+
 /// Reads a file of at most `limit_mib` as UTF-8, or as whatever its byte-order mark says.
 pub fn read_text(path: &Path, limit_mib: u64) -> Result<String> {
-    let limit = limit_mib << 20;
-    let read = || {
-        let (file, mut bytes) = (File::open(path)?, Vec::new());
-        let size = file.metadata()?.len();
-        if size <= limit {
-            bytes.reserve(size as usize + 1);
-            file.take(limit + 1).read_to_end(&mut bytes)?;
-        }
-        ensure!(size.max(bytes.len() as u64) <= limit, "it is over the limit of {limit_mib} MiB");
-        Ok(encoding_rs::UTF_8.decode(&bytes).0.into_owned())
-    };
-    read().with_context(|| format!("cannot read {}", path.display()))
+    let text = read_bytes(path, limit_mib).map(|bytes| encoding_rs::UTF_8.decode(&bytes).0.into());
+    text.with_context(|| format!("cannot read {}", path.display()))
 }
 
 /// The name that `found` is most likely a misspelling of.

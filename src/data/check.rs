@@ -9,8 +9,8 @@ use rayon::prelude::*;
 
 use super::read::Source;
 use super::rules::Rules;
-use super::verdicts::Verdicts;
-use super::{Dataset, Level, Problem, Repair, Request, splits, toy};
+use super::verdicts::{Verdict, Verdicts};
+use super::{Dataset, Level, Problem, Repair, Request, Sample, splits, toy};
 use crate::{cache, config, progress};
 
 pub const SKIP_HINT: &str = "to leave out the images at fault, add `--set data.skip_bad=true`";
@@ -123,24 +123,20 @@ fn judge(
     let valid = valid.unwrap_or_default();
     let rules = Rules { classes: classes.len(), from_one };
     let bar = progress::bar("checking images", train.len() + valid.len());
-    let (mut bad_images, mut reported, mut faint) = (0, BTreeSet::new(), Vec::new());
+    let (mut bad_images, mut reported) = (0, BTreeSet::new());
     let splits = [("training", train, request.train), ("validation", valid, !request.train)];
     let [train, valid] = splits.map(|(name, entries, needed)| {
         let total = entries.len();
         let examined = entries.into_par_iter().map(|entry| rules.examine(entry, verdicts));
         let examined: Vec<_> = examined.inspect(|_| bar.inc(1)).collect();
-        let (mut samples, mut contents) = (Vec::new(), Vec::new());
+        let mut samples = Vec::new();
         for (sample, verdict, mut found) in examined {
             // An image that is listed again is reported once.
             let is_news =
                 !found.is_empty() && reported.insert((sample.image.clone(), found.clone()));
             verdict.into_iter().for_each(|verdict| verdicts.remember(verdict));
             match verdict.filter(|_| !found.iter().any(Problem::is_error)) {
-                Some(verdict) => {
-                    faint.extend((verdict.faint > 0).then(|| sample.image.clone()));
-                    samples.push(sample);
-                    contents.push(verdict.content);
-                }
+                Some(verdict) => samples.push((sample, verdict)),
                 None => bad_images += usize::from(is_news),
             }
             for problem in found.iter_mut().filter(|problem| skip_bad && problem.is_error()) {
@@ -150,7 +146,7 @@ fn judge(
             problems.extend(found.into_iter().filter(|_| is_news));
         }
         let explained = total > 0 && problems.iter().any(Problem::is_error);
-        if needed && !explained && samples.iter().all(|sample| sample.objects.is_empty()) {
+        if needed && !explained && samples.iter().all(|(sample, _)| sample.objects.is_empty()) {
             let what = match (total, samples.len()) {
                 (0, _) if !request.train => "images; `eval --split` scores another",
                 (0, _) => "images",
@@ -159,30 +155,38 @@ fn judge(
             };
             problems.push(Problem::error(path, None, format!("the {name} split has no {what}")));
         }
-        (samples, contents)
+        samples
     });
     bar.finish_and_clear();
-
-    if 2 * faint.len() > train.0.len() + valid.0.len() {
-        let message = format!(
-            "{} such images have only a few levels in 8 bits; if they use little of their type's \
-             range, stretch them to all of it, which for floats is from 0 to 1",
-            faint.len()
-        );
-        problems.push(Problem::warning(&faint[0], None, message));
-    }
-    let trained: HashMap<_, _> = train.1.iter().zip(&train.0).collect();
-    let twins = valid.1.iter().zip(&valid.0).filter_map(|(c, v)| Some((v, trained.get(c)?)));
-    if let ref shared @ [(first, twin), ..] = twins.collect::<Vec<_>>()[..] {
-        let message = format!(
-            "the splits overlap, so scores will flatter: {} of the {} validation images are also \
-             trained on, this one as {}",
-            shared.len(),
-            valid.0.len(),
-            twin.image.display()
-        );
-        problems.push(Problem::warning(&first.image, None, message));
-    }
-    let dataset = Dataset { classes, category_ids, train: train.0, valid: valid.0 };
+    problems.extend(faintness(&train, &valid).into_iter().chain(overlap(&train, &valid)));
+    let [train, valid] = [train, valid].map(|split| split.into_iter().map(|one| one.0).collect());
+    let dataset = Dataset { classes, category_ids, train, valid };
     Report { dataset, format, classifies, held_out: source.held_out, bad_images, problems }
+}
+
+/// A warning if most of the images are faint.
+fn faintness(train: &[(Sample, Verdict)], valid: &[(Sample, Verdict)]) -> Option<Problem> {
+    let faint: Vec<_> =
+        train.iter().chain(valid).filter(|(_, verdict)| verdict.faint > 0).collect();
+    let message = format!(
+        "{} such images have only a few levels in 8 bits; if they use little of their type's \
+         range, stretch them to all of it, which for floats is from 0 to 1",
+        faint.len()
+    );
+    let is_most = 2 * faint.len() > train.len() + valid.len();
+    is_most.then(|| Problem::warning(&faint[0].0.image, None, message))
+}
+
+/// A warning if any image's bytes are in both splits.
+fn overlap(train: &[(Sample, Verdict)], valid: &[(Sample, Verdict)]) -> Option<Problem> {
+    let trained: HashMap<_, _> = train.iter().map(|(s, verdict)| (verdict.content, s)).collect();
+    let mut twins =
+        valid.iter().filter_map(|(s, verdict)| Some((s, trained.get(&verdict.content)?)));
+    let (first, twin) = twins.next()?;
+    let (shared, total, twin) = (1 + twins.count(), valid.len(), twin.image.display());
+    let message = format!(
+        "the splits overlap, so scores will flatter: {shared} of the {total} validation images are \
+         also trained on, this one as {twin}"
+    );
+    Some(Problem::warning(&first.image, None, message))
 }

@@ -1,8 +1,7 @@
 //! The one image decoder, so that training, evaluation and detection see the same pixels.
 
 use std::cell::RefCell;
-use std::fs::File;
-use std::io::{Cursor, Read};
+use std::io::Cursor;
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
@@ -38,12 +37,7 @@ pub fn decode(path: &Path) -> Result<RgbImage> {
 }
 
 pub(super) fn read(path: &Path) -> Result<Vec<u8>> {
-    let file = File::open(path).context("cannot open the image")?;
-    let length = file.metadata()?.len();
-    ensure!(length <= MAX_BYTES, "the image has {length} bytes; the limit is {MAX_BYTES}");
-    let mut bytes = Vec::with_capacity(length as usize);
-    file.take(MAX_BYTES).read_to_end(&mut bytes).context("cannot read the image")?;
-    Ok(bytes)
+    crate::config::read_bytes(path, MAX_BYTES >> 20).context("cannot open the image")
 }
 
 /// An image of which only the header has been decoded.

@@ -41,15 +41,11 @@ impl Verdicts {
     /// Starts from nothing if there is no sound file for `dataset` in `folder`.
     pub fn open(folder: Option<&Path>, dataset: &Path) -> Self {
         let dataset = dunce::canonicalize(dataset).unwrap_or_else(|_| dataset.into());
-        let name = format!(
-            "{}-{}-{:016x}",
-            env!("CARGO_PKG_VERSION"),
-            size_of::<Verdict>(),
-            hash_path(&dataset)
-        );
+        let (version, size) = (env!("CARGO_PKG_VERSION"), size_of::<Verdict>());
+        let name = format!("{version}-{size}-{:016x}", hash_path(&dataset));
         let file = folder.map(|folder| folder.join(name));
         let bytes = file.as_deref().and_then(cache::load).unwrap_or_default();
-        let records = bytes.chunks_exact(size_of::<Verdict>());
+        let records = bytes.chunks_exact(size);
         let known = records.map(bytemuck::pod_read_unaligned::<Verdict>).map(|v| (v.path, v));
         let working_folder = std::env::current_dir().unwrap_or_default();
         Self { file, working_folder, known: known.collect(), changed: false, trusts_headers: false }

@@ -79,14 +79,11 @@ pub(super) fn read(root: &Path, images: Vec<PathBuf>, query: Query) -> Result<So
         };
         let unlabelled = valid.take_if(is_unlabelled).unwrap_or_default();
         problems.extend(left_out(&unlabelled, "in no class that is trained on"));
-        let first = valid.iter().flatten().find_map(|image| Some((image, untrained(image)?)));
-        problems.extend(first.map(|(image, class)| {
-            Problem::warning(
-                image,
-                None,
-                format!("its class {} has no training images", quote(&class)),
-            )
-        }));
+        if let Some((image, class)) = valid.iter().flatten().find_map(|i| Some((i, untrained(i)?)))
+        {
+            let message = format!("its class {} has no training images", quote(&class));
+            problems.push(Problem::warning(image, None, message));
+        }
     }
     let scored = valid.iter().flatten().filter_map(|image| class(image));
     let classes = Vec::from_iter(BTreeSet::from_iter(scored.chain(trained)));

@@ -16,53 +16,50 @@ use crate::data::{Level, Problem, Task};
 #[derive(Debug)]
 pub struct DataFile {
     file: PathBuf,
-    /// Key, value and line.
+    /// Where its relative paths may start.
+    bases: Vec<PathBuf>,
+    /// Key, value and line, without the keys that have no value.
     entries: Vec<(String, String, usize)>,
 }
 
 impl DataFile {
     pub fn read(path: &Path) -> Result<Self, Problem> {
         let text = files::read_text(path, SMALL_FILE)?;
-        let entry = |(number, line): (usize, &str)| match line.split_once('=') {
-            Some((key, value)) => Ok((key.trim().to_lowercase(), value.trim().into(), number)),
-            None => {
+        let mut entries = Vec::new();
+        for (number, line) in files::lines(&text).filter(|line| !line.1.starts_with(['#', ';'])) {
+            let Some((key, value)) = line.split_once('=') else {
                 let message = format!("expected `key = value`, found {}", quote(line));
-                Err(Problem::error(path, Some(number), message))
-            }
-        };
-        let lines = files::lines(&text).filter(|(_, line)| !line.starts_with(['#', ';']));
-        Ok(Self { file: path.into(), entries: lines.map(entry).collect::<Result<_, _>>()? })
-    }
-
-    fn entry(&self, key: &str) -> Option<(&str, usize)> {
-        let mut entries = self.entries.iter().filter(|entry| !entry.1.is_empty());
-        entries.find(|entry| entry.0 == key).map(|(_, value, line)| (&**value, *line))
+                return Err(Problem::error(path, Some(number), message));
+            };
+            entries.push((key.trim().to_lowercase(), value.trim().to_owned(), number));
+        }
+        entries.retain(|entry| !entry.1.is_empty());
+        Ok(Self { file: path.into(), bases: files::bases(&[path]), entries })
     }
 
     /// The first value given for `key`.
     pub fn get(&self, key: &str) -> Option<&str> {
-        self.entry(key).map(|(value, _)| value)
+        self.entries.iter().find(|entry| entry.0 == key).map(|entry| &*entry.1)
     }
 
     /// The input given for `key`, as it is spelt if it cannot be found.
     pub fn path(&self, key: &str) -> Option<PathBuf> {
-        let (text, bases) = (self.get(key)?, files::bases(&[&self.file]));
-        files::locate_from(&self.file, text, &bases).or(Some(files::portable(text)))
+        let text = self.get(key)?;
+        files::locate_from(&self.file, text, &self.bases).or(Some(files::portable(text)))
     }
 
     /// The folder to write into that `key` gives, or else one of that name: from the working
     /// folder, as in Darknet, unless it exists only from the file's own.
     pub fn output(&self, key: &str) -> PathBuf {
         let Some(text) = self.get(key) else { return key.into() };
-        let bases = [vec![PathBuf::new()], files::bases(&[&self.file])].concat();
+        let bases = [&[PathBuf::new()], &self.bases[..]].concat();
         files::locate(text, &bases).unwrap_or(files::portable(text))
     }
 
     /// A warning if the path given for `key` can be read as either of two files.
     fn doubt(&self, key: &str) -> Option<Problem> {
-        let (text, bases) = (self.get(key)?, files::bases(&[&self.file]));
-        let readings =
-            files::readings(text, &bases).filter_map(|path| dunce::canonicalize(path).ok());
+        let text = self.get(key)?;
+        let readings = files::readings(text, &self.bases).flat_map(dunce::canonicalize);
         let (used, other) = readings.unique().next_tuple()?;
         let (text, used, other) = (quote(text), used.display(), other.display());
         let message = format!("{text} is taken to be {used}, and not {other}");
@@ -71,7 +68,8 @@ impl DataFile {
 
     /// A problem on the line that sets `key`.
     fn error(&self, key: &str, message: String) -> Problem {
-        Problem::error(&self.file, self.entry(key).map(|(_, line)| line), message)
+        let line = self.entries.iter().find(|entry| entry.0 == key).map(|entry| entry.2);
+        Problem::error(&self.file, line, message)
     }
 
     /// [`Self::path`], which must exist.
@@ -123,7 +121,7 @@ pub(super) fn read(path: &Path, query: Query) -> Result<Source> {
         }
     };
     let keys = data.entries.iter().map(|entry| &*entry.0);
-    let splits: Vec<_> = keys.filter(|key| is_split(key) && data.get(key).is_some()).collect();
+    let splits: Vec<_> = keys.filter(|key| is_split(key)).collect();
     let [train, valid] = query.choose(&splits, <&str>::to_string)?;
     problems
         .extend([train, valid, Some(&names)].iter().flatten().filter_map(|key| data.doubt(key)));

@@ -75,8 +75,8 @@ impl Entry {
     }
 
     fn unlabelled(image: PathBuf, tried: &[PathBuf]) -> Self {
-        let tried: Vec<_> = tried.iter().map(|path| path.display().to_string()).collect();
-        let message = format!("no label file, so it is a background; tried {}", tried.join(", "));
+        let tried = tried.iter().map(|path| path.display()).join(", ");
+        let message = format!("no label file, so it is a background; tried {tried}");
         let problem = Problem::warning(&image, None, message).repaired(Repair::NoLabels);
         Self { image, problems: vec![problem], ..Self::default() }
     }

@@ -46,12 +46,11 @@ impl<'a> Yaml<'a> {
         let expected =
             "expected `names` to list the classes, or to number them from 0 without gaps";
         let names = names.ok_or_else(|| self.error("names", expected))?;
-        match count.filter(|count| *count != names.len()) {
-            Some(count) => {
-                Err(self.error("nc", format!("`nc` is {count}, but `names` has {}", names.len())))
-            }
-            None => Ok(names),
+        if let Some(count) = count.filter(|count| *count != names.len()) {
+            let message = format!("`nc` is {count}, but `names` has {}", names.len());
+            return Err(self.error("nc", message));
         }
+        Ok(names)
     }
 
     /// Where relative paths may start. `path` often names a folder on another machine, and
@@ -89,10 +88,8 @@ impl<'a> Yaml<'a> {
     fn splits(&self) -> Vec<&str> {
         let entries = self.value.as_mapping().into_iter().flatten();
         let given = entries.filter(|(_, value)| !value.is_null() && value.as_str() != Some(""));
-        given
-            .filter_map(|(key, _)| key.as_str())
-            .filter(|key| is_split(&key.to_lowercase()))
-            .collect()
+        let keys = given.filter_map(|(key, _)| key.as_str());
+        keys.filter(|key| is_split(&key.to_lowercase())).collect()
     }
 }
 
