@@ -23,13 +23,10 @@ pub struct Budget {
 
 /// The checkpoint's mini-batch, or else the config's, unless this group needs a smaller one.
 pub fn plan(target: &Target, start: &Start, setup: Setup, member: &mut Member) -> Result<Budget> {
-    let (config, info) = (&start.checkpoint.model.config, target.info());
+    let (config, info) = (start.config(), target.info());
     let (batch, devices) = (config.train.batch, member.size);
-    ensure!(
-        batch >= devices,
-        "{}: a batch of {batch} cannot be shared by {devices} devices",
-        config.locate("train.batch")
-    );
+    let at = config.locate("train.batch");
+    ensure!(batch >= devices, "{at}: a batch of {batch} cannot be shared by {devices} devices");
     let wanted = match start.checkpoint.state.mini_batch {
         0 => (batch / config.train.subdivisions.unwrap_or(1) / devices).max(1),
         kept => kept,

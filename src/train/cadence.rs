@@ -2,6 +2,8 @@
 
 use std::time::Instant;
 
+use super::Request;
+use super::start::Start;
 use crate::config::Train;
 
 /// What to do with the state after a step.
@@ -17,6 +19,10 @@ pub fn backup_period(train: &Train) -> u64 {
 }
 
 pub struct Cadence<'a> {
+    /// The step at which the run ends or pauses.
+    pub last_step: u64,
+    /// Whether any step up to that is to be validated.
+    pub validates: bool,
     train: &'a Train,
     eval_every: u64,
     has_backups: bool,
@@ -25,12 +31,19 @@ pub struct Cadence<'a> {
 }
 
 impl<'a> Cadence<'a> {
-    pub fn new(train: &'a Train, step: u64, valid_images: usize, has_backups: bool) -> Self {
+    pub fn new(start: &'a Start, request: &Request) -> Self {
+        let (train, first) = (&start.config().train, start.checkpoint.state.step);
+        let (valid, has_backups) = (start.dataset.valid.len(), request.backup.is_some());
         // About ten times in a run, with twenty images trained on for each one validated.
-        let rare = (train.steps / 10).min(2_000).max((20 * valid_images / train.batch) as u64);
+        let rare = (train.steps / 10).min(2_000).max((20 * valid / train.batch) as u64);
         let eval_every = train.eval_every.unwrap_or(rare.max(1).next_multiple_of(100));
-        let eval_every = if valid_images == 0 { 0 } else { eval_every };
-        Self { train, eval_every, has_backups, saved_step: step, saved_at: Instant::now() }
+        let eval_every = if valid == 0 { 0 } else { eval_every };
+        let last_step =
+            train.steps.min(first.saturating_add(request.stop_after.unwrap_or(u64::MAX)));
+        let count = |step: u64| step.checked_div(eval_every);
+        let validates = valid > 0 && (last_step == train.steps || count(last_step) > count(first));
+        let (saved_step, saved_at) = (first, Instant::now());
+        Self { last_step, validates, train, eval_every, has_backups, saved_step, saved_at }
     }
 
     /// What must follow `step`. It depends on the step alone, so a resumed run does the same.
@@ -41,12 +54,6 @@ impl<'a> Cadence<'a> {
             validate: is_final || step.is_multiple_of(self.eval_every),
             save: is_final || backup || step.is_multiple_of(train.save_every.unwrap_or(0)),
         }
-    }
-
-    /// Whether any step after `first`, up to `last`, is to be validated.
-    pub fn validates_within(&self, first: u64, last: u64) -> bool {
-        let count = |step: u64| step.checked_div(self.eval_every);
-        last == self.train.steps || count(last) > count(first)
     }
 
     /// Whether a save is due as soon as the one before is out of the way.

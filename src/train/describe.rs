@@ -7,15 +7,15 @@ use anyhow::Result;
 use itertools::Itertools;
 
 use super::replica::Replica;
-use super::start::Start;
-use crate::config::{Config, LayerKernels, LayerKind, Node, Shape};
+use crate::config::{LayerKernels, LayerKind, Node, Shape};
 use crate::feed;
 use crate::format::LayerWeights;
 use crate::ops::Chosen;
 use crate::report::table;
 
 /// The kernels of the pass nearest to the nominal size.
-fn chosen<'a>(replica: &'a Replica, config: &Config) -> &'a [Chosen] {
+fn chosen<'a>(replica: &'a Replica) -> &'a [Chosen] {
+    let config = replica.start.config();
     let distance = |size: &Shape| size.width.abs_diff(config.net.width);
     let nearest = feed::sizes(config).into_iter().position_min_by_key(distance).unwrap_or(0);
     &replica.learner.passes[nearest].plan.chosen
@@ -38,9 +38,9 @@ fn detail(node: &Node) -> String {
     }
 }
 
-pub fn summary(replica: &Replica, start: &Start, folder: &Path) -> Result<String> {
-    let (config, dataset) = (&start.checkpoint.model.config, &start.dataset);
-    let (network, chosen) = (config.network()?, chosen(replica, config));
+pub fn summary(replica: &Replica, folder: &Path) -> Result<String> {
+    let (config, dataset) = (replica.start.config(), &replica.start.dataset);
+    let (network, chosen) = (config.network()?, chosen(replica));
     let weights = |node: &Node| LayerWeights::lengths(node.filters()).iter().sum::<usize>();
     let rows = network.nodes.iter().enumerate().map(|(layer, node)| {
         let in_layer = chosen.iter().filter(|chosen| chosen.layer == Some(layer));
@@ -83,8 +83,8 @@ pub fn summary(replica: &Replica, start: &Start, folder: &Path) -> Result<String
 }
 
 /// The config with `auto` replaced by what runs, and then each launch's variant and tiling.
-pub fn resolved_config(replica: &Replica, config: &Config) -> String {
-    let (chosen, mut config) = (chosen(replica, config), config.clone());
+pub fn resolved_config(replica: &Replica) -> String {
+    let (chosen, mut config) = (chosen(replica), replica.start.config().clone());
     let (parts, devices) = (config.train.batch / replica.budget.mini_batch, replica.member.size);
     config.train.subdivisions = parts.is_multiple_of(devices).then_some(parts / devices);
     config.kernels.precision = Some(replica.target.precision);

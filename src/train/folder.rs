@@ -8,10 +8,9 @@ use anyhow::{Context, Result, bail, ensure};
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::Request;
-use super::start::Origin;
 use crate::config::{limits, read_text};
 use crate::format::{BEST, LAST, PARTIAL, set_aside, write_atomically};
-use crate::report::pictures;
+use crate::report::{create_folder, pictures};
 
 const CONFIG: &str = "config.toml";
 pub const METRICS: &str = "metrics.csv";
@@ -37,9 +36,9 @@ pub struct Folder {
 impl Folder {
     /// The folder of the run being resumed, or `--out`. Without either, a [`Self::numbered`] one
     /// is only tried: a start that is interrupted must not use up its name.
-    pub fn claim(request: &Request, origin: &Origin) -> Result<Option<Self>> {
+    pub fn claim(request: &Request, resumed: Option<&Path>) -> Result<Option<Self>> {
         let same = |a: &Path, b: &Path| fs::canonicalize(a).ok() == fs::canonicalize(b).ok();
-        if let Origin::Checkpoint { file, .. } = origin
+        if let Some(file) = resumed
             && let Some(home) =
                 file.parent().map(|home| if home == "" { ".".as_ref() } else { home })
             && file.ends_with(LAST)
@@ -48,12 +47,17 @@ impl Folder {
         {
             let mut folder = Self::lock(home, false)?;
             folder.is_resumed = true;
-            folder.remove_partial_files()?;
+            // A process that was killed during a save leaves these.
+            for entry in fs::read_dir(home)?.flatten() {
+                if entry.file_name().to_string_lossy().starts_with(PARTIAL) {
+                    fs::remove_file(entry.path())?;
+                }
+            }
             return Ok(Some(folder));
         }
         let Some(out) = &request.out else { return Self::numbered(request).map(|_| None) };
         let is_new = !out.exists();
-        fs::create_dir_all(out).with_context(|| format!("cannot create {}", out.display()))?;
+        create_folder(out)?;
         let folder = Self::lock(out, is_new)?;
         for name in [LAST, BEST, CONFIG, METRICS, CURVES].iter().chain(pictures::NAMES) {
             ensure!(
@@ -120,16 +124,6 @@ impl Folder {
             }
         }
         Ok(Self { path: path.into(), is_resumed: false, is_new, lock: Some(lock) })
-    }
-
-    /// Removes what a process that was killed during a save left.
-    fn remove_partial_files(&self) -> Result<()> {
-        for entry in fs::read_dir(&self.path)?.flatten() {
-            if entry.file_name().to_string_lossy().starts_with(PARTIAL) {
-                fs::remove_file(entry.path())?;
-            }
-        }
-        Ok(())
     }
 }
 

@@ -8,13 +8,17 @@ use std::sync::mpsc::{Receiver, Sender};
 use anyhow::{Result, bail};
 
 use super::cadence::{Duty, backup_period};
-use super::folder::CURVES;
-use super::metrics::{Metrics, Row};
+use super::folder::{CURVES, Folder, METRICS};
+use super::metrics::Metrics;
+use super::replica::Replica;
+use super::start::Notes;
+use super::{Request, describe};
 use crate::data::Dataset;
 use crate::eval::{Evaluation, Rules, Validator};
 use crate::format::{BEST, Checkpoint, LAST, Weights, darknet, set_aside, write_atomically};
-use crate::net::{Arena, Folded, Layout, Learner, Parameters};
-use crate::opencl::{Device, Pinned};
+use crate::net::{Arena, Folded, Layout, Learner};
+use crate::opencl::Pinned;
+use crate::ops::update::Record;
 use crate::ops::{Guard, Target};
 use crate::report::pictures;
 
@@ -22,25 +26,29 @@ use crate::report::pictures;
 pub struct Snapshot {
     arenas: Vec<(Arena, Pinned)>,
     guard: Guard,
+    pub duty: Duty,
     step: u64,
     seen: u64,
 }
 
 impl Snapshot {
-    pub fn new(device: &Device, learner: &Learner, arenas: Vec<Arena>) -> Result<Self> {
-        let (layout, guard) = (&learner.parameters.layout, learner.guard()?);
-        let kept = arenas.into_iter().filter(|&arena| arena != Arena::Gradients);
-        let pin = |arena| Ok((arena, Pinned::new(device, layout.len * size_of::<f32>())?));
-        Ok(Self { arenas: kept.map(pin).collect::<Result<_>>()?, guard, step: 0, seen: 0 })
+    pub fn new(Replica { start, target, learner, .. }: &Replica) -> Result<Self> {
+        let bytes = learner.parameters.layout.len * size_of::<f32>();
+        let kept =
+            Arena::all(&start.config().train).into_iter().filter(|&it| it != Arena::Gradients);
+        let arenas = kept.map(|arena| Pinned::new(&target.device, bytes).map(|host| (arena, host)));
+        let (guard, arenas) = (learner.guard()?, arenas.collect::<Result<_>>()?);
+        Ok(Self { arenas, guard, duty: Duty::default(), step: 0, seen: 0 })
     }
 
     /// Enqueues the copies between two steps, and does not wait.
-    pub fn take(&mut self, device: &Device, from: &Parameters, step: u64, seen: u64) -> Result<()> {
-        (self.step, self.seen) = (step, seen);
+    pub fn take(mut self, replica: &Replica, duty: Duty) -> Result<Self> {
+        let Replica { target, learner: Learner { parameters, .. }, step, seen, .. } = replica;
         for (arena, host) in &mut self.arenas {
-            device.queue().download(from.buffer(*arena)?, 0..host.bytes(), host)?;
+            target.device.queue().download(parameters.buffer(*arena)?, 0..host.bytes(), host)?;
         }
-        self.guard.look()
+        self.guard.look()?;
+        Ok(Self { duty, step: *step, seen: *seen, ..self })
     }
 
     fn unpack(&mut self, layout: &Layout, into: &mut Checkpoint) -> Result<()> {
@@ -69,44 +77,85 @@ impl Snapshot {
 
 /// Finished steps, and perhaps the state after the last of them.
 pub struct Entry {
-    pub rows: Vec<Row>,
-    pub snapshot: Option<(Snapshot, Duty)>,
+    pub rows: Vec<Record>,
+    pub snapshot: Option<Snapshot>,
 }
 
 pub struct Keeper<'a> {
-    pub folder: &'a Path,
+    folder: &'a Path,
+    dataset: &'a Dataset,
+    target: Target,
+    layout: Layout,
     /// The start of the names of Darknet's `.weights` files.
-    pub backup: Option<&'a Path>,
+    backup: Option<&'a Path>,
     /// Those that this run has written. Any other is renamed rather than replaced.
-    pub backed_up: Mutex<HashSet<PathBuf>>,
-    /// Whether any snapshot may need validating.
-    pub validates: bool,
-    pub layout: Layout,
-    pub metrics: Metrics,
+    backed_up: Mutex<HashSet<PathBuf>>,
+    pub metrics: Metrics<'a>,
     /// The latest snapshot.
     pub checkpoint: Checkpoint,
     /// Of the latest snapshot that was validated.
     pub evaluation: Option<Evaluation>,
 }
 
-impl Keeper<'_> {
+impl<'a> Keeper<'a> {
+    /// Records what this run uses, and brings the metrics back to its first step.
+    pub fn new(replica: &Replica<'a>, request: &'a Request, folder: &'a Folder) -> Result<Self> {
+        let Replica { start, target, learner, budget, .. } = replica;
+        let (mut checkpoint, config) = (start.checkpoint.clone(), start.config());
+        let (state, best) = (&mut checkpoint.state, folder.path.join(BEST));
+        state.mini_batch = budget.mini_batch;
+        let chosen = learner.passes.iter().chain([&learner.update]).flat_map(|it| &it.plan.chosen);
+        let (notes, exam) = (Notes::of(state), start.exam());
+        let may_differ = request.data.is_some()
+            || request
+                .overrides
+                .iter()
+                .any(|set| set.starts_with("data.") || set.starts_with("net."));
+        let is_other_exam = notes.exam.map_or(may_differ, |old| old != exam);
+        state.extra = serde_json::to_value(Notes {
+            device: target.info().name.clone(),
+            kernels: chosen.map(|chosen| (chosen.problem.clone(), chosen.choice.clone())).collect(),
+            exam: Some(exam),
+            ..notes
+        })?;
+        start.file.iter().try_for_each(|file| folder.inherit(file))?;
+        if is_other_exam && best.exists() {
+            log::info!(
+                "the validation data or the input has changed, so the best score starts afresh"
+            );
+            set_aside(&best)?;
+        }
+        state.best_score = state.best_score.filter(|_| best.exists());
+        folder.write_config(&describe::resolved_config(replica))?;
+        Ok(Self {
+            metrics: Metrics::open(&folder.path.join(METRICS), config, state.step)?,
+            folder: &folder.path,
+            dataset: &start.dataset,
+            target: target.clone(),
+            layout: learner.parameters.layout.clone(),
+            backup: request.backup.as_deref(),
+            backed_up: Mutex::default(),
+            evaluation: None,
+            checkpoint,
+        })
+    }
+
     /// Handles `entries` in order until their sender goes. Hands each snapshot back to `spent`.
     pub fn run(
-        mut self,
-        target: &Target,
-        dataset: &Dataset,
+        &mut self,
+        validates: bool,
         entries: Receiver<Entry>,
         spent: Sender<Snapshot>,
-    ) -> Result<Self> {
-        let config = self.checkpoint.model.config.clone();
+    ) -> Result<()> {
         if !self.folder.join(LAST).exists() {
             self.checkpoint.save(&self.folder.join(LAST))?;
         }
-        let target = Target { device: target.device.with_own_queue()?, ..target.clone() };
-        let validator = || Validator::new(&target, &config, dataset, Rules::DARKNET, true);
-        let mut validator = self.validates.then(validator).transpose()?;
+        self.target.device = self.target.device.with_own_queue()?;
+        let config = &self.checkpoint.model.config;
+        let validator = || Validator::new(&self.target, config, self.dataset, Rules::DARKNET, true);
+        let mut validator = validates.then(validator).transpose()?;
         for Entry { rows, snapshot } in entries {
-            let Some((mut snapshot, duty)) = snapshot else {
+            let Some(mut snapshot @ Snapshot { duty, .. }) = snapshot else {
                 self.metrics.append(&rows, &[])?;
                 continue;
             };
@@ -129,10 +178,9 @@ impl Keeper<'_> {
                 self.evaluation = Some(evaluation);
             }
             self.metrics.append(&rows, &scores)?;
-            self.write(dataset, is_best, duty)?;
+            self.write(is_best, duty)?;
         }
-        self.draw_curves()?;
-        Ok(self)
+        self.draw_curves()
     }
 
     /// The weights to run: their average, where there is one.
@@ -141,12 +189,15 @@ impl Keeper<'_> {
     }
 
     /// `last` goes last: a run that is killed before it does the rest again when it resumes.
-    fn write(&self, dataset: &Dataset, is_best: bool, duty: Duty) -> Result<()> {
+    fn write(&self, is_best: bool, duty: Duty) -> Result<()> {
         let (step, train) = (self.checkpoint.state.step, &self.checkpoint.model.config.train);
         let is_final = step == train.steps;
         let mut evaluation = self.evaluation.iter().filter(|_| is_final);
         let (drawn, saved) = rayon::join(
-            || evaluation.try_for_each(|last| pictures::validation(self.folder, dataset, last)),
+            || {
+                evaluation
+                    .try_for_each(|last| pictures::validation(self.folder, self.dataset, last))
+            },
             || if is_best { self.save(BEST).and_then(|()| self.back_up("best")) } else { Ok(()) },
         );
         saved?;

@@ -6,26 +6,22 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 
-use crate::config::Config;
+use super::schedule::learning_rate;
+use crate::config::{Config, Train};
 use crate::ops::head::LOSS_PARTS;
+use crate::ops::update::Record;
 use crate::report::curves::History;
 
-#[derive(Clone, Copy, Debug)]
-pub struct Row {
-    pub step: u64,
-    pub losses: [f32; LOSS_PARTS.len()],
-    pub rate: f32,
-}
-
-pub struct Metrics {
+pub struct Metrics<'a> {
+    train: &'a Train,
     path: PathBuf,
     file: BufWriter<File>,
     pub history: History,
 }
 
-impl Metrics {
+impl<'a> Metrics<'a> {
     /// Opens the file at `path`, and drops any rows after `step`, which will be trained again.
-    pub fn open(path: &Path, config: &Config, step: u64) -> Result<Self> {
+    pub fn open(path: &Path, config: &'a Config, step: u64) -> Result<Self> {
         let scores = if config.is_classifier() { ["top1", "top5"] } else { ["map50", "map50_95"] };
         let mut history = History::new(&LOSS_PARTS, &scores);
         let mut open = || -> std::io::Result<File> {
@@ -54,17 +50,19 @@ impl Metrics {
             Ok(file)
         };
         let file = open().with_context(|| format!("cannot write {}", path.display()))?;
-        Ok(Self { path: path.into(), file: BufWriter::new(file), history })
+        Ok(Self { train: &config.train, path: path.into(), file: BufWriter::new(file), history })
     }
 
     /// Appends `rows`. The last of them has `scores`, unless those are empty.
-    pub fn append(&mut self, rows: &[Row], scores: &[f64]) -> Result<()> {
+    pub fn append(&mut self, rows: &[Record], scores: &[f64]) -> Result<()> {
         let mut write = || {
-            for (index, Row { step, losses, rate }) in rows.iter().enumerate() {
+            for (index, &Record { step, loss: losses @ [a, b, c, d], .. }) in
+                rows.iter().enumerate()
+            {
                 let scores = if index + 1 == rows.len() { scores } else { &[] };
-                self.history.add_losses(*step, losses);
-                self.history.add_scores(*step, scores);
-                let [a, b, c, d] = losses;
+                self.history.add_losses(step.into(), &losses);
+                self.history.add_scores(step.into(), scores);
+                let rate = learning_rate(self.train, step.into());
                 let [e, f] = [0, 1].map(|at| scores.get(at).map_or(String::new(), f64::to_string));
                 writeln!(self.file, "{step},{a},{b},{c},{d},{rate},{e},{f}")?;
             }

@@ -28,12 +28,11 @@ use signal_hook::consts::{SIGINT, SIGTERM};
 
 use self::folder::Folder;
 use self::group::{Abandoned, Member};
-use self::leader::Leader;
 use self::replica::Replica;
-use self::start::Origin;
+use self::start::Start;
 use crate::config::Config;
 use crate::eval::Evaluation;
-use crate::opencl::{self, Device, GPU_DRIVER_HINT};
+use crate::opencl::{self, Device, DeviceInfo, GPU_DRIVER_HINT};
 use crate::ops::Target;
 use crate::{progress, threads, tune};
 
@@ -95,20 +94,19 @@ pub struct Outcome {
 pub fn run(request: &Request) -> Result<Option<Outcome>> {
     let wanted: Vec<_> = request.devices.split(',').map(str::trim).collect();
     if !cluster::is_launched() {
-        let places: Vec<_> = wanted.iter().map(|&name| (name, 0)).collect();
-        return run_members(request, Member::threads(wanted.len()), &places);
+        let places = wanted.iter().map(|&name| (name, 0)).collect();
+        return run_on(request, Member::threads(wanted.len()), places);
     }
     cluster::join(|member, local_rank| {
-        run_members(request, vec![member], &[(wanted[local_rank % wanted.len()], local_rank)])
+        run_on(request, vec![member], vec![(wanted[local_rank % wanted.len()], local_rank)])
     })
 }
 
-/// Trains with this process's `members`, each on the device of its place in `places`.
-fn run_members(
-    request: &Request,
-    members: Vec<Member>,
-    places: &[(&str, usize)],
-) -> Result<Option<Outcome>> {
+/// A device's name, and the rank on this machine of the process that wants it.
+type Place<'a> = (&'a str, usize);
+
+/// Trains with this process's `members`, each on the device of its place.
+fn run_on(request: &Request, members: Vec<Member>, places: Vec<Place>) -> Result<Option<Outcome>> {
     // Until there is something to save, a signal ends the process as usual. The handlers go in
     // before OpenCL starts, as PoCL's compiler adds its own and passes signals on to these.
     let (starting, stop) = (Arc::new(AtomicBool::new(true)), Arc::new(AtomicBool::new(false)));
@@ -116,36 +114,30 @@ fn run_members(
         signal_hook::flag::register_conditional_default(signal, starting.clone())?;
         signal_hook::flag::register(signal, stop.clone())?;
     }
-    let (origin, leads) = (Origin::read(request)?, members[0].rank == 0);
-    let (config, steps) = (origin.config().clone(), origin.config().train.steps);
-    if let Origin::Checkpoint { checkpoint, file } = &origin
-        && checkpoint.state.step >= steps
-    {
+    let (mut start, leads) = (Start::read(request)?, members[0].rank == 0);
+    let (config, state) = (start.config().clone(), &start.checkpoint.state);
+    let (step, steps, best_score) = (state.step, config.train.steps, state.best_score);
+    if let Some(file) = start.file.as_ref().filter(|_| step >= steps) {
         let run = file.parent().unwrap_or(file).display().to_string();
-        let (step, best_score) = (checkpoint.state.step, checkpoint.state.best_score);
         log::info!("this run has finished {step} steps; to extend it, --set train.steps=N");
         return Ok(leads.then(|| Outcome { run, step, steps, best_score, ..Outcome::default() }));
     }
-    let folder = if leads { Folder::claim(request, &origin)? } else { None };
+    let folder = if leads { Folder::claim(request, start.file.as_deref())? } else { None };
     let spinner = leads.then(|| progress::spinner("preparing the data and the kernels"));
-    let open_all = || threads::each(places, |&(name, nth)| open(name, nth, &config));
-    let (targets, start) = threads::beside(open_all, || origin.load(request));
-    let (start, targets) = (&start?, targets.into_iter().collect::<Result<Vec<_>>>()?);
-    let pause = request.stop_after.map(|more| start.checkpoint.state.step.saturating_add(more));
-    let last_step = steps.min(pause.unwrap_or(steps));
+    let open_all = || threads::each(places, |place| open(place, &config));
+    let (targets, loaded) = threads::beside(open_all, || start.load(request));
+    let targets: Vec<_> = loaded.and(targets.into_iter().collect())?;
 
     let work = |(member, target): (Member, Target)| -> Result<Option<Outcome>> {
-        let mut replica = Replica::new(target, start, member)?;
+        let mut replica = Replica::new(target, &start, member)?;
         replica.feeder.wait()?;
         starting.store(false, Ordering::Relaxed);
-        if replica.member.rank == 0 {
-            let folder =
-                if let Some(folder) = &folder { folder } else { &Folder::numbered(request)? };
-            spinner.iter().for_each(|spinner| spinner.finish_and_clear());
-            let leader = Leader { replica, start, request, folder, last_step, stop: &stop };
-            return leader.run().map(Some);
+        if replica.member.rank > 0 {
+            return replica.follow(&stop).map(|()| None);
         }
-        replica.follow(last_step, &stop).map(|()| None)
+        let folder = if let Some(folder) = &folder { folder } else { &Folder::numbered(request)? };
+        spinner.iter().for_each(|spinner| spinner.finish_and_clear());
+        leader::run(replica, request, folder, &stop).map(Some)
     };
     let mut results = threads::each(members.into_iter().zip(targets), work);
     let outcome = results.remove(0);
@@ -154,13 +146,11 @@ fn run_members(
 }
 
 /// Opens the device that `name` stands for. `auto` and `gpu` take the `nth` of the best kind.
-fn open(name: &str, nth: usize, config: &Config) -> Result<Target> {
+fn open((name, nth): Place, config: &Config) -> Result<Target> {
     let mut info = opencl::select(name)?;
     if nth > 0 && ["auto", "gpu"].contains(&name) {
-        let alike = opencl::devices()?.iter();
-        let alike: Vec<_> = alike
-            .filter(|other| (other.kind, &other.platform) == (info.kind, &info.platform))
-            .collect();
+        let is_alike = |it: &&DeviceInfo| (it.kind, &it.platform) == (info.kind, &info.platform);
+        let alike: Vec<_> = opencl::devices()?.iter().filter(is_alike).collect();
         info = alike[(alike.partition_point(|other| other.index < info.index) + nth) % alike.len()];
     }
     if name == "auto" && !info.is_gpu() {

@@ -8,9 +8,6 @@ use anyhow::{Result, ensure};
 
 use super::cadence::Duty;
 use super::keeper::{Entry, Snapshot};
-use super::metrics::Row;
-use super::schedule::learning_rate;
-use crate::config::Train;
 use crate::net::RING_LEN;
 use crate::opencl::{Device, Pinned};
 use crate::ops::update::Record;
@@ -34,7 +31,7 @@ pub struct Slate {
 pub struct Reading {
     pub step: u64,
     pub slate: Slate,
-    pub snapshot: Option<(Snapshot, Duty)>,
+    pub snapshot: Option<Snapshot>,
     /// Whether no reading follows.
     pub is_last: bool,
 }
@@ -48,7 +45,6 @@ pub struct Diverged(pub u64);
 /// Returns the images per second.
 pub fn run(
     device: &Device,
-    train: &Train,
     mut step: u64,
     mut watch: Watch,
     (readings, spent): (Receiver<Reading>, Sender<Slate>),
@@ -62,7 +58,7 @@ pub fn run(
         slate.ring.doze()?;
         let (records, mut rows) = (slate.ring.values::<Record>()?, Vec::new());
         for step in step + 1..=end {
-            let Record { loss, step: written, fault } = records[step as usize % RING_LEN];
+            let record @ Record { loss, step: written, fault } = records[step as usize % RING_LEN];
             ensure!(u64::from(written) == step, "the device has lost step {step}");
             if fault == u32::MAX {
                 last_good = step;
@@ -70,7 +66,7 @@ pub fn run(
                 log::warn!("skipping step {step}, whose loss or gradient has overflowed");
             }
             watch.history.add_losses(step, &loss);
-            rows.push(Row { step, losses: loss, rate: learning_rate(train, step) });
+            rows.push(record);
         }
         let (since, then) = recent[0];
         let pace = STRETCH.div_duration_f64(then.elapsed()) * (end - since) as f64;
@@ -86,8 +82,8 @@ pub fn run(
         // Weights that give nothing finite must not replace the last checkpoint.
         let skipped = step - last_good;
         let diverged = skipped >= if is_last { 2.min(step - first).max(1) } else { PATIENCE };
-        if let Some((_, duty)) = snapshot.as_mut().filter(|_| skipped > 0 && !is_last) {
-            *duty = Duty::default();
+        if let Some(snapshot) = snapshot.as_mut().filter(|_| skipped > 0 && !is_last) {
+            snapshot.duty = Duty::default();
         }
         let entry = Entry { rows, snapshot: snapshot.filter(|_| !diverged) };
         if keeper.send(entry).is_err() {

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::AtomicBool;
 
 use anyhow::{Context, Result, ensure};
 
@@ -18,10 +18,8 @@ use crate::net::{Arena, Learner, Setup};
 use crate::ops::update::GRADIENT_LIMIT;
 use crate::ops::{Clock, Target};
 
-/// How often a replica that takes no snapshots asks its [`crate::ops::Guard`].
-const GUARDED_STEPS: u64 = 64;
-
 pub struct Replica<'a> {
+    pub start: &'a Start,
     pub target: Target,
     pub learner: Learner,
     pub feeder: Feeder,
@@ -32,13 +30,14 @@ pub struct Replica<'a> {
     pub seen: u64,
     /// The size of the images now in the learner's batch.
     pub shape: Shape,
-    train: &'a Train,
     /// At each size that the learner has a pass for.
     networks: Vec<Network>,
     /// Which of a step's mini-batches are this device's.
     share: Range<usize>,
     fresh_since: u64,
     pub exchange: Option<Exchange>,
+    /// Whether any rank but the first has addresses to guard.
+    pub others_guard: bool,
 }
 
 impl<'a> Replica<'a> {
@@ -78,6 +77,7 @@ impl<'a> Replica<'a> {
         let exchange = || Exchange::new(&target.device, &learner, config.layers.len());
         Ok(Self {
             exchange: (member.size > 1).then(exchange).transpose()?,
+            others_guard: member.gather(target.has_addresses().into())?[1..].contains(&1),
             fresh_since: notes.fresh_since,
             step: state.step,
             seen: model.seen,
@@ -87,7 +87,7 @@ impl<'a> Replica<'a> {
             feeder,
             budget,
             member,
-            train,
+            start,
             networks,
             share,
         })
@@ -96,7 +96,8 @@ impl<'a> Replica<'a> {
     /// Enqueues the next step. After an error, the parameters are still those of [`Self::step`].
     pub fn advance(&mut self) -> Result<()> {
         let (mini_batch, step) = (self.budget.mini_batch, self.step + 1);
-        let clocks = schedule::clocks(self.train, mini_batch, self.fresh_since, step, self.seen);
+        let train = &self.start.config().train;
+        let clocks = schedule::clocks(train, mini_batch, self.fresh_since, step, self.seen);
         let (clocks, passes) = (&clocks[self.share.clone()], &mut self.learner.passes);
         for (index, clock) in clocks.iter().enumerate() {
             self.shape = self.feeder.advance()?;
@@ -112,30 +113,20 @@ impl<'a> Replica<'a> {
         }
         self.learner.update.run(&clocks[0])?;
         self.step += 1;
-        self.seen = self.seen.saturating_add(self.train.batch as u64);
-        if schedule::swap_step(self.train) == Some(self.step) {
+        self.seen = self.seen.saturating_add(train.batch as u64);
+        if schedule::swap_step(train) == Some(self.step) {
             let parameters = &self.learner.parameters;
             parameters.upload(Arena::Values, &parameters.download(Arena::Average)?)?;
         }
         Ok(())
     }
 
-    /// Whether to take another step. All members get the same answer: no, if any `wants_to_stop`.
-    pub fn goes_on(&mut self, last_step: u64, wants_to_stop: bool) -> Result<bool> {
-        Ok(self.step < last_step && !self.member.gather(wants_to_stop.into())?.contains(&1))
-    }
-
     /// The loop of every rank but the first.
-    pub fn follow(&mut self, last_step: u64, stop: &AtomicBool) -> Result<()> {
+    pub fn follow(&mut self, stop: &AtomicBool) -> Result<()> {
         let mut guard = self.learner.guard()?;
-        let mut check = || guard.look().and_then(|()| guard.confirm());
-        while self.goes_on(last_step, stop.load(Ordering::Relaxed))? {
+        while self.member.await_step(stop, || guard.look().and_then(|()| guard.confirm()))? {
             self.advance()?;
-            if self.step.is_multiple_of(GUARDED_STEPS) {
-                check()?;
-            }
         }
-        check()?;
         self.target.device.queue().finish()
     }
 
@@ -157,16 +148,17 @@ impl<'a> Replica<'a> {
             (None, Some(layer)) => format!("the gradient of {}", name(layer)),
             (None, None) => format!("the loss of {}", name(nodes.len() - 1)),
         };
-        if since == 1 {
-            return Ok(format!(
-                "It first shows in {place}. No weight had changed yet, so the likely cause is in \
-                 the starting weights or in the images, which batch.jpg shows"
-            ));
-        }
-        Ok(format!(
-            "It first shows in {place}. The likely cause is too high a learning rate: lower \
-             train.learning_rate (now {}) or lengthen train.warmup (now {})",
-            self.train.learning_rate, self.train.warmup
-        ))
+        let Train { learning_rate, warmup, .. } = self.start.config().train;
+        let cause = match since {
+            1 => {
+                "No weight had changed yet, so the likely cause is in the starting weights or in \
+                  the images, which batch.jpg shows"
+            }
+            _ => &format!(
+                "The likely cause is too high a learning rate: lower train.learning_rate (now \
+                 {learning_rate}) or lengthen train.warmup (now {warmup})"
+            ),
+        };
+        Ok(format!("It first shows in {place}. {cause}"))
     }
 }

@@ -33,38 +33,16 @@ impl Notes {
     }
 }
 
-/// A request with its config read, and its data not yet.
-pub enum Origin {
-    Config(Box<Config>),
-    Checkpoint { checkpoint: Box<Checkpoint>, file: PathBuf },
-}
-
 /// Where step 1, or the step after a pause, finds things.
 pub struct Start {
     pub checkpoint: Checkpoint,
-    /// The file that the checkpoint was read from.
+    /// The file that the checkpoint was read from, unless the run is new.
     pub file: Option<PathBuf>,
     pub dataset: Dataset,
 }
 
 impl Start {
-    /// A hash of what a validation score depends on, besides the weights.
-    pub fn exam(&self) -> u64 {
-        let (net, mut hash) = (&self.checkpoint.model.config.net, Xxh3::new());
-        hash.update(cast_slice(&[net.width, net.height, net.letterbox.into()].map(|n| n as u32)));
-        for Sample { image, width, height, objects, .. } in &self.dataset.valid {
-            hash.update(image.file_name().unwrap_or_default().as_encoded_bytes());
-            hash.update(cast_slice(&[*width, *height]));
-            for &Object { class, bounds, difficult, crowd } in objects {
-                hash.update(cast_slice(&[class as u32, difficult.into(), crowd.into()]));
-                hash.update(cast_slice(&bounds.corners()));
-            }
-        }
-        hash.digest()
-    }
-}
-
-impl Origin {
+    /// Reads the config or the checkpoint. The data and a new run's weights wait for [`Self::load`].
     pub fn read(request: &Request) -> Result<Self> {
         if let Some(path) = request.resume.as_deref().filter(|path| format::is_ours(path)) {
             return Self::resume(path, request);
@@ -76,7 +54,9 @@ impl Origin {
         };
         let mut config = Config::load(path, &request.overrides)?;
         config.data.path = request.data.clone().or(config.data.path);
-        Ok(Self::Config(config.into()))
+        let model = Model { config, names: Vec::new(), weights: Weights::default(), seen: 0 };
+        let checkpoint = Checkpoint { model, state: TrainState::default() };
+        Ok(Self { checkpoint, file: None, dataset: Dataset::default() })
     }
 
     fn resume(path: &Path, request: &Request) -> Result<Self> {
@@ -101,28 +81,37 @@ impl Origin {
         if request.overrides.iter().any(|set| resized.iter().any(|key| set.starts_with(key))) {
             state.mini_batch = 0;
         }
-        Ok(Self::Checkpoint { checkpoint: checkpoint.into(), file })
+        Ok(Self { checkpoint, file: Some(file), dataset: Dataset::default() })
     }
 
     pub fn config(&self) -> &Config {
-        match self {
-            Self::Config(config) => config,
-            Self::Checkpoint { checkpoint, .. } => &checkpoint.model.config,
-        }
+        &self.checkpoint.model.config
     }
 
-    /// Checks the data, and makes or reads the weights.
-    pub fn load(self, request: &Request) -> Result<Start> {
+    /// Checks the data, and makes or reads a new run's weights.
+    pub fn load(&mut self, request: &Request) -> Result<()> {
         let wanted = data::Request { task: Some(Task::of(self.config())), train: true };
-        let mut dataset = data::load(&self.config().data, wanted)?;
-        let (checkpoint, file) = match self {
-            Self::Config(config) => (begin(*config, dataset.classes.clone(), request)?, None),
-            Self::Checkpoint { checkpoint, file } => {
-                dataset.align_classes(&checkpoint.model.names)?;
-                (*checkpoint, Some(file))
+        self.dataset = data::load(&self.config().data, wanted)?;
+        if self.file.is_some() {
+            return self.dataset.align_classes(&self.checkpoint.model.names);
+        }
+        self.checkpoint = begin(self.config().clone(), self.dataset.classes.clone(), request)?;
+        Ok(())
+    }
+
+    /// A hash of what a validation score depends on, besides the weights.
+    pub fn exam(&self) -> u64 {
+        let (net, mut hash) = (&self.config().net, Xxh3::new());
+        hash.update(cast_slice(&[net.width, net.height, net.letterbox.into()].map(|n| n as u32)));
+        for Sample { image, width, height, objects, .. } in &self.dataset.valid {
+            hash.update(image.file_name().unwrap_or_default().as_encoded_bytes());
+            hash.update(cast_slice(&[*width, *height]));
+            for &Object { class, bounds, difficult, crowd } in objects {
+                hash.update(cast_slice(&[class as u32, difficult.into(), crowd.into()]));
+                hash.update(cast_slice(&bounds.corners()));
             }
-        };
-        Ok(Start { checkpoint, file, dataset })
+        }
+        hash.digest()
     }
 }
 
