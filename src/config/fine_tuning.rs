@@ -33,26 +33,3 @@ impl Config {
         }
     }
 }
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn only_what_the_user_left_unsaid_changes() {
-        let text = "[net]\nwidth=32\nheight=32\nchannels=3\nburn_in=9\nmax_batches=400\n\
-                    [conv]\nfilters=6\n[yolo]\nclasses=1\nanchors=4,4";
-        let suited = |settings: &[&str]| {
-            let settings: Vec<_> = settings.iter().map(|&setting| setting.into()).collect();
-            let mut config = Config::parse(text, "x.cfg", &settings).unwrap();
-            config.suit_fine_tuning();
-            let LayerKind::Yolo(yolo) = &config.layers[1].kind else { panic!() };
-            assert_eq!(yolo.max_delta, 5.0);
-            (yolo.initial_objectness, config.train.rolling_rate)
-        };
-        assert_eq!(suited(&[]), (0.01, 0.05));
-        assert_eq!(suited(&["train.steps=9000"]), (0.01, 0.01));
-        let stated = ["train.rolling_rate=0.01", "layers.1.initial_objectness=0.5"];
-        assert_eq!(suited(&stated), (0.5, 0.01));
-    }
-}

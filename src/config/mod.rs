@@ -20,7 +20,7 @@ mod recipe;
 mod rule;
 mod shapes;
 #[cfg(test)]
-mod tests;
+pub(crate) mod tests;
 mod text;
 
 use std::{path::Path, sync::Arc};

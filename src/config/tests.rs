@@ -82,11 +82,8 @@ fn a_head_takes_its_classes_from_the_data() {
 #[test]
 fn a_cfg_has_darknets_defaults() {
     let config = parse(CFG, "").unwrap();
-    let (first, train) = (conv(&config, 0), &config.train);
-    assert_eq!(
-        (first.padding, first.batch_norm, first.activation),
-        (1, false, Activation::Logistic)
-    );
+    let (Conv { padding, batch_norm, activation, .. }, train) = (conv(&config, 0), &config.train);
+    assert_eq!((padding, batch_norm, activation), (1, false, Activation::Logistic));
     assert_eq!((train.decay, train.warmup, train.warmup_power), (0.0001, 0, 4.0));
     assert_eq!((&train.policy, train.subdivisions), (&Policy::Constant, Some(1)));
     assert_eq!((config.augment.hue, config.augment.jitter), (0.0, 0.2));
@@ -101,10 +98,8 @@ fn cfg_oddities_are_read_as_darknet_reads_them() {
                burn_in=1.5\ngamma=3\nangle=7\nmosaic=1\ncutmix=0\n; note";
     let config = parse(&(CFG.replace("batch=4", net) + "random=1\nmax=30\n"), "").unwrap();
     assert_eq!((config.train.batch, config.train.warmup), (48, 1));
-    assert_eq!(
-        config.train.policy,
-        Policy::Steps { steps: vec![-1, 100], scales: vec![0.1, 10.0] }
-    );
+    let policy = Policy::Steps { steps: vec![-1, 100], scales: vec![0.1, 10.0] };
+    assert_eq!(config.train.policy, policy);
     let Augment { angle, mosaic, multi_scale, max_boxes, .. } = config.augment;
     assert_eq!((angle, mosaic, multi_scale, max_boxes), (0.0, 0.5, 1.4, Some(30)));
     let warnings = &config.source.warnings;
@@ -122,6 +117,21 @@ fn stopbackward_over_1_is_the_step_at_which_layers_thaw() {
             parse(&CFG.replace("pad=1", &format!("pad=1\nstopbackward={value}")), "").unwrap();
         assert_eq!((config.layers[0].stop_backward, config.layers[0].frozen_until), frozen);
         assert_eq!(parse(&config.to_cfg(), "").unwrap(), config);
+    }
+}
+
+#[test]
+fn fine_tuning_changes_only_what_the_user_left_unsaid() {
+    for (overrides, expected) in [
+        ("", (0.01, 0.05)),
+        ("train.steps=9000", (0.01, 0.01)),
+        ("train.rolling_rate=0.01 layers.5.initial_objectness=0.5", (0.5, 0.01)),
+    ] {
+        let mut config = parse(&CFG.replace("batch=4", "max_batches=400"), overrides).unwrap();
+        config.suit_fine_tuning();
+        let LayerKind::Yolo(yolo) = &config.layers[5].kind else { panic!() };
+        assert_eq!(yolo.max_delta, 5.0);
+        assert_eq!((yolo.initial_objectness, config.train.rolling_rate), expected);
     }
 }
 
@@ -204,10 +214,9 @@ fn errors_give_the_line_the_value_and_what_was_expected() {
 fn files_as_windows_saves_them_read_the_same() {
     let folder = tempfile::tempdir().unwrap();
     for (name, text) in [("a.toml", TOML), ("A.CFG", CFG)] {
-        let (path, saved) =
-            (folder.path().join(name), format!("\u{feff}{}", text.replace('\n', " \t\r\n")));
-        for bytes in
-            [saved.clone().into_bytes(), saved.encode_utf16().flat_map(u16::to_le_bytes).collect()]
+        let path = folder.path().join(name);
+        let saved = format!("\u{feff}{}", text.replace('\n', " \t\r\n"));
+        for bytes in [saved.encode_utf16().flat_map(u16::to_le_bytes).collect(), saved.into_bytes()]
         {
             std::fs::write(&path, bytes).unwrap();
             assert_eq!(Config::load(&path, &[]).unwrap(), parse(text, "").unwrap());
@@ -250,7 +259,8 @@ fn a_preset_stands_for_its_layers_and_takes_anchors_in_pixels() {
 #[test]
 fn the_reference_lists_every_key() {
     let reference = include_str!("../../docs/config.md");
-    let mut keys = Vec::from(["preset", "classes", "anchors"].map(|key| ("net", key.to_owned())));
+    let apart = [("net", "preset"), ("net", "classes"), ("net", "anchors"), ("conv", "type")];
+    let mut keys = Vec::from(apart.map(|(section, key)| (section, key.to_owned())));
     let sections = SECTIONS.into_iter().zip(Config::default().section_keys(None));
     let nothing = Document::default();
     let layers = <LayerKind as strum::IntoEnumIterator>::iter().map(|kind| {
@@ -258,7 +268,6 @@ fn the_reference_lists_every_key() {
         Layer { kind, ..Layer::default() }.keys(&mut pass, None, None);
         (name, pass)
     });
-    keys.push(("conv", "type".into()));
     for (section, pass) in sections.chain(layers) {
         keys.extend(pass.listed.into_iter().map(|key| (section, key.name)));
     }
@@ -280,6 +289,12 @@ fn assert_round_trips(config: &Config) {
     let exported = Config::parse(&config.to_cfg(), "b.cfg", &[]).unwrap().network().unwrap();
     let shapes = |node: &Node| (node.output, node.filters());
     assert!(exported.nodes.iter().map(shapes).eq(network.nodes.iter().map(shapes)));
+}
+
+/// Settings under which a property test tries the same cases each time.
+pub fn seeded(cases: u32) -> ProptestConfig {
+    let rng_seed = RngSeed::Fixed(1);
+    ProptestConfig { cases, rng_seed, failure_persistence: None, ..Default::default() }
 }
 
 /// Replaces values, and swaps, drops and cuts lines.
@@ -306,13 +321,7 @@ fn mutated_configs_give_an_error_or_a_config_that_round_trips() {
     let sources: Vec<_> =
         golden_configs().flat_map(|c| [(c.to_cfg(), "a.cfg"), (c.to_toml(), "a.toml")]).collect();
     let edits = prop::collection::vec((0..9999usize, 0..9999usize, 0..9u8), 1..4);
-    let settings = ProptestConfig {
-        cases: 600,
-        rng_seed: RngSeed::Fixed(1),
-        failure_persistence: None,
-        ..Default::default()
-    };
-    proptest!(settings, |((text, name) in prop::sample::select(sources), edits in edits)| {
+    proptest!(seeded(600), |((text, name) in prop::sample::select(sources), edits in edits)| {
         match Config::parse(&mutated(&text, &edits), name, &[]) {
             Ok(config) => assert_round_trips(&config),
             Err(error) => prop_assert!(error.to_string().starts_with(name), "{error}"),

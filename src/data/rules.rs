@@ -8,7 +8,7 @@ use super::verdicts::{Verdict, Verdicts};
 use super::{Bounds, Object, Problem, Repair, Sample};
 
 /// The most boxes that one image may have.
-pub const MAX_BOXES: usize = 10_000;
+const MAX_BOXES: usize = 10_000;
 
 /// What labels must keep to.
 pub(super) struct Rules {

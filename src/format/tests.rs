@@ -1,10 +1,9 @@
 use std::{fs, path::Path};
 
 use proptest::prelude::*;
-use proptest::test_runner::RngSeed;
 
 use super::*;
-use crate::config::Config;
+use crate::config::{Config, tests::seeded};
 
 const NET: &str = r#"
 layers = [
@@ -29,8 +28,7 @@ fn config(classes: usize, overrides: &[&str]) -> Config {
 /// Weights whose values count up from `first`.
 fn counting(config: &Config, first: u16) -> Weights {
     let mut weights = Weights::zeros(&config.network().unwrap());
-    let values = weights.layers.iter_mut().flat_map(LayerWeights::arrays_mut).flatten();
-    values.zip(first..).for_each(|(value, count)| *value = count.into());
+    weights.arrays_mut().flatten().zip(first..).for_each(|(value, count)| *value = count.into());
     weights
 }
 
@@ -49,11 +47,28 @@ fn checkpoint() -> Checkpoint {
     Checkpoint { model: Model { weights: counting(&config, 0), config, names, seen: 224 }, state }
 }
 
-/// Saves `checkpoint()`'s weights as a `.weights` file, and returns its bytes.
-fn darknet_file(path: &Path) -> Vec<u8> {
-    let model = checkpoint().model;
-    darknet::write(path, &model.config.network().unwrap(), &model.weights, model.seen).unwrap();
-    fs::read(path).unwrap()
+/// The bytes that `write` puts at the path that it is given.
+fn written(write: impl FnOnce(&Path) -> anyhow::Result<()>) -> Vec<u8> {
+    let folder = tempfile::tempdir().unwrap();
+    write(&folder.path().join("file")).unwrap();
+    fs::read(folder.path().join("file")).unwrap()
+}
+
+/// What `read` makes of a file with these bytes.
+fn with_file<T>(bytes: &[u8], read: impl FnOnce(&Path) -> T) -> T {
+    let folder = tempfile::tempdir().unwrap();
+    fs::write(folder.path().join("file"), bytes).unwrap();
+    read(&folder.path().join("file"))
+}
+
+/// `checkpoint()`'s weights as a `.weights` file.
+fn darknet_file() -> Vec<u8> {
+    let Model { config, weights, seen, .. } = checkpoint().model;
+    written(|path| darknet::write(path, &config.network()?, &weights, seen))
+}
+
+fn read_darknet(bytes: &[u8], config: &Config) -> anyhow::Result<Loaded> {
+    with_file(bytes, |path| darknet::read(path, config, 1))
 }
 
 #[track_caller]
@@ -92,49 +107,41 @@ fn folding_applies_batch_norm_to_the_weights() {
 
 #[test]
 fn weights_files_have_either_header_and_may_be_partial() {
-    let folder = tempfile::tempdir().unwrap();
-    let (path, model) = (folder.path().join("a.weights"), checkpoint().model);
-    let bytes = darknet_file(&path);
+    let (bytes, Model { config, weights, .. }) = (darknet_file(), checkpoint().model);
     let old_header = bytemuck::cast_slice(&[0u32, 1, 0, 224]);
-    for file in [bytes.clone(), [old_header, &bytes[20..]].concat()] {
-        fs::write(&path, file).unwrap();
-        let read = darknet::read(&path, &model.config, 1).unwrap();
-        assert_eq!((&read.weights, read.seen), (&model.weights, 224));
+    for file in [&bytes, &[old_header, &bytes[20..]].concat()] {
+        let read = read_darknet(file, &config).unwrap();
+        assert_eq!((&read.weights, read.seen), (&weights, 224));
     }
-    fs::write(&path, &bytes[..FIRST_LAYER_ENDS]).unwrap();
-    let read = darknet::read(&path, &model.config, 1).unwrap();
+    let (part, fresh) =
+        (&bytes[..FIRST_LAYER_ENDS], Weights::random(&config.network().unwrap(), 1));
+    let read = read_darknet(part, &config).unwrap();
     assert_eq!(read.loaded, [true, false, false, false, false]);
-    assert_eq!(read.weights.layers[0], model.weights.layers[0]);
-    assert_eq!(
-        read.weights.layers[2],
-        Weights::random(&model.config.network().unwrap(), 1).layers[2]
-    );
-    refused(darknet::WeightsFile::open(&path).unwrap().read_whole(&model.config), "lacks layer 2");
+    assert_eq!(read.weights.layers[0], weights.layers[0]);
+    assert_eq!(read.weights.layers[2], fresh.layers[2]);
+    let whole = with_file(part, |path| darknet::WeightsFile::open(path)?.read_whole(&config));
+    refused(whole, "lacks layer 2");
 }
 
 #[test]
 fn a_connected_layer_stores_batch_norm_last_and_may_be_transposed() {
     let text = "net = { width = 1, height = 1 }\n\
                 layers = [{ type = 'connected', outputs = 2, batch_norm = true }]";
-    let (config, folder) =
-        (Config::parse(text, "a.toml", &[]).unwrap(), tempfile::tempdir().unwrap());
-    let (path, body) =
-        (folder.path().join("a.weights"), (0..14u8).map(|value| f32::from(value).to_bits()));
+    let config = Config::parse(text, "a.toml", &[]).unwrap();
     for (minor, expected) in [(2, [2., 3., 4., 5., 6., 7.]), (1001, [2., 4., 6., 3., 5., 7.])] {
-        let words: Vec<u32> = [0, minor, 0, 0, 0].into_iter().chain(body.clone()).collect();
-        fs::write(&path, bytemuck::cast_slice(&words)).unwrap();
-        let layer = darknet::read(&path, &config, 1).unwrap().weights.layers.remove(0);
+        let body = (0..14u8).map(|value| f32::from(value).to_bits());
+        let words: Vec<u32> = [0, minor, 0, 0, 0].into_iter().chain(body).collect();
+        let mut read = read_darknet(bytemuck::cast_slice(&words), &config).unwrap();
+        let layer = read.weights.layers.remove(0);
         assert_eq!((layer.weights, layer.scales), (expected.into(), vec![8.0, 9.0]));
     }
 }
 
 #[test]
 fn weights_that_do_not_fit_are_refused_with_the_cause() {
-    let folder = tempfile::tempdir().unwrap();
-    let path = folder.path().join("a.weights");
-    let bytes = darknet_file(&path);
+    let bytes = darknet_file();
     let sizes = "has 844 bytes, and this network takes 868. It is for 2 classes, not 3: layer 3";
-    refused(darknet::read(&path, &config(3, &[]), 1), sizes);
+    refused(read_darknet(&bytes, &config(3, &[])), sizes);
     let mut not_finite = bytes.clone();
     not_finite[FIRST_LAYER_ENDS..][..4].copy_from_slice(&f32::NAN.to_le_bytes());
     for (file, expected) in [
@@ -144,8 +151,7 @@ fn weights_that_do_not_fit_are_refused_with_the_cause() {
         (b"<!DOCTYPE html><html>Not found".to_vec(), "not that of a .weights file"),
         (not_finite, "layer 2 holds a negative variance or a value that is not finite"),
     ] {
-        fs::write(&path, file).unwrap();
-        refused(darknet::read(&path, &config(2, &[]), 1), expected);
+        refused(read_darknet(&file, &config(2, &[])), expected);
     }
 }
 
@@ -175,16 +181,13 @@ fn a_checkpoint_of_format_version_1_still_loads() {
 
 #[test]
 fn truncated_altered_and_newer_checkpoints_are_refused_by_name() {
-    let folder = tempfile::tempdir().unwrap();
-    let path = folder.path().join(LAST);
-    checkpoint().save(&path).unwrap();
-    let bytes = fs::read(&path).unwrap();
+    let bytes = written(|path| checkpoint().save(path));
     let replaced = |from: &[u8], to: &[u8]| {
         let at = bytes.windows(from.len()).position(|window| window == from).unwrap();
         [&bytes[..at], to, &bytes[at + from.len()..]].concat()
     };
     for (file, expected) in [
-        (vec![], "last.safetensors: it is truncated"),
+        (vec![], "file: it is truncated"),
         (bytes[..100].into(), "truncated"),
         (bytes[..bytes.len() - 1].into(), "truncated"),
         (replaced(&1005f32.to_le_bytes(), &[0; 4]), "altered"),
@@ -192,8 +195,7 @@ fn truncated_altered_and_newer_checkpoints_are_refused_by_name() {
         (replaced(b"version\":\"1", b"version\":\"2"), "version 2 is newer"),
         (b"step,loss\n1,0.5\n".to_vec(), "not a checkpoint"),
     ] {
-        fs::write(&path, file).unwrap();
-        refused(Checkpoint::load(&path, &[]), expected);
+        refused(with_file(&file, |path| Checkpoint::load(path, &[])), expected);
     }
 }
 
@@ -217,10 +219,11 @@ fn fine_tuning_keeps_the_layers_that_fit() {
     let [ours, theirs, toml] = [LAST, "a.weights", "net.toml"].map(|name| folder.path().join(name));
     let saved = Checkpoint { state: TrainState::default(), ..checkpoint() };
     saved.save(&ours).unwrap();
-    darknet_file(&theirs);
+    fs::write(&theirs, darknet_file()).unwrap();
     fs::write(&toml, NET).unwrap();
-    let kept = |source: &Source, config: Config, names: &[String]| {
-        let found = transfer(source, &config, names, 1)?;
+    let kept = |source: &Source, config: &Config, names: &str| {
+        let names: Vec<_> = names.split_whitespace().map(String::from).collect();
+        let found = transfer(source, config, &names, 1)?;
         let fresh = Weights::random(&config.network()?, 1);
         for (index, &loaded) in found.loaded.iter().enumerate() {
             let expected = if loaded { &saved.model.weights } else { &fresh };
@@ -229,46 +232,40 @@ fn fine_tuning_keeps_the_layers_that_fit() {
         anyhow::Ok((0..5).filter(|&index| found.loaded[index]).collect::<Vec<_>>())
     };
     let [ours, theirs] = [ours, theirs].map(|path| Source { path, ..Source::default() });
-    let (names, wider) = (&saved.model.names, || config(2, &["layers.2.filters=6"]));
-    assert_eq!(kept(&ours, config(2, &[]), names).unwrap(), [0, 2, 3]);
-    assert_eq!(kept(&ours, config(2, &[]), &["a".into(), "b".into()]).unwrap(), [0, 2]);
-    assert_eq!(kept(&ours, wider(), names).unwrap(), [0]);
-    assert_eq!(kept(&theirs, config(2, &[]), names).unwrap(), [0, 2, 3]);
-    assert_eq!(kept(&theirs, config(9, &[]), &[]).unwrap(), [0, 2]);
-    refused(kept(&theirs, wider(), names), "--weights-cfg FILE or --weights-layers N");
-    assert_eq!(
-        kept(&Source { config: Some(toml), ..theirs.clone() }, wider(), names).unwrap(),
-        [0]
-    );
+    let described = Source { config: Some(toml), ..theirs.clone() };
+    let cut = Source { layers: Some(2), ..theirs.clone() };
+    let (same, wider, names) = (config(2, &[]), config(2, &["layers.2.filters=6"]), "cat \"dög\"");
+    for (source, config, names, expected) in [
+        (&ours, &same, names, &[0, 2, 3][..]),
+        (&ours, &same, "a b", &[0, 2]),
+        (&ours, &wider, names, &[0]),
+        (&theirs, &same, names, &[0, 2, 3]),
+        (&theirs, &config(9, &[]), "", &[0, 2]),
+        (&described, &wider, names, &[0]),
+        (&cut, &wider, names, &[0]),
+    ] {
+        assert_eq!(kept(source, config, names).unwrap(), expected, "{source:?} {names}");
+    }
+    refused(kept(&theirs, &wider, names), "--weights-cfg FILE or --weights-layers N");
     fs::write(theirs.path.with_extension("names"), "a\nb\n").unwrap();
-    assert_eq!(kept(&theirs, config(2, &[]), &["a".into(), "b".into()]).unwrap(), [0, 2, 3]);
-    assert_eq!(kept(&theirs, config(2, &[]), &["a".into(), "c".into()]).unwrap(), [0, 2]);
-    assert_eq!(kept(&Source { layers: Some(2), ..theirs }, wider(), names).unwrap(), [0]);
+    assert_eq!(kept(&theirs, &same, "a b").unwrap(), [0, 2, 3]);
+    assert_eq!(kept(&theirs, &same, "a c").unwrap(), [0, 2]);
 }
 
 #[test]
 fn mutated_files_give_an_error_or_sound_weights() {
-    let folder = tempfile::tempdir().unwrap();
-    let (path, saved) = (folder.path().join("file"), checkpoint());
-    saved.save(&path).unwrap();
-    let files = [fs::read(&path).unwrap(), darknet_file(&path)];
+    let saved = checkpoint();
+    let files = [written(|path| saved.save(path)), darknet_file()];
     let edits = prop::collection::vec((any::<usize>(), any::<u8>()), 0..4);
-    let settings = ProptestConfig {
-        cases: 500,
-        rng_seed: RngSeed::Fixed(1),
-        failure_persistence: None,
-        ..Default::default()
-    };
-    proptest!(settings, |(edits in edits, length in prop::option::weighted(0.3, any::<usize>()))| {
+    proptest!(seeded(500), |(edits in edits, length in prop::option::weighted(0.3, any::<usize>()))| {
         for file in &files {
             let mut bytes = file.clone();
             edits.iter().for_each(|&(at, byte)| bytes[at % file.len()] = byte);
             bytes.resize(length.map_or(file.len(), |length| length % (file.len() + 50)), 0);
-            fs::write(&path, bytes).unwrap();
-            if let Ok(read) = Checkpoint::load(&path, &[]) {
+            if let Ok(read) = with_file(&bytes, |path| Checkpoint::load(path, &[])) {
                 prop_assert_eq!(&read, &saved);
             }
-            if let Ok(read) = darknet::read(&path, &saved.model.config, 1) {
+            if let Ok(read) = read_darknet(&bytes, &saved.model.config) {
                 prop_assert!(read.weights.layers.iter().all(LayerWeights::is_finite));
             }
         }

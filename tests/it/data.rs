@@ -4,17 +4,27 @@ use std::fs;
 use std::path::Path;
 
 use serde_json::{Value, json};
-use trainer::config::Data;
+use trainer::config::{Config, Data};
 use trainer::data::{self, Dataset, Request, Sample};
 
 use crate::common::{Folder, Run, list, repository, shared, trainer};
+
+fn grey_image(folder: &Folder, file: &str, [width, height]: [u32; 2], level: u8) {
+    folder.write(file, "");
+    image::RgbImage::from_pixel(width, height, [level; 3].into()).save(folder.path(file)).unwrap();
+}
+
+/// What `check --json` finds in `data`, from the folder `from`.
+fn checked(from: &Path, data: &str) -> Value {
+    let mut command = trainer(from, &format!("check --json --data {data}"));
+    command.arg(repository("cfg/tiny.toml")).succeeds().json()
+}
 
 /// Twenty images of 200×100 with a box each, in a YOLO folder.
 fn pets(folder: &Folder, root: &str) {
     folder.write(format!("{root}/classes.txt"), "cat\n\"dog\" # \\\n");
     for at in 0..20u8 {
-        let image = image::RgbImage::from_pixel(200, 100, [at; 3].into());
-        image.save(folder.path(format!("{root}/{at}.bmp"))).unwrap();
+        grey_image(folder, &format!("{root}/{at}.bmp"), [200, 100], at);
         let label = format!("{} 0.5 0.5 0.{} 0.5", at % 2, 20 + 3 * at);
         folder.write(format!("{root}/{at}.txt"), label);
     }
@@ -108,10 +118,7 @@ fn init_writes_a_config_that_fits_the_data_and_overwrites_nothing() {
 #[test]
 fn init_knows_class_folders_and_the_toy_set() {
     let folder = Folder::new();
-    for class in ["set/a", "set/b"] {
-        pets(&folder, class);
-        (0..20).for_each(|at| fs::remove_file(folder.path(format!("{class}/{at}.txt"))).unwrap());
-    }
+    (0..40).for_each(|at| grey_image(&folder, &format!("set/{}/{at}.bmp", at % 2), [200, 100], at));
     folder.run("init set --set net.preset=detector").fails_with("this data is for a classifier");
     folder.run("init set").succeeds();
     assert!(folder.config("cfg/set.toml").is_classifier());
@@ -197,10 +204,7 @@ fn a_data_file_means_its_own_project_from_any_folder() {
         folder.write(format!("{project}/data/train.txt"), list);
         folder.write(format!("{project}/data/obj.data"), "classes=2\ntrain=data/train.txt");
     }
-    let check = |from: &str, data: &str| {
-        let mut command = trainer(folder.path(from), &format!("check --json --data {data}"));
-        command.arg(repository("cfg/tiny.toml")).succeeds().json()
-    };
+    let check = |from: &str, data: &str| checked(&folder.path(from), data);
     assert_eq!(check("small", "data/obj.data")["train"]["images"], 3);
     assert_eq!(check("", "large/data/obj.data")["train"]["images"], 7);
     let found = check("small", "../large/data/obj.data");
@@ -209,10 +213,15 @@ fn a_data_file_means_its_own_project_from_any_folder() {
 }
 
 #[test]
-fn a_second_numbered_split_is_not_left_out_unsaid() {
+fn a_second_numbered_split_and_foreign_images_are_not_left_out_unsaid() {
     let folder = Folder::new();
     ["pets/train1", "pets/train2"].iter().for_each(|root| pets(&folder, root));
-    folder.run("init pets").succeeds().logs("`train1` is used, and `train2` is left out");
+    for name in ["train1/0.HEIC", "new.HEIC", "other.avif"] {
+        folder.write(format!("pets/{name}"), "");
+    }
+    let output = folder.run("init pets").succeeds();
+    let output = output.logs("`train1` is used, and `train2` is left out");
+    output.logs("2 images such as pets/new.HEIC are left out");
 }
 
 #[test]
@@ -220,8 +229,7 @@ fn the_pictures_that_we_draw_are_no_part_of_a_data_set() {
     let folder = Folder::golden("region");
     pets(&folder, "pets");
     let images = || {
-        let mut command = folder.run("check --json --data pets");
-        let found = command.arg(repository("cfg/tiny.toml")).succeeds().json();
+        let found = checked(&folder.path(""), "pets");
         found["train"]["images"].as_u64().unwrap() + found["valid"]["images"].as_u64().unwrap()
     };
     folder.run("train net.cfg --data x.data --stop-after 1 --out pets/run").succeeds();
@@ -242,30 +250,15 @@ fn a_classifier_sees_all_of_a_long_image_and_never_its_mirror() {
     let folder = Folder::new();
     let recipe = |name: &str, sizes: [[u32; 2]; 2]| {
         for at in 0..20u8 {
-            let [width, height] = sizes[usize::from(at / 10)];
             let file = format!("{name}/{}/{at}.bmp", at % 2);
-            folder.write(&file, "");
-            image::RgbImage::from_pixel(width, height, [at; 3].into())
-                .save(folder.path(file))
-                .unwrap();
+            grey_image(&folder, &file, sizes[usize::from(at / 10)], at);
         }
         folder.run(&format!("init {name}")).succeeds();
-        let trainer::config::Config { net, augment, .. } =
-            folder.config(&format!("cfg/{name}.toml"));
+        let Config { net, augment, .. } = folder.config(&format!("cfg/{name}.toml"));
         assert!(!augment.flip && !augment.flip_vertical);
         (net.width, net.height, augment.min_crop.unwrap())
     };
     assert_eq!(recipe("long", [[192, 64]; 2]), (192, 64, 64));
     assert_eq!(recipe("photos", [[400, 300]; 2]), (128, 96, 96));
     assert_eq!(recipe("turned", [[400, 300], [300, 400]]), (128, 128, 128));
-}
-
-#[test]
-fn images_in_formats_that_we_cannot_read_are_counted() {
-    let folder = Folder::new();
-    pets(&folder, "pets");
-    ["0.HEIC", "new.HEIC", "other.avif"]
-        .iter()
-        .for_each(|name| folder.write(format!("pets/{name}"), ""));
-    folder.run("init pets").succeeds().logs("2 images such as pets/new.HEIC are left out");
 }

@@ -1,4 +1,4 @@
-//! What is repaired, and what stops training.
+//! What is repaired, what gets a warning, and what stops training.
 
 use super::*;
 
@@ -64,33 +64,32 @@ fn assert_stops(folder: &Folder, path: &str, message: &str) {
 }
 
 #[test]
-fn labels_that_count_from_one_get_a_hint() {
-    assert_stops(&project(&[DOG, "2 0.5 0.5 0.1 0.1"]), "x.data", "seem to count from 1");
-}
-
-#[test]
 fn a_set_without_labels_or_boxes_stops() {
     assert_stops(&project(&["", ""]), "x.data", "no boxes at all");
     let folder = project(&[DOG; 4]);
     assert_eq!(folder.remove("0.txt").remove("1.txt").check("x.data").errors(), 0);
     assert_stops(folder.remove("2.txt"), "x.data", "3 of the 4 training images have no label file");
-    assert_stops(Folder::new().image("a.png"), "", "found images but no labels");
-    assert_stops(&Folder::new(), "", "holds no images");
-    assert_stops(&Folder::new(), "gone", "no such file or folder");
+    assert_stops(&Folder::of("a.png"), "", "found images but no labels");
+    assert_stops(&Folder::of(""), "", "holds no images");
+    assert_stops(&Folder::of(""), "gone", "no such file or folder");
 }
 
 #[test]
-fn missing_and_broken_files_are_named_with_their_lines() {
-    let folder = project(&[DOG, CAT]);
+fn missing_broken_and_huge_files_are_named_with_their_lines() {
     let stops = |file: &str, text: &[u8], message: &str| {
         let is_entry = file.ends_with("yaml") || file.ends_with("json");
-        assert_stops(folder.file(file, text), if is_entry { file } else { "x.data" }, message);
+        let path = if is_entry { file } else { "x.data" };
+        assert_stops(project(&[DOG, CAT]).file(file, text), path, message);
     };
+    stops("1.txt", b"2 0.5 0.5 0.1 0.1", "seem to count from 1");
+    stops("1.txt", DOG.repeat(10_001).as_bytes(), "1.txt:10001: an image has 10001 boxes");
+    stops("1.txt", &vec![0; 17 << 20], "over the limit of 16 MiB");
     stops("1.png", b"text", "1.png: cannot decode the image");
     stops("all.list", b"0.png\n\ngone.png", "all.list:3: cannot find the image `gone.png`");
     stops("x.names", b"cat\nb\xe4r", "x.names:2: this is not UTF-8");
     stops("x.data", b"\ntrain = gone.txt", "x.data:2: cannot find `gone.txt`");
     stops("x.data", b"train all.list", "x.data:1: expected `key = value`");
+    stops("x.data", b"classes = 4000000000", "expected 1 to 100000");
     stops("x.yaml", b"train: .\nnc: 3\nnames: [a]", "x.yaml:2: `nc` is 3");
     stops("x.json", coco("0.png", 4).as_bytes(), "annotation 7: no category has id 4");
     stops("x.json", coco("0.png", 3).replace("20, 5]", "20 5]").as_bytes(), "x.json:2: ");
@@ -99,16 +98,42 @@ fn missing_and_broken_files_are_named_with_their_lines() {
         (xml("dog").replace("</bndbox>", ""), "a.xml:6: cannot read the XML"),
         ("<a>".repeat(100_000), "levels deep"),
     ] {
-        assert_stops(Folder::new().image("a.png").file("a.xml", text), "", message);
+        assert_stops(Folder::of("a.png").file("a.xml", text), "", message);
     }
+}
+
+/// The data set in a folder of `files`, which must have one problem, whose message holds `text`.
+#[track_caller]
+fn doubtful(files: &str, text: &str) -> Dataset {
+    let Report { problems, dataset, .. } = Folder::of(files).check("");
+    assert!(problems.len() == 1 && problems[0].message.contains(text), "{problems:?}");
+    dataset
+}
+
+const SPLIT: &str = "train/a.png|train/a.txt|val/b.png|val/b.txt";
+
+#[test]
+fn lists_of_classes_in_several_folders_must_agree() {
+    let files = |list: &str| format!("{SPLIT}|train/classes.txt|val/classes.txt:{list}");
+    for list in ["cat\ndog\nbird", ""] {
+        assert_eq!(Folder::of(&files(list)).clean("").classes, ["cat", "dog"]);
+    }
+    doubtful(&files("dog\ncat"), "class 0 is `dog` here and `cat` in");
+}
+
+#[test]
+fn images_outside_the_splits_or_the_classes_are_counted() {
+    let files = format!("{SPLIT}|test/c.png|test/c.txt|d.png|d.txt|more/e.png|more/e.txt");
+    let dataset = doubtful(&files, "2 such images are in no split's folder");
+    assert_eq!((dataset.train.len(), dataset.valid.len()), (1, 1));
+    let files = "train/cat/1.jpg|train/dog/1.jpg|test/images/1.jpg";
+    assert_eq!(doubtful(files, "in no class that is trained on").classes, ["cat", "dog"]);
+    doubtful(&format!("{files}|test/dog/2.jpg"), "its class `images` has no training images");
 }
 
 #[test]
 fn overlapping_splits_get_a_warning_even_under_other_names() {
-    let folder = project(&[DOG, CAT]);
-    fs::copy(folder.path("1.png"), folder.path("copy.png")).unwrap();
-    folder.file("copy.txt", CAT).file("v.list", "copy.png");
-    let report = folder.file("x.data", "train=all.list\nvalid=v.list").check("x.data");
+    let report = Folder::of(SPLIT).file("val/b.png", picture("train/a.png")).check("");
     assert!(report.errors() == 0 && report.problems[0].message.contains("overlap"));
 }
 
@@ -118,27 +143,13 @@ fn each_fault_counts_once() {
     folder.file("x.data", "train=all.list\nvalid=all.list");
     assert_eq!(folder.check("x.data").repairs(), ["1 box clipped to the image"]);
     let object = "<object><name>a</name><bndbox><xmin>1</xmin><ymin>1</ymin><xmax>1</xmax><ymax>1</ymax></bndbox></object>";
-    let folder = Folder::new();
-    folder.image("a.png").file("a.xml", format!("<annotation>{object}{object}</annotation>"));
+    let folder = Folder::of(&format!("a.png|a.xml:<annotation>{object}{object}</annotation>"));
     assert_eq!(folder.check("").repairs(), ["2 boxes with no area dropped"]);
 }
 
 #[test]
 fn holding_out_an_unlabelled_image_stops_nothing() {
-    for unlabelled in 0..3 {
-        let folder = project(&[DOG; 3]);
-        assert_eq!(
-            folder.remove("x.data").remove(&format!("{unlabelled}.txt")).check("").errors(),
-            0
-        );
+    for unlabelled in ["0.txt", "1.txt", "2.txt"] {
+        assert_eq!(project(&[DOG; 3]).remove("x.data").remove(unlabelled).check("").errors(), 0);
     }
-}
-
-#[test]
-fn limits_refuse() {
-    let folder = project(&[DOG.repeat(rules::MAX_BOXES + 1)]);
-    assert_stops(&folder, "x.data", "0.txt:10001: an image has 10001 boxes");
-    fs::File::create(folder.path("0.txt")).unwrap().set_len(17 << 20).unwrap();
-    assert_stops(&folder, "x.data", "over the limit of 16 MiB");
-    assert_stops(folder.file("x.data", "classes = 4000000000"), "x.data", "expected 1 to 100000");
 }

@@ -10,7 +10,7 @@ const LISTED: &str = "images/a.png|labels/a.txt|images/b.png|labels/b.txt|\
                       train.txt:./images/a.png\n|val.txt:images\\b.png\n";
 const VOC: &str = "JPEGImages/a.jpg|JPEGImages/b.JPG|Annotations/a.xml|Annotations/b.XML";
 
-/// Each is two sets of files, as `NAME|NAME:TEXT|…`, and then the paths that must all read them.
+/// Each is two sets of files, and then the paths that must all read them.
 #[rustfmt::skip]
 const LAYOUTS: [[&str; 3]; 15] = [
     [VOC, "ImageSets/Main/train.txt:a\n|ImageSets/Main/val.txt:b\n", ""],
@@ -43,37 +43,9 @@ const LAYOUTS: [[&str; 3]; 15] = [
     ["images/a.png|images/b.png", "train.json|test.json", "|train.json"],
 ];
 
-/// Files with their texts, which are empty for images, and the paths that read them.
-type Layout = (Vec<(&'static str, String)>, Vec<&'static str>);
-
-/// Where no text is given, the name tells it: image `a` shows the dog.
-pub(super) fn layouts() -> Vec<Layout> {
-    let file = |entry: &'static str| {
-        let name = files::name(entry.as_ref());
-        let is_dog = name.starts_with('a');
-        let text = match name.rsplit('.').next().unwrap() {
-            "png" | "jpg" => String::new(),
-            "xml" => xml(if is_dog { "dog" } else { "cat" }),
-            "json" if entry.contains("train") => coco("a.png", 17),
-            "json" => coco("b.png", 3),
-            kind if kind == "names" || name == "classes.txt" => "cat\ndog\n".into(),
-            _ => if is_dog { DOG } else { CAT }.into(),
-        };
-        entry.split_once(':').map_or((entry, text), |(name, text)| (name, text.into()))
-    };
-    let layout = |[some, more, paths]: [&'static str; 3]| {
-        (some.split('|').chain(more.split('|')).map(file).collect(), paths.split('|').collect())
-    };
-    LAYOUTS.map(layout).into()
-}
-
-/// Writes the files, each text through `save`.
-pub(super) fn build(files: &[(&str, String)], save: impl Fn(&str, &str) -> Vec<u8>) -> Folder {
-    let folder = Folder::new();
-    for (name, text) in files {
-        _ = if text.is_empty() { folder.image(name) } else { folder.file(name, save(name, text)) };
-    }
-    folder
+/// Each layout's files, and the paths that read them.
+pub(super) fn layouts() -> Vec<(String, Vec<&'static str>)> {
+    LAYOUTS.map(|[some, more, paths]| (format!("{some}|{more}"), paths.split('|').collect())).into()
 }
 
 #[track_caller]
@@ -82,15 +54,14 @@ pub(super) fn assert_pets(folder: &Folder, path: &str) {
     assert_eq!(dataset.classes, ["cat", "dog"], "{path}");
     assert_eq!(objects(&dataset.train), [[(1, BOX)]], "{path}");
     assert_eq!(objects(&dataset.valid), [[(0, BOX)]], "{path}");
-    let alone = folder.check_with(path, Data::default(), VALID).accept().unwrap();
-    assert_eq!(alone, Dataset { train: Vec::new(), ..dataset });
+    assert_eq!(folder.scored(path), Dataset { train: Vec::new(), ..dataset });
 }
 
 #[test]
 fn every_layout_gives_the_same_data_whatever_junk_lies_about() {
     for (files, paths) in layouts() {
-        let folder = build(&files, |_, text| text.into());
-        for (name, _) in &files {
+        let folder = Folder::of(&files);
+        for (name, _) in texts(&files) {
             let (parent, name) = name.rsplit_once('/').unwrap_or((".", name));
             let (fork, zipped) = (format!("._{name}"), format!("__MACOSX/{name}"));
             for junk in [".DS_Store", "Thumbs.db", &fork, &zipped] {
@@ -108,104 +79,105 @@ fn darknets_difficult_list_marks_validation_objects() {
     let folder = project(&["0 0.5 0.5 0.2 0.2"; 2]);
     folder.file("x.data", "valid=all.list\nnames=x.names\ndifficult=hard.list");
     folder.file("hard.list", "hard_0.png\nhard_1.png").file("hard_1.txt", "1 0.2 0.2 0.1 0.1");
-    let valid = folder.check_with("x.data", Data::default(), VALID).accept().unwrap().valid;
+    let valid = folder.scored("x.data").valid;
     let marks = |sample: &Sample| Vec::from_iter(sample.objects.iter().map(|o| o.difficult));
     assert_eq!([marks(&valid[0]), marks(&valid[1])], [vec![false], vec![false, true]]);
 }
 
 #[test]
-fn coco_keeps_its_ids_and_crowds() {
-    let (folder, crowd) = (Folder::new(), "\"iscrowd\": 1, \"bbox\"");
-    folder.image("a.png").file("val.json", coco("a.png", 17).replace("\"bbox\"", crowd));
-    let dataset = folder.check_with("val.json", Data::default(), VALID).accept().unwrap();
+fn coco_keeps_its_ids_crowds_and_nameless_categories() {
+    let (folder, crowd) = (Folder::of("a.png"), "\"iscrowd\": 1, \"bbox\"");
+    folder.file("val.json", coco("a.png", 17).replace("\"bbox\"", crowd));
+    let dataset = folder.scored("val.json");
     assert_eq!((dataset.category_ids, dataset.valid[0].id), (Some(vec![3, 17]), Some(42)));
     assert!(dataset.valid[0].objects[0].crowd);
+    folder.file("x.json", coco("a.png", 17).replace("dog", "").replace("\"cat\"", "\" \""));
+    assert_eq!(folder.clean("x.json").classes, ["3", "17"]);
+}
+
+#[test]
+fn exported_detections_are_no_part_of_a_data_set() {
+    let folder = Folder::of("b.png|annotations/instances.json");
+    let before = folder.clean("");
+    assert_eq!(folder.file("annotations/detections.json", "[\n]\n").clean(""), before);
+    assert_eq!(folder.file("found/b.txt", DOG).file("found/results.jsonl", "").clean(""), before);
+}
+
+fn named(train: Option<&str>, valid: Option<&str>) -> Data {
+    let [train_split, valid_split] = [train, valid].map(|name| name.map(Into::into));
+    Data { train_split, valid_split, ..Data::default() }
 }
 
 #[test]
 fn voc_years_merge_and_an_unlabelled_test_list_is_passed_over() {
-    let folder = Folder::new();
+    let folder = Folder::of("");
     for (year, lists) in [("VOC2007", "a b a\nb c"), ("VOC2012", "d e d\ne f")] {
         for (split, ids) in ["train", "val", "trainval", "test"].into_iter().zip(lists.split(' ')) {
             folder.file(&format!("VOCdevkit/{year}/ImageSets/Main/{split}.txt"), ids);
             for id in ids.lines() {
-                folder.image(&format!("VOCdevkit/{year}/JPEGImages/{id}.jpg"));
-                if id != "f" {
-                    folder.file(&format!("VOCdevkit/{year}/Annotations/{id}.xml"), xml("cat"));
-                }
+                folder.file(&format!("VOCdevkit/{year}/JPEGImages/{id}.jpg"), picture(id));
+                folder.file(&format!("VOCdevkit/{year}/Annotations/{id}.xml"), xml("cat"));
             }
         }
     }
-    let stems = |path: &str, data: Data| {
-        let dataset = folder.check_with(path, data, BOTH).accept().unwrap();
-        [dataset.train, dataset.valid].map(|split| {
-            String::from_iter(split.iter().map(|s| s.image.file_stem().unwrap().to_str().unwrap()))
-        })
-    };
-    assert_eq!(stems("", Data::default()), ["abde", "c"]);
-    assert_eq!(stems("VOCdevkit/VOC2012", Data::default()), ["d", "e"]);
-    let named = |train: Option<&str>, valid: &str| Data {
-        train_split: train.map(Into::into),
-        valid_split: Some(valid.into()),
-        ..Data::default()
-    };
-    assert_eq!(stems("VOCdevkit/VOC2007", named(None, "val")), ["a", "b"]);
-    assert_eq!(stems("VOCdevkit/VOC2007", named(Some("val"), "test")), ["b", "c"]);
-    let error = folder.check_with("", named(None, "tset"), BOTH).accept().unwrap_err();
+    folder.remove("VOCdevkit/VOC2012/Annotations/f.xml");
+    for (path, data, expected) in [
+        ("", Data::default(), ["abde", "c"]),
+        ("VOCdevkit/VOC2012", Data::default(), ["d", "e"]),
+        ("VOCdevkit/VOC2007", named(None, Some("val")), ["a", "b"]),
+        ("VOCdevkit/VOC2007", named(Some("val"), Some("test")), ["b", "c"]),
+    ] {
+        let Dataset { train, valid, .. } = folder.check_with(path, data, BOTH).accept().unwrap();
+        let stems =
+            [train, valid].map(|split| split.iter().map(|s| files::stem(&s.image)).join(""));
+        assert_eq!(stems, expected);
+    }
+    let error = folder.check_with("", named(None, Some("tset")), BOTH).accept().unwrap_err();
     let expected = "no split `tset`; its splits: test, train, trainval, val";
     assert!(error.to_string().ends_with(expected), "{error}");
 }
 
-#[test]
-fn class_folders_classify() {
-    let folder = Folder::new();
-    folder.image("a/train/dog/1.jpg").image("a/train/cat/x/1.jpg").image("a/val/dog/1.jpg");
-    let dataset = folder.clean("a");
-    assert_eq!(dataset.classes, ["cat", "dog"]);
-    assert_eq!(objects(&dataset.train), [[(0, Bounds::WHOLE)], [(1, Bounds::WHOLE)]]);
-    assert_eq!(objects(&dataset.valid), [[(1, Bounds::WHOLE)]]);
-    folder.image("b/train/1.jpg").image("b/truck/2.jpg");
-    assert_eq!(folder.clean("b").classes, ["train", "truck"]);
+/// The class of each of a classifier's images.
+#[track_caller]
+fn classes(samples: &[Sample]) -> Vec<usize> {
+    let objects = objects(samples).into_iter().map(|all| all.into_iter().exactly_one().unwrap());
+    objects.inspect(|one| assert_eq!(one.1, Bounds::WHOLE)).map(|one| one.0).collect()
 }
 
 #[test]
-fn class_folders_have_splits_under_longer_names_too() {
+fn class_folders_classify_under_any_usual_names_of_splits() {
     for [train, valid] in [
+        ["train", "val"],
         ["training_set", "test_set"],
         ["train/train", "test/test"],
         ["seg_train/seg_train", "seg_test/seg_test"],
     ] {
-        let folder = Folder::new();
-        for (split, class) in [train, valid].iter().cartesian_product(["cat", "dog"]) {
-            folder.image(&format!("{split}/{class}/1.jpg"));
+        let files = format!("{train}/dog/1.jpg|{train}/cat/x/1.jpg|{valid}/dog/1.jpg");
+        for (more, scored) in [(String::new(), &[1][..]), (format!("|{valid}/cat/1.jpg"), &[0, 1])]
+        {
+            let dataset = Folder::of(&(files.clone() + &more)).clean("");
+            assert_eq!(dataset.classes, ["cat", "dog"]);
+            assert_eq!([classes(&dataset.train), classes(&dataset.valid)], [&[0, 1], scored]);
         }
-        let (dataset, both) = (folder.clean(""), [0, 1].map(|class| [(class, Bounds::WHOLE)]));
-        assert_eq!(dataset.classes, ["cat", "dog"]);
-        assert_eq!([objects(&dataset.train), objects(&dataset.valid)], [both; 2]);
     }
-    let folder = Folder::new();
-    folder.image("a/train_station/images/1.jpg").image("a/test_tube/images/2.jpg");
-    assert_eq!(folder.clean("a").classes, ["test_tube", "train_station"]);
+    assert_eq!(Folder::of("train/1.jpg|truck/2.jpg").clean("").classes, ["train", "truck"]);
+    let folder = Folder::of("train_station/images/1.jpg|test_tube/images/2.jpg");
+    assert_eq!(folder.clean("").classes, ["test_tube", "train_station"]);
 
-    folder.image("b/may/dog/1.jpg").image("b/may/cat/1.jpg").image("b/june/cat/1.jpg");
-    folder.image("b/may/cat/2.jpg");
-    let named = Data { train_split: Some("may".into()), ..Data::default() };
-    let held_out = |request| folder.check_with("b", named.clone(), request).dataset.valid;
+    let folder = Folder::of("may/dog/1.jpg|may/cat/1.jpg|may/cat/2.jpg|june/cat/1.jpg");
+    let held_out = |request| folder.check_with("", named(Some("may"), None), request).dataset.valid;
     assert_eq!(held_out(Request { train: false, ..BOTH }), held_out(BOTH));
-    let named = Data { valid_split: Some("june".into()), ..named };
-    let dataset = folder.check_with("b", named, BOTH).accept().unwrap();
-    assert_eq!((dataset.train.len(), objects(&dataset.valid)), (3, vec![vec![(0, Bounds::WHOLE)]]));
+    let dataset = folder.check_with("", named(Some("may"), Some("june")), BOTH).accept().unwrap();
+    assert_eq!((dataset.train.len(), classes(&dataset.valid)), (3, vec![0]));
 }
 
 #[test]
 fn a_darknet_classifier_takes_the_class_from_the_path() {
-    let folder = Folder::new();
     let images = ["cat-dog/dog/1.png", "dog/2_cat.png", "dog/cat10.png", "cat-dog.png", "x.png"];
-    images.iter().for_each(|image| _ = folder.image(image));
+    let folder = Folder::of(&images.join("|"));
     folder.file("x.names", "cat\ndog\ncat10").file("x.data", "train=all.list\nlabels=x.names");
     folder.file("all.list", images[..3].join("\n"));
-    let expected = [1, 0, 2].map(|class| [(class, Bounds::WHOLE)]);
-    assert_eq!(objects(&folder.clean("x.data").train), expected);
+    assert_eq!(classes(&folder.clean("x.data").train), [1, 0, 2]);
     folder.file("all.list", images[..4].join("\n"));
     assert!(folder.check("x.data").problems[0].to_string().contains("all.list:4: "));
 }
@@ -218,9 +190,8 @@ fn a_tenth_is_held_out_but_never_from_a_darknet_project() {
     let Report { dataset, held_out, .. } = folder.remove("x.data").check("");
     assert_eq!((dataset.train.len(), dataset.valid.len(), held_out), (27, 3, true));
     assert!(dataset.valid.iter().all(|sample| !dataset.train.contains(sample)));
-    assert_eq!(folder.check_with("", Data::default(), VALID).dataset.valid, dataset.valid);
-    let all = Data { valid_split: Some("all".into()), ..Data::default() };
-    assert_eq!(folder.check_with("", all, VALID).dataset.valid.len(), 30);
+    assert_eq!(folder.scored("").valid, dataset.valid);
+    assert_eq!(folder.check_with("", named(None, Some("all")), VALID).dataset.valid.len(), 30);
 }
 
 #[test]

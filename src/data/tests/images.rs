@@ -12,6 +12,10 @@ const SAVED: [&[u8]; 4] = [
     include_bytes!("../../../tests/images/turned.jpg"),
 ];
 
+fn decoded(bytes: &[u8]) -> RgbImage {
+    decode(&Folder::of("").file("a.jpg", bytes).path("a.jpg")).unwrap()
+}
+
 #[test]
 fn every_encoding_gives_the_same_pixels() {
     let halves =
@@ -28,10 +32,9 @@ fn every_encoding_gives_the_same_pixels() {
         (encode(from_grey.to_luma8(), ImageFormat::Jpeg), &grey),
         ([SAVED[0], b"\xff\xda a video follows"].concat(), &colour),
     ];
-    let folder = Folder::new();
     let saved = SAVED.map(|bytes| (bytes.to_vec(), &colour));
     for (index, (bytes, expected)) in saved.into_iter().chain(written).enumerate() {
-        let image = decode(&folder.file("a.jpg", bytes).path("a.jpg")).unwrap();
+        let image = decoded(&bytes);
         assert_eq!(image.dimensions(), (32, 16));
         assert!(image.iter().zip(expected.iter()).all(|(a, b)| a.abs_diff(*b) <= 2), "{index}");
     }
@@ -47,7 +50,7 @@ fn a_gif_counts_unless_it_has_a_converted_copy() {
 
 #[test]
 fn pixel_boxes_refer_to_the_turned_image() {
-    let folder = Folder::new();
+    let folder = Folder::of("");
     folder.file("a.jpg", SAVED[3]).file("a.xml", xml("dog").replace(">40<", ">0<"));
     let sample = &folder.clean("").train[0];
     assert_eq!((sample.width, sample.height, sample.objects[0].bounds.w), (32, 16, 20.0 / 32.0));
@@ -66,8 +69,7 @@ fn cut_and_huge_images_are_refused() {
 
 #[test]
 fn a_turned_image_shrinks_as_its_upright_twin_does() {
-    let upright = decode(&Folder::new().file("a.jpg", SAVED[3]).path("a.jpg")).unwrap();
-    let [turned, upright] = [SAVED[3], &encode(upright, ImageFormat::Png)].map(|bytes| {
+    let [turned, upright] = [SAVED[3], &encode(decoded(SAVED[3]), ImageFormat::Png)].map(|bytes| {
         let mut pixels = [0; 3 * 12 * 5];
         Encoded::new(bytes).unwrap().decode([12, 5], false, &mut pixels).unwrap();
         pixels
@@ -101,25 +103,18 @@ fn a_damaged_jpeg_that_decodes_fills_every_pixel() {
 }
 
 #[test]
-fn a_verdict_on_the_header_alone_is_not_remembered() {
-    let (folder, png) = (Folder::new(), encode(RgbImage::new(40, 30), ImageFormat::Png));
-    let image = folder.file("set/a.png", &png[..png.len() - 20]).path("set/a.png");
+fn verdicts_on_whole_images_last_until_size_or_time_changes() {
+    let folder = Folder::of("set/a.png");
+    let (image, png) = (folder.path("set/a.png"), picture("cut"));
+    let cut = folder.file("set/cut.png", &png[..png.len() - 20]).path("set/cut.png");
     let open = || Verdicts::open(Some(&folder.path("cache")), &folder.path("set"));
-    let mut verdicts = open();
-    verdicts.trusts_headers = true;
-    verdicts.remember(verdicts.examine(&image).unwrap());
-    verdicts.save().unwrap();
-    assert!(open().examine(&image).is_err());
-}
-
-#[test]
-fn verdicts_last_until_size_or_time_changes() {
-    let folder = Folder::new();
-    let image = folder.image("set/a.png").path("set/a.png");
-    let open = || Verdicts::open(Some(&folder.path("cache")), &folder.path("set"));
-    let mut verdicts = open();
-    verdicts.remember(verdicts.examine(&image).unwrap());
-    verdicts.save().unwrap();
+    for (file, trusts_headers) in [(&cut, true), (&image, false)] {
+        let mut verdicts = open();
+        verdicts.trusts_headers = trusts_headers;
+        verdicts.remember(verdicts.examine(file).unwrap());
+        verdicts.save().unwrap();
+    }
+    assert!(open().examine(&cut).is_err());
 
     // Only a remembered verdict can pass a file of zeros.
     let before = fs::metadata(&image).unwrap();
@@ -138,12 +133,9 @@ fn verdicts_last_until_size_or_time_changes() {
 
 #[test]
 fn a_drawing_in_the_alpha_channel_shows() {
-    let folder = Folder::new();
     let shown = |pixels: [[u8; 4]; 2]| {
         let image = image::RgbaImage::from_fn(2, 1, |x, _| pixels[x as usize].into());
-        decode(&folder.file("a.png", encode(image, ImageFormat::Png)).path("a.png"))
-            .unwrap()
-            .into_raw()
+        decoded(&encode(image, ImageFormat::Png)).into_raw()
     };
     assert_eq!(shown([[0, 0, 0, 255], [0, 0, 0, 0]]), [0, 0, 0, 255, 255, 255]);
     assert_eq!(shown([[250, 250, 250, 255], [250, 250, 250, 0]]), [250, 250, 250, 0, 0, 0]);

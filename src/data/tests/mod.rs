@@ -1,10 +1,10 @@
-mod doubts;
 mod faults;
 mod formats;
 mod images;
 mod mutations;
 mod spellings;
 
+use std::fmt::Display;
 use std::fs;
 use std::path::PathBuf;
 
@@ -15,12 +15,40 @@ use tempfile::TempDir;
 use super::*;
 use crate::config::{Data, Net};
 
+/// The names and texts of `files`, which are given as `NAME|NAME:TEXT|…`. Where no text is given,
+/// the name tells it: an image whose name starts with `a` shows the dog, and any other the cat.
+fn texts(files: &str) -> impl Iterator<Item = (&str, String)> {
+    files.split_terminator('|').map(|entry| {
+        let name = files::name(entry.as_ref());
+        let is_dog = name.starts_with('a');
+        let text = match name.rsplit('.').next().unwrap() {
+            "xml" => xml(if is_dog { "dog" } else { "cat" }),
+            "json" if entry.contains("train") => coco("a.png", 17),
+            "json" => coco("b.png", 3),
+            kind if kind == "names" || name == "classes.txt" => "cat\ndog\n".into(),
+            _ => if is_dog { DOG } else { CAT }.into(),
+        };
+        entry.split_once(':').map_or((entry, text), |(name, text)| (name, text.into()))
+    })
+}
+
 /// A folder to build a data set in.
 struct Folder(TempDir);
 
 impl Folder {
-    fn new() -> Self {
-        Self(TempDir::new().unwrap())
+    /// With the files that [`texts`] reads.
+    fn of(files: &str) -> Self {
+        Self::saved(files, |_, text| text.into())
+    }
+
+    /// With each text written through `save`, which is also given the file's name.
+    fn saved(files: &str, save: impl Fn(&str, &str) -> Vec<u8>) -> Self {
+        let folder = Self(TempDir::new().unwrap());
+        for (name, text) in texts(files) {
+            let is_image = files::is_image(name.as_ref());
+            folder.file(name, if is_image { picture(name) } else { save(name, &text) });
+        }
+        folder
     }
 
     fn path(&self, name: &str) -> PathBuf {
@@ -31,12 +59,6 @@ impl Folder {
         fs::create_dir_all(self.path(name).parent().unwrap()).unwrap();
         fs::write(self.path(name), content).unwrap();
         self
-    }
-
-    /// A PNG of 40×20 pixels, whatever its extension, unlike that of any other name.
-    fn image(&self, name: &str) -> &Self {
-        let [r, g, b, ..] = xxhash_rust::xxh3::xxh3_64(name.as_bytes()).to_le_bytes();
-        self.file(name, encode(RgbImage::from_pixel(40, 20, Rgb([r, g, b])), ImageFormat::Png))
     }
 
     fn remove(&self, name: &str) -> &Self {
@@ -52,6 +74,11 @@ impl Folder {
         self.check_with(name, Data::default(), BOTH)
     }
 
+    /// The data set as it is read for scoring.
+    fn scored(&self, name: &str) -> Dataset {
+        self.check_with(name, Data::default(), VALID).accept().unwrap()
+    }
+
     /// The data set, which must have no problem at all.
     #[track_caller]
     fn clean(&self, name: &str) -> Dataset {
@@ -59,6 +86,12 @@ impl Folder {
         assert_eq!(report.problems, []);
         report.dataset
     }
+}
+
+/// A PNG of 40×20 pixels, unlike that of any other name.
+fn picture(name: &str) -> Vec<u8> {
+    let [r, g, b, ..] = xxhash_rust::xxh3::xxh3_64(name.as_bytes()).to_le_bytes();
+    encode(RgbImage::from_pixel(40, 20, Rgb([r, g, b])), ImageFormat::Png)
 }
 
 fn encode(image: impl Into<DynamicImage>, format: ImageFormat) -> Vec<u8> {
@@ -71,15 +104,12 @@ const BOTH: Request = Request { task: None, train: true };
 const VALID: Request = Request { task: Some(Task::Detect), train: false };
 
 /// A Darknet project with the classes cat and dog, and an image `N.png` for each text of labels.
-fn project(labels: &[impl AsRef<[u8]>]) -> Folder {
-    let folder = Folder::new();
-    for (index, text) in labels.iter().enumerate() {
-        folder.image(&format!("{index}.png")).file(&format!("{index}.txt"), text);
-    }
-    let list: String = (0..labels.len()).map(|index| format!("{index}.png\n")).collect();
-    folder.file("all.list", list).file("x.names", "cat\ndog\n");
-    folder.file("x.data", "classes = 2\ntrain = all.list\nnames = x.names\n");
-    folder
+fn project(labels: &[impl Display]) -> Folder {
+    let files =
+        labels.iter().zip(0..).map(|(text, at)| format!("{at}.png|{at}.txt:{text}")).join("|");
+    let list: String = (0..labels.len()).map(|at| format!("{at}.png\n")).collect();
+    let data = "classes = 2\ntrain = all.list\nnames = x.names\n";
+    Folder::of(&format!("{files}|all.list:{list}|x.names|x.data:{data}"))
 }
 
 /// The box that every format's tests spell: 10, 5 to 30, 10 in pixels.
@@ -113,7 +143,7 @@ fn objects(samples: &[Sample]) -> Vec<Vec<(usize, Bounds)>> {
 
 #[test]
 fn the_toy_set_is_generated_once_and_is_clean() {
-    let folder = Folder::new();
+    let folder = Folder::of("");
     let dataset = folder.clean("data/shapes");
     assert_eq!(dataset.classes, ["circle", "square", "triangle"]);
     assert_eq!([dataset.train.len(), dataset.valid.len()], [1600, 200]);

@@ -3,21 +3,15 @@
 use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::sample::{Index, select};
-use proptest::test_runner::RngSeed;
 
-use super::formats::{build, layouts};
+use super::formats::layouts;
 use super::*;
 
 /// What is put into a file, between bars.
 const SCRAPS: &str = "| |\n|\r|,|;|=|-|.|e99|0|9999999999999999999999|nan|\"|<|>|]|:|é|\0";
 
 proptest! {
-    #![proptest_config(ProptestConfig {
-        cases: 400,
-        rng_seed: RngSeed::Fixed(1),
-        failure_persistence: None,
-        ..ProptestConfig::default()
-    })]
+    #![proptest_config(crate::config::tests::seeded(400))]
 
     #[test]
     fn text_files(
@@ -25,8 +19,8 @@ proptest! {
         victim: Index,
         edits in vec((any::<Index>(), 0..4usize, select(Vec::from_iter(SCRAPS.split('|')))), 1..4),
     ) {
-        let texts: Vec<_> = files.iter().filter(|file| !file.1.is_empty()).collect();
-        let folder = build(&files, |name, text| {
+        let texts: Vec<_> = texts(&files).filter(|file| !files::is_image(file.0.as_ref())).collect();
+        let folder = Folder::saved(&files, |name, text| {
             let mut bytes = text.as_bytes().to_vec();
             for (at, length, scrap) in edits.iter().filter(|_| name == victim.get(&texts).0) {
                 let start = at.index(bytes.len() + 1);

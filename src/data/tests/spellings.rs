@@ -1,10 +1,12 @@
 //! Files as people really save them give the same result as clean ones.
 
-use super::formats::{assert_pets, build, layouts};
+use super::formats::{assert_pets, layouts};
 use super::*;
 
 #[test]
 fn text_files_of_every_format() {
+    const TABS: [(&str, &str); 4] =
+        [(" 0.", "\t0."), (": ", ":\t"), (" = ", "\t=\t"), ("\n  ", "\n\t")];
     let ways: [fn(&str) -> Vec<u8>; 8] = [
         |text| text.replace('\n', "\r\n").into(),
         |text| text.replace('\n', "\r").into(),
@@ -12,17 +14,13 @@ fn text_files_of_every_format() {
         |text| format!("\u{feff}{text}").encode_utf16().flat_map(u16::to_le_bytes).collect(),
         |text| format!("\n \n{}\n", text.replace('\n', "\n\n")).into(),
         |text| text.replace('\n', " \t \n").into(),
-        |text| {
-            text.replace(" 0.", "\t0.")
-                .replace(": ", ":\t")
-                .replace(" = ", "\t=\t")
-                .replace("\n  ", "\n\t")
-                .into()
-        },
+        |text| TABS.iter().fold(text.to_owned(), |text, (from, to)| text.replace(from, to)).into(),
         |text| text.trim_end().into(),
     ];
     for (files, paths) in layouts() {
-        ways.iter().for_each(|way| assert_pets(&build(&files, |_, text| way(text)), paths[0]));
+        for way in ways {
+            assert_pets(&Folder::saved(&files, |_, text| way(text)), paths[0]);
+        }
     }
 }
 
@@ -68,8 +66,7 @@ fn an_empty_label_file_is_a_background_unless_another_has_labels() {
 }
 
 fn voc(content: impl AsRef<[u8]>) -> Report {
-    let folder = Folder::new();
-    folder.image("a.png").file("a.xml", content).check("")
+    Folder::of("a.png").file("a.xml", content).check("")
 }
 
 #[test]
@@ -101,9 +98,8 @@ fn voc_files() {
 
 #[test]
 fn a_no_break_space_makes_no_new_class() {
-    let folder = Folder::new();
-    folder.image("a.png").file("a.xml", xml("hot dog"));
-    folder.image("b.png").file("b.xml", xml("hot\u{a0}dog"));
+    let folder = Folder::of("a.png|b.png");
+    folder.file("a.xml", xml("hot dog")).file("b.xml", xml("hot\u{a0}dog"));
     assert_eq!(folder.clean("").classes, ["hot dog"]);
 }
 
