@@ -30,22 +30,6 @@ impl LayerKind {
             _ => None,
         }
     }
-
-    fn classes_mut(&mut self) -> Option<&mut Option<usize>> {
-        match self {
-            Self::Region(region) => Some(&mut region.classes),
-            Self::Yolo(yolo) => Some(&mut yolo.classes),
-            _ => None,
-        }
-    }
-
-    fn filters_mut(&mut self) -> Option<&mut Option<usize>> {
-        match self {
-            Self::Conv(conv) => Some(&mut conv.filters),
-            Self::Connected(connected) => Some(&mut connected.outputs),
-            _ => None,
-        }
-    }
 }
 
 impl Config {
@@ -78,7 +62,11 @@ impl Config {
     /// The class count that the filters before the first head imply.
     fn implied_classes(&self) -> Option<usize> {
         let &(feeder, head) = self.feeders().first()?;
-        let filters = (*self.layers[feeder].kind.clone().filters_mut()?)?;
+        let filters = match &self.layers[feeder].kind {
+            LayerKind::Conv(conv) => conv.filters?,
+            LayerKind::Connected(connected) => connected.outputs?,
+            _ => return None,
+        };
         let anchors = self.layers[head].kind.anchors_per_cell();
         Some(anchors.map_or(filters, |anchors| (filters / anchors).max(6) - 5))
     }
@@ -111,23 +99,26 @@ impl Config {
                 self.locate(&key)
             );
         }
-        for stated in self.layers.iter_mut().filter_map(|layer| layer.kind.classes_mut()) {
-            stated.get_or_insert(classes);
-        }
-        for (feeder, head) in self.feeders() {
-            let channels = self.layers[head].kind.head_channels(classes);
-            if let Some(filters) = self.layers[feeder].kind.filters_mut() {
-                filters.get_or_insert(channels);
-            }
-        }
+        self.visit_counts(classes, |count, value| _ = count.get_or_insert(value));
         Ok(())
     }
 
     /// Leaves the class count to the next `set_classes`, whatever the file said.
     pub fn forget_classes(&mut self) {
-        self.layers.iter_mut().filter_map(|layer| layer.kind.classes_mut()).for_each(|c| *c = None);
-        for (feeder, _) in self.feeders() {
-            self.layers[feeder].kind.filters_mut().map(Option::take);
+        self.visit_counts(0, |count, _| *count = None);
+    }
+
+    /// Visits each number that depends on the class count, with its value for `classes`.
+    fn visit_counts(&mut self, classes: usize, visit: fn(&mut Option<usize>, usize)) {
+        for index in 0..self.layers.len() {
+            let head = self.head_fed_by(index).map(|head| &self.layers[head].kind);
+            match (head.map(|head| head.head_channels(classes)), &mut self.layers[index].kind) {
+                (_, LayerKind::Region(region)) => visit(&mut region.classes, classes),
+                (_, LayerKind::Yolo(yolo)) => visit(&mut yolo.classes, classes),
+                (Some(fed), LayerKind::Conv(conv)) => visit(&mut conv.filters, fed),
+                (Some(fed), LayerKind::Connected(connected)) => visit(&mut connected.outputs, fed),
+                _ => {}
+            }
         }
     }
 }

@@ -40,12 +40,12 @@ pub struct Kernels {
 keys! {
     /// The kernel choices that can differ from layer to layer. `None` is `"auto"`.
     struct LayerKernels(k) {
-        conv: Option<String> = key(None, Auto(Text));
-        connected: Option<String> = key(None, Auto(Text));
-        batchnorm: Option<String> = key(None, Auto(Text));
-        tuning: Option<Tuning> = key(None, Auto(TuningRule));
+        conv: Option<String> = key(None, auto(word()));
+        connected: Option<String> = key(None, auto(word()));
+        batchnorm: Option<String> = key(None, auto(word()));
+        tuning: Option<Tuning> = key(None, auto(work_items()));
         /// Work-groups that share a channel in `fast_mean` and `fast_variance`.
-        groups: Option<usize> = key(None, Auto(1..=65_536));
+        groups: Option<usize> = key(None, auto(1..=65_536));
     }
 }
 
@@ -59,9 +59,9 @@ pub enum Tuning {
 
 impl Kernels {
     pub(super) fn keys(&mut self, k: &mut Keys) {
-        k.key("portable", &mut self.portable, false, Flag);
-        k.key("precision", &mut self.precision, None, Auto(Named));
-        k.key("reduce", &mut self.reduce, None, Auto(Text));
+        k.key("portable", &mut self.portable, false, flag());
+        k.key("precision", &mut self.precision, None, auto(named()));
+        k.key("reduce", &mut self.reduce, None, auto(word()));
         self.layers.keys(k);
     }
 }

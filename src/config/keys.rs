@@ -84,17 +84,17 @@ impl<'a> Keys<'a> {
         self.source.map(|source| source.locate(&key)).unwrap_or_default()
     }
 
-    pub fn key<T, R: Rule<T>>(
+    pub fn key<T>(
         &mut self,
         key: &str,
         field: &mut T,
         default: T,
-        rule: R,
+        rule: impl Into<Rule<T>>,
     ) -> &mut Key {
         self.inherited(key, field, Some(default), rule)
     }
 
-    pub fn required<T>(&mut self, key: &str, field: &mut T, rule: impl Rule<T>) -> &mut Key {
+    pub fn required<T>(&mut self, key: &str, field: &mut T, rule: impl Into<Rule<T>>) -> &mut Key {
         self.inherited(key, field, None, rule)
     }
 
@@ -104,14 +104,14 @@ impl<'a> Keys<'a> {
         key: &str,
         field: &mut T,
         default: Option<T>,
-        rule: impl Rule<T>,
+        rule: impl Into<Rule<T>>,
     ) -> &mut Key {
-        let name = format!("{}{key}", self.prefix);
+        let (name, rule) = (format!("{}{key}", self.prefix), rule.into());
         let path = format!("{}.{name}", self.section);
-        let omitted = default.as_ref().filter(|_| self.omits_defaults).map(|it| rule.write(it));
+        let omitted = default.as_ref().filter(|_| self.omits_defaults).map(&rule.write);
         if let Some(source) = self.source {
             let entry = source.entries.get(&path);
-            let read = entry.and_then(|entry| rule.read(&entry.value));
+            let read = entry.and_then(|entry| (rule.read)(&entry.value));
             if let (Some(Entry { value, spelling, .. }), None) = (entry, &read) {
                 let (at, found, advice) =
                     (source.locate(&path), value.to_string(), rule.complain(value));
@@ -120,13 +120,13 @@ impl<'a> Keys<'a> {
             if let Some(value) = read.or(default) {
                 *field = value;
             } else {
-                let (at, expected) = (source.locate(&path), rule.describe());
+                let (at, expected) = (source.locate(&path), (rule.describe)());
                 self.missing
                     .get_or_insert(format!("{at}: `{key}` is missing; expected {expected}"));
             }
         }
-        let value = Some(rule.write(field)).filter(|value| Some(value) != omitted.as_ref());
-        self.listed.push_mut(Key { name, path, value, kind: rule.kind(), ..Key::default() })
+        let value = Some((rule.write)(field)).filter(|value| Some(value) != omitted.as_ref());
+        self.listed.push_mut(Key { name, path, value, kind: rule.kind, ..Key::default() })
     }
 
     /// Whether every field so far holds a value.

@@ -50,15 +50,15 @@ pub enum LayerKind {
 keys! {
     struct Conv(k, for_head: Option<Activation>) {
         /// `None` before a head, which determines it.
-        filters: Option<usize> = key(None, Auto(CHANNELS)).cfg("filters=1");
+        filters: Option<usize> = key(None, auto(CHANNELS)).cfg("filters=1");
         size: usize = key(if for_head.is_some() { 1 } else { 3 }, WINDOW).cfg("size=1");
         stride: usize = key(1, WINDOW).cfg("stride");
         /// Zeros on each side, counted in taps: `padding * dilation` pixels.
         padding: usize = key(*size / 2, PADDING).cfg("padding=0");
         groups: usize = key(1, CHANNELS).cfg("groups");
         dilation: usize = key(1, WINDOW).cfg("dilation");
-        batch_norm: bool = key(for_head.is_none(), Flag).cfg("batch_normalize=0");
-        activation: Activation = key(for_head.unwrap_or(Activation::Leaky), Named)
+        batch_norm: bool = key(for_head.is_none(), flag()).cfg("batch_normalize=0");
+        activation: Activation = key(for_head.unwrap_or(Activation::Leaky), named())
             .cfg("activation=logistic");
     } then {
         if *size == 1 {
@@ -73,9 +73,9 @@ keys! {
 keys! {
     struct Connected(k, for_head: Option<Activation>) {
         /// `None` before a head, which determines it.
-        outputs: Option<usize> = key(None, Auto(CHANNELS)).cfg("output=1");
-        batch_norm: bool = key(false, Flag).cfg("batch_normalize");
-        activation: Activation = key(for_head.unwrap_or(Activation::Leaky), Named)
+        outputs: Option<usize> = key(None, auto(CHANNELS)).cfg("output=1");
+        batch_norm: bool = key(false, flag()).cfg("batch_normalize");
+        activation: Activation = key(for_head.unwrap_or(Activation::Leaky), named())
             .cfg("activation=logistic");
     }
 }
@@ -113,7 +113,7 @@ impl LayerKind {
                 k.key("probability", probability, 0.2, BELOW_ONE).cfg("probability")
             }
             Self::Route { layers, groups, group_id } => {
-                k.required("layers", layers, List(INDEX)).cfg("layers");
+                k.required("layers", layers, list(INDEX)).cfg("layers");
                 k.ensure((1..=limits::ROUTED).contains(&layers.len()), "layers", || {
                     format!("a route takes 1 to {} layers", limits::ROUTED)
                 });
@@ -122,7 +122,7 @@ impl LayerKind {
             }
             Self::Shortcut { from, activation } => {
                 k.required("from", from, INDEX).cfg("from");
-                k.key("activation", activation, Activation::Linear, Named).cfg("activation");
+                k.key("activation", activation, Activation::Linear, named()).cfg("activation");
             }
             Self::Upsample { stride, scale } => {
                 k.key("stride", stride, 2, WINDOW).cfg("stride");

@@ -27,9 +27,9 @@ impl Layer {
         self.kind.keys(k, for_head, anchors);
         k.omits_defaults = true;
         k.key("learning_rate", &mut self.learning_rate, 1.0, FACTOR).cfg("learning_rate");
-        k.key("stop_backward", &mut self.stop_backward, false, Flag).cfg("stopbackward");
+        k.key("stop_backward", &mut self.stop_backward, false, flag()).cfg("stopbackward");
         k.key("frozen_until", &mut self.frozen_until, 0, 0..=limits::STEPS);
-        k.key("dont_load", &mut self.dont_load, false, Flag).cfg("dontload");
+        k.key("dont_load", &mut self.dont_load, false, flag()).cfg("dontload");
         k.prefix = "kernels.";
         self.kernels.keys(k);
     }
@@ -51,7 +51,7 @@ impl Config {
             _ => None,
         });
         let (layer, mut k) = (&mut rest[0], Keys::new(source, format!("layers.{index}")));
-        k.required("type", &mut layer.kind, Named);
+        k.required("type", &mut layer.kind, named());
         if k.is_sound() {
             layer.keys(&mut k, for_head, anchors);
         }

@@ -107,9 +107,9 @@ impl Config {
         }
         let (mut config, mut classes, mut anchors) = (Self::default(), None, vec![]);
         let [data, train, augment, kernels, mut net] = config.section_keys(Some(&document));
-        net.key("classes", &mut classes, None, heads::CLASSES);
-        net.key("anchors", &mut anchors, vec![], rule::Anchors);
-        net.key("preset", &mut String::new(), String::new(), rule::Text);
+        net.key("classes", &mut classes, None, rule::auto(heads::CLASSES));
+        net.key("anchors", &mut anchors, vec![], rule::sizes());
+        net.key("preset", &mut String::new(), String::new(), rule::word());
         [&data, &train, &augment, &kernels, &net].into_iter().try_for_each(Keys::finish)?;
         for Key { path, value, .. } in train.listed {
             if value.is_none() && document.states(&path) {

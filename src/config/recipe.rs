@@ -13,13 +13,13 @@ const PERIOD: RangeInclusive<u64> = 1..=limits::STEPS;
 
 keys! {
     struct Data(k) {
-        path: Option<PathBuf> = key(None, Auto(Text));
-        train_split: Option<String> = key(None, Auto(Text));
-        valid_split: Option<String> = key(None, Auto(Text));
+        path: Option<PathBuf> = key(None, auto(word()));
+        train_split: Option<String> = key(None, auto(word()));
+        valid_split: Option<String> = key(None, auto(word()));
         /// Leave out images that have errors instead of stopping.
-        skip_bad: bool = key(false, Flag);
+        skip_bad: bool = key(false, flag());
         /// The most memory that decoded images may take, on the device and again on the host.
-        cache_mib: Option<usize> = key(None, Auto(0..=1 << 24));
+        cache_mib: Option<usize> = key(None, auto(0..=1 << 24));
     }
 }
 
@@ -29,15 +29,15 @@ keys! {
         /// Images per update, over all devices.
         batch: usize = key(32, 1..=limits::BATCH).cfg("batch=1");
         /// `None` takes the fewest that fit in memory.
-        subdivisions: Option<usize> = key(None, Auto(1..=limits::BATCH)).cfg("subdivisions=1");
+        subdivisions: Option<usize> = key(None, auto(1..=limits::BATCH)).cfg("subdivisions=1");
         seed: u64 = key(1, 0..=i64::MAX as u64);
-        shuffle: bool = key(true, Flag);
+        shuffle: bool = key(true, flag());
         learning_rate: f32 = key(0.001, 0.0..=f32::MAX).cfg("learning_rate");
         /// Steps over which the rate rises as `(step / warmup) ^ warmup_power`.
         warmup: u64 = key((*steps / 10).min(100), STEPS).cfg("burn_in=0");
         warmup_power: f32 = key(1.0, FACTOR).cfg("power=4");
         policy: Policy = policy(*steps);
-        optimizer: Optimizer = key(Optimizer::Sgd, Named);
+        optimizer: Optimizer = key(Optimizer::Sgd, named());
         momentum: f32 = key(0.9, SHARE).cfg("momentum");
         decay: f32 = key(0.0005, FACTOR).cfg("decay=.0001");
         beta1: f32 = key(0.9, BELOW_ONE).cfg("B1");
@@ -46,14 +46,14 @@ keys! {
         /// The share of the weight average that a step keeps; 0 turns averaging off.
         ema: f32 = key(0.0, BELOW_ONE).cfg("ema_alpha");
         /// Average from half way and swap the average in 1,000 steps before the end, as Darknet does.
-        ema_swap: bool = key(false, Flag);
+        ema_swap: bool = key(false, flag());
         /// The share of each mini-batch in batch norm's rolling statistics.
         rolling_rate: f32 = key(0.01, SHARE);
         /// Freezes this many layers from the start of the network.
         freeze: usize = key(0, 0..=limits::LAYERS);
         /// Steps between validations; `None` chooses.
-        eval_every: Option<u64> = key(None, Auto(STEPS));
-        save_every: Option<u64> = key(None, Auto(STEPS));
+        eval_every: Option<u64> = key(None, auto(STEPS));
+        save_every: Option<u64> = key(None, auto(STEPS));
         save_seconds: f32 = key(300.0, FACTOR);
     } then {
         let parts = subdivisions.unwrap_or(1);
@@ -104,8 +104,8 @@ impl Policy {
             Self::Steps { steps, scales } => {
                 let most = limits::STEPS as i64;
                 let late = [8, 9].map(|tenths| total as i64 * tenths / 10);
-                k.key("milestones", steps, late.into(), List(-most..=most)).cfg("steps");
-                k.key("scales", scales, vec![0.1; steps.len()], List(FACTOR)).cfg("scales");
+                k.key("milestones", steps, late.into(), list(-most..=most)).cfg("steps");
+                k.key("scales", scales, vec![0.1; steps.len()], list(FACTOR)).cfg("scales");
                 k.ensure(scales.len() == steps.len(), "scales", || {
                     format!("{} scales for {} steps; expected one each", scales.len(), steps.len())
                 });
@@ -132,7 +132,7 @@ impl Policy {
 impl Keys<'_> {
     /// The policy, its own keys, and then those of the other policies, which have no value.
     fn policy(&mut self, key: &str, policy: &mut Policy, total: u64) {
-        self.key(key, policy, Policy::Cosine { final_share: 0.01 }, Named).cfg("policy=constant");
+        self.key(key, policy, Policy::Cosine { final_share: 0.01 }, named()).cfg("policy=constant");
         policy.keys(self, total);
         let mut all = Keys::new(None, "train");
         Policy::iter().for_each(|mut policy| policy.keys(&mut all, 0));
@@ -156,9 +156,9 @@ pub enum Optimizer {
 
 keys! {
     struct Augment(k) {
-        enabled: bool = key(true, Flag);
-        flip: bool = key(true, Flag).cfg("flip");
-        flip_vertical: bool = key(false, Flag);
+        enabled: bool = key(true, flag());
+        flip: bool = key(true, flag()).cfg("flip");
+        flip_vertical: bool = key(false, flag());
         hue: f32 = key(0.1, SHARE).cfg("hue=0");
         saturation: f32 = key(1.5, RATIO).cfg("saturation=1");
         exposure: f32 = key(1.5, RATIO).cfg("exposure=1");
@@ -172,13 +172,13 @@ keys! {
         multi_scale: f32 = key(1.0, 1.0..=4.0);
         resize_step: usize = key(32, SIDE).cfg("resize_step");
         /// Keeps at most this many boxes of an image, as Darknet's `max` does; `None` keeps all.
-        max_boxes: Option<usize> = key(None, Auto(1..=1_000_000)).cfg("max");
+        max_boxes: Option<usize> = key(None, auto(1..=1_000_000)).cfg("max");
         /// Drops a box of which a crop leaves less than this share.
         min_visible: f32 = key(0.0, SHARE);
         angle: f32 = key(0.0, 0.0..=360.0).cfg("angle");
         aspect: f32 = key(1.0, RATIO).cfg("aspect");
-        min_crop: Option<usize> = key(None, Auto(SIDE)).cfg("min_crop");
-        max_crop: Option<usize> = key(None, Auto(SIDE)).cfg("max_crop");
+        min_crop: Option<usize> = key(None, auto(SIDE)).cfg("min_crop");
+        max_crop: Option<usize> = key(None, auto(SIDE)).cfg("max_crop");
     }
 }
 
@@ -188,6 +188,6 @@ keys! {
         height: usize = key(416, SIDE).cfg("height");
         channels: usize = key(3, 1..=limits::CHANNELS).cfg("channels");
         /// Fit images inside the input and pad them, rather than stretch them.
-        letterbox: bool = key(false, Flag).cfg("letter_box");
+        letterbox: bool = key(false, flag()).cfg("letter_box");
     }
 }
