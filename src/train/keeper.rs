@@ -106,11 +106,9 @@ impl<'a> Keeper<'a> {
         state.mini_batch = budget.mini_batch;
         let chosen = learner.passes.iter().chain([&learner.update]).flat_map(|it| &it.plan.chosen);
         let (notes, exam) = (Notes::of(state), start.exam());
-        let may_differ = request.data.is_some()
-            || request
-                .overrides
-                .iter()
-                .any(|set| set.starts_with("data.") || set.starts_with("net."));
+        let mut sections = config.source.overrides().filter_map(|(key, _)| key.split_once('.'));
+        let may_differ =
+            request.data.is_some() || sections.any(|it| matches!(it.0, "data" | "net"));
         let is_other_exam = notes.exam.map_or(may_differ, |old| old != exam);
         state.extra = serde_json::to_value(Notes {
             device: target.info().name.clone(),

@@ -77,8 +77,8 @@ impl Start {
         if (state.moments.len() == 1) != (model.config.train.optimizer == Optimizer::Sgd) {
             state.moments.clear();
         }
-        let resized = ["train.batch=", "train.subdivisions="];
-        if request.overrides.iter().any(|set| resized.iter().any(|key| set.starts_with(key))) {
+        let resizes = |(key, _)| matches!(key, "train.batch" | "train.subdivisions");
+        if model.config.source.overrides().any(resizes) {
             state.mini_batch = 0;
         }
         Ok(Self { checkpoint, file: Some(file), dataset: Dataset::default() })

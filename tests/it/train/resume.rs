@@ -24,6 +24,14 @@ fn a_paused_run_continues_bit_for_bit() {
 }
 
 #[test]
+fn a_new_batch_has_a_new_mini_batch_however_it_is_spaced() {
+    let project = project();
+    project.train("net.toml --out run --stop-after 1").succeeds();
+    project.train("--resume run --stop-after 1 --set").arg("train.batch = 8").succeeds();
+    assert_eq!(project.last("run").state.mini_batch, 8);
+}
+
+#[test]
 fn a_finished_run_stays_as_it_is_unless_extended() {
     let project = project();
     project.train("net.toml --out run").succeeds();
