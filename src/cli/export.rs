@@ -49,7 +49,7 @@ pub fn run(Args { model: args, to, overrides, json }: Args) -> Result<()> {
     let beside =
         if has_extension(&to, "weights") { companions(&to, &model, &is_input)? } else { vec![] };
     report::create_folder(to.parent().unwrap_or(&to))?;
-    if !is_exported(&to) {
+    if !is_expendable(&to, &model) {
         format::set_aside(&to)?;
     }
     if has_extension(&to, "weights") {
@@ -75,11 +75,13 @@ fn stamp(weights: &Path) -> Result<String> {
     Ok(format!("# The checksum of its weights: {:016x}\n", xxh3_64(&fs::read(weights)?)))
 }
 
-/// Whether `path` is the work of an earlier export, and so holds nothing that its source lacks.
-fn is_exported(path: &Path) -> bool {
+/// Whether nothing is lost with `path`: it is the work of an earlier export, or holds `model`.
+fn is_expendable(path: &Path, model: &Model) -> bool {
     if has_extension(path, "weights") {
         let cfg = read_text(&path.with_extension("cfg"), limits::CONFIG_MIB);
+        let old = || darknet::WeightsFile::open(path)?.read_whole(&model.config);
         cfg.is_ok_and(|text| stamp(path).is_ok_and(|stamp| text.ends_with(&stamp)))
+            || old().is_ok_and(|old| old.seen == model.seen && old.weights == model.weights)
     } else if has_extension(path, "onnx") {
         format::onnx::is_ours(path)
     } else {

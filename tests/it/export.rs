@@ -2,11 +2,10 @@
 
 use std::fs;
 
-use tempfile::tempdir;
 use trainer::config::Config;
 use trainer::format::{Weights, darknet};
 
-use crate::common::{Folder, Run, repository, shared, trainer};
+use crate::common::{Folder, Run, repository, shared};
 
 #[test]
 fn weights_survive_a_checkpoint_byte_for_byte() {
@@ -16,18 +15,11 @@ fn weights_survive_a_checkpoint_byte_for_byte() {
     let pretrained = shared("pretrained/yolo-fastest-1.1.cfg");
     let pretrained = pretrained.map(|cfg| (cfg.clone(), cfg.with_extension("weights")));
     for (cfg, weights) in golden.into_iter().chain(pretrained) {
-        let folder = tempdir().unwrap();
-        trainer(&folder, "export --to a.safetensors")
-            .arg(&cfg)
-            .arg("--weights")
-            .arg(&weights)
-            .succeeds();
-        trainer(&folder, "export a.safetensors --to new/b.weights").succeeds();
-        let exported = folder.path().join("new/b.weights");
-        assert!(fs::read(&exported).unwrap()[12..] == fs::read(weights).unwrap()[12..]);
-        let [before, after] =
-            [cfg, exported.with_extension("cfg")].map(|cfg| Config::load(&cfg, &[]));
-        assert_eq!(after.unwrap(), before.unwrap());
+        let folder = Folder::new();
+        folder.run("export --to a.safetensors --weights").args([&weights, &cfg]).succeeds();
+        folder.run("export a.safetensors --to new/b.weights").succeeds();
+        assert!(folder.read("new/b.weights")[12..] == folder.read(weights)[12..]);
+        assert_eq!(folder.config("new/b.cfg"), Config::load(&cfg, &[]).unwrap());
     }
 }
 
@@ -42,38 +34,32 @@ fn resizing_is_assumed_only_where_nothing_states_it() {
 
 #[test]
 fn export_replaces_only_its_own_files() {
-    let folder = tempdir().unwrap();
-    let path = |name: &str| folder.path().join(name);
-    for name in ["net.cfg", "before.weights", "x.names"] {
-        fs::copy(repository("tests/golden/region").join(name), path(name)).unwrap();
-    }
-    let export = |to: &str| {
-        trainer(
-            &folder,
-            &format!("export net.cfg --weights before.weights --names x.names --to {to}"),
-        )
-    };
-    let original = fs::read(path("net.cfg")).unwrap();
+    let folder = Folder::golden("region");
+    let model = "net.cfg --weights before.weights --names x.names";
+    let export = |to: &str| folder.run(&format!("export {model} --to {to}"));
+    let original = folder.read("net.cfg");
     export("./before.weights").fails_with("is an input");
     export("net.weights").succeeds();
-    assert_eq!(fs::read(path("net.cfg")).unwrap(), original);
-    assert_eq!(fs::read(path("net.names")).unwrap(), fs::read(path("x.names")).unwrap());
+    export("net.weights").succeeds();
+    assert!(!folder.path("net.1.weights").exists());
+    assert_eq!(folder.read("net.cfg"), original);
+    assert_eq!(folder.read("net.names"), folder.read("x.names"));
 
-    fs::write(path("mine.cfg"), "# notes").unwrap();
+    folder.write("mine.cfg", "# notes");
     export("mine.weights").fails_with("mine.cfg is not from an export");
-    assert!(!path("mine.weights").exists());
-    fs::write(path("config.toml"), "").unwrap();
+    assert!(!folder.path("mine.weights").exists());
+    folder.write("config.toml", "");
     export("last.safetensors").fails_with("belongs to a run");
     export("mine.cfg/a.onnx").fails_with("cannot create mine.cfg");
     export("out.pt").exits(2);
 
     export("out.weights").succeeds();
     export("out.weights --set net.width=64").succeeds();
-    assert_eq!(Config::load(&path("out.cfg"), &[]).unwrap().net.width, 64);
+    assert_eq!(folder.config("out.cfg").net.width, 64);
     export("out.weights --set train.optimizer=adamw --set train.decay=0.3").succeeds();
-    assert_eq!(Config::load(&path("out.cfg"), &[]).unwrap().train.decay, 0.0005);
-    trainer(&folder, "export net.cfg --to a.onnx").fails_with("add --weights FILE");
-    trainer(&folder, "export out.weights --to a.onnx").fails_with("name its .cfg");
+    assert_eq!(folder.config("out.cfg").train.decay, 0.0005);
+    folder.run("export net.cfg --to a.onnx").fails_with("add --weights FILE");
+    folder.run("export out.weights --to a.onnx").fails_with("name its .cfg");
 }
 
 #[test]
@@ -86,8 +72,8 @@ fn stock_networks_load_and_are_as_large_as_darknets_files() {
         assert_eq!(Config::parse(&config.to_toml(), "a.toml", &[]).unwrap(), config);
         configs.insert(file.file_stem().unwrap().to_str().unwrap().to_owned(), config);
     }
-    let folder = tempdir().unwrap();
-    let file = folder.path().join("zeros.weights");
+    let folder = Folder::new();
+    let file = folder.path("zeros.weights");
     for (name, preset, bytes) in [
         ("darknet19", None, 83_427_124),
         ("yolov2-tiny-voc", Some("yolov2-tiny"), 63_471_560),
@@ -113,17 +99,18 @@ fn stock_networks_load_and_are_as_large_as_darknets_files() {
 #[test]
 fn a_model_that_is_not_from_an_export_is_kept_under_another_name() {
     let folder = Folder::golden("region");
+    let model = "net.cfg --weights before.weights";
+    let export = |kind| folder.run(&format!("export {model} --to mine.{kind}")).succeeds();
     for kind in ["weights", "safetensors", "onnx"] {
         folder.write(format!("mine.{kind}"), "a week of training");
-        for _ in 0..2 {
-            folder
-                .run(&format!("export net.cfg --weights before.weights --to mine.{kind}"))
-                .succeeds();
-        }
+        export(kind);
+        export(kind);
         assert_eq!(folder.text(format!("mine.1.{kind}")), "a week of training");
         assert!(!folder.path(format!("mine.2.{kind}")).exists());
     }
-    folder.write("mine.weights", "another week");
-    folder.run("export net.cfg --weights before.weights --to mine.weights").succeeds();
-    assert_eq!(folder.text("mine.2.weights"), "another week");
+    let mut trained_on = folder.read("mine.weights");
+    trained_on[20] ^= 1;
+    folder.write("mine.weights", &trained_on);
+    export("weights");
+    assert_eq!(folder.read("mine.2.weights"), trained_on);
 }
