@@ -1,8 +1,8 @@
-//! What all commands have in common.
+//! What all commands have in common, and the small ones.
 
 use itertools::Itertools;
 
-use crate::common::{Run, list, trainer};
+use crate::common::{Folder, Run, list, trainer};
 
 #[test]
 fn version_and_completions() {
@@ -39,9 +39,22 @@ fn devices_marks_the_one_that_auto_picks() {
 fn without_opencl_help_works_and_devices_says_what_to_install() {
     let empty = tempfile::tempdir().unwrap();
     let bare = [("OCL_ICD_VENDORS", empty.path()), ("RUST_LOG", "off".as_ref())];
-    trainer(".", "--help").envs(bare).env_remove("OCL_ICD_FILENAMES").succeeds().prints("Usage");
-    trainer(".", "devices")
-        .envs(bare)
-        .env_remove("OCL_ICD_FILENAMES")
-        .fails_with("pocl-opencl-icd");
+    let run =
+        |words, code| trainer(".", words).envs(bare).env_remove("OCL_ICD_FILENAMES").exits(code);
+    run("--help", 0).prints("Usage");
+    run("devices", 1).logs("pocl-opencl-icd");
+}
+
+#[test]
+fn init_warns_when_most_objects_are_a_few_pixels() {
+    let folder = Folder::golden("no-bn");
+    for (image, place) in itertools::iproduct!(0..4, ["images", "labels"]) {
+        folder.write(
+            format!("{place}/{image}.txt"),
+            "0 .3 .3 .05 .05\n1 .7 .7 .08 .06\n2 .5 .5 .5 .5",
+        );
+    }
+    folder.run("init x.data").succeeds().logs("under 6 pixels a side at 64x64");
+    let larger = folder.run("init x.data --set net.width=128 --set net.height=128").succeeds();
+    assert!(!larger.stderr.contains("pixels a side"));
 }

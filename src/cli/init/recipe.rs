@@ -11,6 +11,7 @@ use crate::data::{self, Dataset, Request, Sample, anchors};
 
 const DETECTOR: &str = include_str!("detector.toml");
 const CLASSIFIER: &str = include_str!("classifier.toml");
+const FEW_PIXELS: f32 = 6.0;
 
 impl Draft<'_> {
     /// Becomes the recipe for the data at `path`.
@@ -43,14 +44,21 @@ impl Draft<'_> {
             LayerKind::Yolo(yolo) => Some(yolo.anchors.len()),
             kind => kind.anchors_per_cell(),
         });
+        let Net { width, height, .. } = config.net;
         if let Some(count) = count {
+            if box_side(&train, &config.net, 0.5) < FEW_PIXELS {
+                log::warn!(
+                    "most objects have under {FEW_PIXELS} pixels a side at {width}x{height}, and will be \
+                     hard to find; raise net.width and net.height with --set, or cut the images into tiles"
+                );
+            }
             let fitted = anchors::fit(&train, &config.net, count, config.train.seed)?;
             log::info!("fitted {count} anchors, with a mean IoU of {:.2}", fitted.mean_iou);
             let whole = |size: &[f32; 2]| size.map(|side| side.round().max(1.0) as i64).to_vec();
             self.set("net.anchors", fitted.sizes.iter().map(whole).collect::<Vec<_>>());
         } else {
             // The short side at which such an image just fills the input.
-            let (aspect, Net { width, height, .. }) = (common_aspect(&train), config.net);
+            let aspect = common_aspect(&train);
             let side =
                 ((width as f32 / aspect).max(height as f32) * aspect.min(1.0)).round() as i64;
             self.set("augment.min_crop", side);
@@ -77,6 +85,11 @@ fn quantile(values: impl Iterator<Item = f32>, share: f32) -> f32 {
     values.get((values.len() as f32 * share) as usize).copied().unwrap_or(1.0)
 }
 
+/// The side in `net`'s input that `share` of the boxes are below, each taken as a square.
+fn box_side(samples: &[Sample], net: &Net, share: f32) -> f32 {
+    quantile(anchors::box_sizes(samples, net).iter().map(|[w, h]| (w * h).sqrt()), share)
+}
+
 /// The ratio of width to height that is nearest a square, among those of most images.
 fn common_aspect(samples: &[Sample]) -> f32 {
     let aspects = samples.iter().map(|sample| sample.width as f32 / sample.height as f32);
@@ -96,9 +109,7 @@ fn input_size(samples: &[Sample], classifies: bool) -> [usize; 2] {
         quantile(samples.iter().map(|s| of(s.width as f32, s.height as f32)), 0.5)
     };
     let (own, aspect) = (median(|w, h| (w * h).sqrt()), median(|w, h| w / h).clamp(0.25, 4.0));
-    let unit = Net { width: 1, height: 1, ..Net::default() };
-    let small =
-        quantile(anchors::box_sizes(samples, &unit).iter().map(|[w, h]| (w * h).sqrt()), 0.1);
+    let small = box_side(samples, &Net { width: 1, height: 1, ..Net::default() }, 0.1);
     let round = |side: f32| (side / STRIDE).round().max(2.0) * STRIDE;
     let sides = if classifies {
         // What does not fit is cropped, so the long side follows the short one once that is rounded.
