@@ -25,14 +25,13 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> Result<()> {
-    let (report, skips_bad) = match Config::load(&args.config, &args.overrides.set) {
-        Ok(config) => (inspect(config.clone(), &args)?, config.data.skip_bad),
+    let config = Config::load(&args.config, &args.overrides.set);
+    let skips_bad = config.as_ref().is_ok_and(|config| config.data.skip_bad);
+    let report = match config {
         Err(error) if args.json => {
-            let mut report = Report::default();
-            report.problems.push(in_config(&args.config, &format!("{error:#}")));
-            (report, false)
+            Report { problems: vec![problem(&args, error)], ..Report::default() }
         }
-        Err(error) => return Err(error),
+        config => inspect(config?, &args)?,
     };
     if args.json { print_json(&report) } else { print_text(&report) }?;
     let errors = report.errors();
@@ -59,13 +58,14 @@ fn inspect(mut config: Config, args: &Args) -> Result<Report> {
     let mut networks = sizes.map(|size| config.trainable_at(size).map(drop));
     let fits = counted.and_then(|()| networks.try_for_each(|network| network));
     for error in [ops::check_names(&config), fits].into_iter().filter_map(Result::err) {
-        report.problems.insert(0, in_config(&args.config, &format!("{error:#}")));
+        report.problems.insert(0, problem(args, error));
     }
     Ok(report)
 }
 
-/// Takes the line out of a message that starts with `file:line: `.
-fn in_config(file: &std::path::Path, message: &str) -> Problem {
+/// An error in the config, with the line taken out of a message that starts with `file:line: `.
+fn problem(Args { config: file, .. }: &Args, error: anyhow::Error) -> Problem {
+    let message = &format!("{error:#}");
     let rest = message.strip_prefix(&format!("{}:", file.display())).unwrap_or(message);
     match rest.split_once(": ").map(|(line, rest)| (line.parse(), rest)) {
         Some((Ok(line), rest)) => Problem::error(file, Some(line), rest),
@@ -108,10 +108,9 @@ fn print_text(report: &Report) -> Result<()> {
         if !report.classifies {
             rows.push(row("boxes", counts.each_ref().map(|counts| counts.iter().sum())));
         }
-        let of_class = |(at, name): (usize, &String)| {
-            row(&format!("  {name}"), [counts[0][at], counts[1][at]])
-        };
-        rows.extend(classes.iter().enumerate().map(of_class));
+        for (at, name) in classes.iter().enumerate() {
+            rows.push(row(&format!("  {name}"), [counts[0][at], counts[1][at]]));
+        }
         let valid = if report.held_out { "valid (held out)" } else { "valid" };
         print(report::table([report.format, "train", valid], rows))?;
     }

@@ -20,23 +20,17 @@ use std::io::{self, Write};
 use std::process::ExitCode;
 
 use anyhow::Result;
-use clap::{CommandFactory, Parser, Subcommand};
+use clap::{CommandFactory, Parser};
 
 use crate::opencl;
-
-/// Trains Darknet-style networks on any OpenCL device.
-#[derive(Parser)]
-#[command(name = "trainer", version, after_help = FIRST_STEPS)]
-struct Root {
-    #[command(subcommand)]
-    command: Command,
-}
 
 const FIRST_STEPS: &str = "To try it on a generated data set:
   trainer init
   trainer train cfg/tiny.toml";
 
-#[derive(Subcommand)]
+/// Trains Darknet-style networks on any OpenCL device.
+#[derive(Parser)]
+#[command(name = "trainer", version, after_help = FIRST_STEPS)]
 enum Command {
     /// Write a ready config for a data set
     Init(init::Args),
@@ -83,7 +77,7 @@ impl Command {
             Self::Devices(args) => devices::run(args),
             Self::Completions { shell } => {
                 let mut script = Vec::new();
-                clap_complete::generate(shell, &mut Root::command(), "trainer", &mut script);
+                clap_complete::generate(shell, &mut Self::command(), "trainer", &mut script);
                 print(String::from_utf8(script)?)
             }
         }
@@ -135,9 +129,9 @@ pub fn main() -> ExitCode {
         return opencl::serve(&device).map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS);
     }
     opencl::enable_workers();
-    let root = Root::parse();
+    let command = Command::parse();
     crate::progress::init_logging();
-    match root.command.run() {
+    match command.run() {
         Err(error) if !is_closed_pipe(&error) => {
             crate::progress::report_failure(&error);
             ExitCode::FAILURE

@@ -109,9 +109,11 @@ fn protocols_average_one_curve_in_their_own_ways() {
 }
 
 #[test]
-fn only_coco_passes_a_detection_on_to_a_free_truth() {
+fn only_coco_passes_a_detection_on_to_a_free_truth_and_stops_at_a_hundred() {
     let evaluation = boxes(&[truth(0.0), truth(0.25)], &[found(0.0, 0.9), found(0.1, 0.8)]);
     assert_figures(&evaluation, &[("map50", 1.0), ("voc_area", 0.5), ("darknet", 0.5)]);
+    let detections = [vec![found(5.0, 0.9); 100], vec![found(0.0, 0.5)]].concat();
+    assert_figures(&boxes(&[truth(0.0)], &detections), &[("map50", 0.0), ("voc07", 1.0 / 101.0)]);
 }
 
 #[test]
@@ -126,13 +128,6 @@ fn difficult_objects_and_crowds_are_neither_wanted_nor_wrong() {
         boxes(&[truth(0.0), Object { crowd: true, bounds, ..truth(0.0) }], &detections);
     assert_figures(&evaluation, &[("map50_95", 1.0), ("voc_area", 1.0), ("precision", 1.0)]);
     assert_eq!(evaluation.images[0].1, 0);
-}
-
-#[test]
-fn only_coco_stops_at_a_hundred_detections() {
-    let mut detections = vec![found(5.0, 0.9); 100];
-    detections.push(found(0.0, 0.5));
-    assert_figures(&boxes(&[truth(0.0)], &detections), &[("map50", 0.0), ("voc07", 1.0 / 101.0)]);
 }
 
 #[test]

@@ -2,13 +2,16 @@
 
 use std::collections::BTreeSet;
 use std::fs::File;
+use std::process::Command;
 
 use trainer::config::Config;
 use trainer::format::{LayerWeights, Weights, darknet};
 
 use crate::common::{Folder, Run, list, repository};
 
-const MODEL: &str = "x.data net.cfg before.weights";
+fn run(folder: &Folder, action: &str, rest: &str) -> Command {
+    folder.run(&format!("detector {action} x.data net.cfg before.weights {rest}"))
+}
 
 #[test]
 fn train_writes_and_continues_darknets_backup_files() {
@@ -28,9 +31,8 @@ fn train_writes_and_continues_darknets_backup_files() {
     let layers = folder.config("net.cfg").network().unwrap();
     let values: usize = LayerWeights::lengths(layers.nodes[0].filters()).iter().sum();
     folder.write("cut.weights", &first[..20 + 4 * values]);
-    train("cut.weights -mjpeg_port 8090 --set train.steps=4")
-        .succeeds()
-        .logs("cut.weights lacks layer");
+    let output = train("cut.weights -mjpeg_port 8090 --set train.steps=4").succeeds();
+    output.logs("cut.weights lacks layer");
     folder.copy(repository("tests/golden/classifier/before.weights"), "other.weights");
     folder.copy(repository("tests/golden/classifier/net.cfg"), "other.cfg");
     train("other.weights -clear --set layers.0.filters=3 --set layers.2.filters=3")
@@ -43,10 +45,10 @@ fn map_gives_evals_figure_under_darknets_protocol() {
     let folder = Folder::golden("no-bn");
     let ours = "eval net.cfg --weights before.weights --data x.data --iou 0.1 --points 11 --json";
     let mean = folder.run(ours).succeeds().json()["darknet"].as_f64().unwrap();
-    let output = folder.run(&format!("detector map {MODEL} -iou_thresh 0.1 -points 11")).succeeds();
+    let output = run(&folder, "map", "-iou_thresh 0.1 -points 11").succeeds();
     assert!(mean > 0.0 && output.stdout.contains(&format!("(mAP@0.10) = {mean:.6}")));
     folder.run("detector map x.data net.cfg").exits(2);
-    folder.run(&format!("detector map {MODEL} -tresh 0.1")).exits(2);
+    run(&folder, "map", "-tresh 0.1").exits(2);
 }
 
 #[test]
@@ -56,21 +58,18 @@ fn test_and_valid_report_darknets_detections_in_its_layouts() {
     let [score, x, w] = ["score", "x", "w"].map(|key| best[key].as_f64().unwrap());
     let (name, left) = (format!("kind0{}", best["class"]), 32.0 * (x - w / 2.0));
 
-    let mut test =
-        folder.run(&format!("detector test {MODEL} -ext_output -thresh 0.1 -out r.json"));
+    let mut test = run(&folder, "test", "-ext_output -thresh 0.1 -out r.json");
     let printed = test.stdin(File::open(folder.path("all.list")).unwrap()).succeeds();
     printed.prints(&format!("{name}: {:.0}%\t(left_x: {left:4.0}", 100.0 * score));
     let frames = folder.json("r.json");
     assert_eq!(frames[3]["frame_id"], 4);
     let found = frames[0]["objects"][0]["relative_coordinates"]["center_x"].as_f64().unwrap();
     assert!((found - x).abs() < 1e-3 && folder.path("predictions.jpg").exists());
-    folder
-        .run(&format!("detector test {MODEL} images/0.png -out x.data"))
-        .fails_with("overwritten");
+    run(&folder, "test", "images/0.png -out x.data").fails_with("overwritten");
 
     let names = folder.text("x.names");
     folder.write("x.names", names.replace(&name, "../up"));
-    folder.run(&format!("detector valid {MODEL}")).succeeds();
+    run(&folder, "valid", "").succeeds();
     let text = folder.text("results/comp4_det_test____up.txt");
     let row: Vec<f64> = text.split_whitespace().take(3).map(|word| word.parse().unwrap()).collect();
     assert!(row[0] == 0.0 && (row[1] - score).abs() < 1e-3);
@@ -81,7 +80,7 @@ fn test_and_valid_report_darknets_detections_in_its_layouts() {
 fn a_line_of_standard_input_that_is_not_utf8_hides_no_later_image() {
     let folder = Folder::golden("no-bn");
     folder.write("list", b"\xef\xbb\xbfimages/0.png\r\n\ncaf\xe9.png\nimages/1.png");
-    let mut test = folder.run(&format!("detector test {MODEL}"));
+    let mut test = run(&folder, "test", "");
     let output = test.stdin(File::open(folder.path("list")).unwrap()).fails_with("1 of 3 images");
     output.logs("caf\u{fffd}.png").prints("images/0.png").prints("images/1.png");
 }

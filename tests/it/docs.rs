@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use trainer::config::Config;
 
-use crate::common::{Run, repository, trainer};
+use crate::common::{Folder, Run, repository, trainer};
 
 fn pages() -> Vec<PathBuf> {
     let docs = fs::read_dir("docs").unwrap().map(|entry| entry.unwrap().path());
@@ -40,12 +40,10 @@ fn every_command_is_well_formed() {
 #[test]
 fn the_walkthroughs_run() {
     for page in ["README.md", "docs/commands.md"] {
-        let folder = tempfile::tempdir().unwrap();
-        for name in ["my-data", "photos"] {
-            let copy = folder.path().join(name);
-            fs::create_dir(&copy).unwrap();
-            for file in fs::read_dir(repository("tests/golden/region/images")).unwrap().flatten() {
-                fs::write(copy.join(file.file_name()), fs::read(file.path()).unwrap()).unwrap();
+        let folder = Folder::new();
+        for file in fs::read_dir(repository("tests/golden/region/images")).unwrap().flatten() {
+            for name in ["my-data", "photos"] {
+                folder.copy(file.path(), Path::new(name).join(file.file_name()));
             }
         }
         for words in commands(page.as_ref()) {
@@ -55,7 +53,7 @@ fn the_walkthroughs_run() {
                 "bench" => "--batch 4 --time 10",
                 _ => "",
             };
-            trainer(&folder, "").args(&words).args(brief.split_whitespace()).succeeds();
+            folder.run("").args(&words).args(brief.split_whitespace()).succeeds();
         }
     }
 }

@@ -1,21 +1,16 @@
 //! `detect`, `classify` and `eval`.
 
 use std::fs;
-use std::path::Path;
 use std::process::Command;
 
 use serde_json::Value;
 
-use crate::common::{Folder, Run, list, repository, shared, trainer};
+use crate::common::{Folder, Run, list, shared, trainer};
 
-/// Runs `command` on a golden case's network, in the case's folder.
-fn golden(case: &str, command: &str, rest: &str) -> Command {
+/// Runs `command` on a golden case's network.
+fn golden(folder: &Folder, command: &str, rest: &str) -> Command {
     let model = "net.cfg --weights before.weights --set kernels.precision=f32";
-    trainer(repository("tests/golden").join(case), &format!("{command} {model} {rest}"))
-}
-
-fn read_json(path: impl AsRef<Path>) -> Value {
-    serde_json::from_slice(&fs::read(path).unwrap()).unwrap()
+    folder.run(&format!("{command} {model} {rest}"))
 }
 
 fn lines(text: &str) -> Vec<Value> {
@@ -29,10 +24,11 @@ fn gap(a: &Value, b: &Value) -> f64 {
 #[test]
 fn detections_are_darknets() {
     for case in ["region", "reorg", "yolo-mse", "yolo-ciou", "new-coords"] {
-        let expected = read_json(repository("tests/golden").join(case).join("expected.json"));
+        let folder = Folder::golden(case);
+        let expected = folder.json("expected.json");
         let flags =
             format!("images --json --nms 1 --threshold {}", expected["detection_threshold"]);
-        let images = lines(&golden(case, "detect", &flags).succeeds().stdout);
+        let images = lines(&golden(&folder, "detect", &flags).succeeds().stdout);
         let (ours, theirs) = (list(&images[0]["detections"]), list(&expected["detections"]));
         assert_eq!(ours.len().min(20), theirs.len(), "{case}");
         for (ours, theirs) in ours.iter().zip(theirs) {
@@ -46,10 +42,11 @@ fn detections_are_darknets() {
 
 #[test]
 fn probabilities_are_darknets_and_eval_counts_them() {
-    let expected = read_json(repository("tests/golden/classifier/expected.json"));
+    let folder = Folder::golden("classifier");
+    let expected = folder.json("expected.json");
     let expected = list(&expected["probabilities"]);
     let flags = "images --json --top 99 --names x.names";
-    let images = lines(&golden("classifier", "classify", flags).succeeds().stdout);
+    let images = lines(&golden(&folder, "classify", flags).succeeds().stdout);
     assert_eq!(list(&images[0]["top"]).len(), expected.len());
     for guess in list(&images[0]["top"]) {
         assert!(gap(&guess["score"], &expected[guess["class"].as_u64().unwrap() as usize]) < 1e-4);
@@ -62,17 +59,18 @@ fn probabilities_are_darknets_and_eval_counts_them() {
         };
         images.iter().filter(is_right).count() as f64 / images.len() as f64
     };
-    let scores = golden("classifier", "eval", "--data x.data --json").succeeds().json();
+    let scores = golden(&folder, "eval", "--data x.data --json").succeeds().json();
     assert_eq!([&scores["top1"], &scores["top5"]], [&accuracy(1), &accuracy(5)]);
-    golden("classifier", "detect", "images").fails_with("trainer classify");
-    golden("region", "classify", "images").fails_with("trainer detect");
+    golden(&folder, "detect", "images").fails_with("trainer classify");
+    golden(&Folder::golden("region"), "classify", "images").fails_with("trainer detect");
 }
 
 #[test]
 fn a_pretrained_detector_finds_what_darknet_does() {
     let Some(folder) = shared("pretrained") else { return };
     let words = "detect yolo-fastest-1.1.cfg --weights yolo-fastest-1.1.weights --names coco.names";
-    let expected = read_json(folder.join("expected.json"));
+    let expected: Value =
+        fs::read_to_string(folder.join("expected.json")).unwrap().parse().unwrap();
     for (file, theirs) in expected.as_object().unwrap() {
         let image = trainer(&folder, words).args([file, "--json"]).succeeds().json();
         let ours = list(&image["detections"]);
@@ -90,16 +88,13 @@ fn a_pretrained_detector_finds_what_darknet_does() {
 
 #[test]
 fn detect_saves_every_image_apart_and_overwrites_no_input() {
-    let (folder, image) = (Folder::new(), repository("tests/golden/region/images/0.png"));
-    let (inputs, out) = (folder.path("in"), folder.path("out"));
-    ["in/a-2.png", "in/a.jpg", "in/deeper/a.png"].iter().for_each(|name| folder.copy(&image, name));
+    let (folder, image) = (Folder::golden("region"), "images/0.png");
+    ["in/a-2.png", "in/a.jpg", "in/deeper/a.png"].iter().for_each(|name| folder.copy(image, name));
     folder.write("in/a0-broken.png", "not an image");
-    let detect = |out: &Path, failure| {
-        let mut command = golden("region", "detect", "--json --threshold 0.1 --out");
-        command.args([out, &inputs]).fails_with(failure)
-    };
+    let (out, flags) = (folder.path("out"), "in --json --threshold 0.1 --out");
+    let detect = |out, failure| golden(&folder, "detect", flags).arg(out).fails_with(failure);
     for _earlier_results_may_be_replaced in 0..2 {
-        let output = detect(&out, "1 of 4 images could not be read").logs("a0-broken.png");
+        let output = detect("out", "1 of 4 images could not be read").logs("a0-broken.png");
         assert_eq!(folder.text("out/results.jsonl"), output.stdout);
         let images = lines(&output.stdout);
         assert_eq!((images.len(), fs::read_dir(&out).unwrap().count()), (3, 7));
@@ -111,51 +106,44 @@ fn detect_saves_every_image_apart_and_overwrites_no_input() {
         }
     }
 
-    detect(&inputs, "holds the input");
+    detect("in", "holds the input");
     fs::remove_file(out.join("results.jsonl")).unwrap();
-    detect(&out, "would be overwritten");
+    detect("out", "would be overwritten");
     assert_eq!(folder.read("in/a.jpg"), folder.read(image));
 }
 
 #[test]
 fn a_closed_pipe_does_not_cut_the_saved_results_short() {
-    let (out, (reader, writer)) = (Folder::new(), std::io::pipe().unwrap());
+    let (folder, (reader, writer)) = (Folder::golden("region"), std::io::pipe().unwrap());
     drop(reader);
-    golden("region", "detect", "images --out").arg(out.path("")).stdout(writer).succeeds();
-    assert_eq!(lines(&out.text("results.jsonl")).len(), 4);
+    golden(&folder, "detect", "images --out out").stdout(writer).succeeds();
+    assert_eq!(lines(&folder.text("out/results.jsonl")).len(), 4);
 }
 
 #[test]
 fn a_model_scores_full_marks_on_its_own_labels() {
-    let folder = Folder::new();
-    let (data, report) = (folder.path("data"), folder.path("report"));
+    let folder = Folder::golden("region");
     // Tiny anchors keep the boxes inside the image, where labels are not clipped.
     let small = "--set layers.10.anchors=[[0.1,0.1],[0.1,0.2],[0.2,0.1]] --threshold 0.1";
-    let mut detect = golden("region", "detect", &format!("images {small} --save labels --out"));
-    detect.arg(&data).succeeds();
-    for name in ["0.png", "1.png", "2.png", "3.png"] {
-        folder.copy(repository("tests/golden/region/images").join(name), data.join(name));
-    }
+    golden(&folder, "detect", &format!("images {small} --save labels --out data")).succeeds();
+    (0..4).for_each(|at| folder.copy(format!("images/{at}.png"), format!("data/{at}.png")));
     folder.write("data/classes.txt", "<a>&\n../b\n\"c\"\n");
-    let eval = |file: &str| {
-        let mut command = golden("region", "eval", &format!("{small} --split all --json --data"));
-        command.arg(&data).arg("--out").arg(&report).arg("--coco").arg(data.join(file));
-        command
-    };
+    let flags = format!("{small} --split all --json --data data --out report --coco");
+    let eval = |file: &str| golden(&folder, "eval", &format!("{flags} data/{file}"));
     let scores = eval("results.out").succeeds().json();
     assert_eq!([&scores["map50"], &scores["voc07"], &scores["voc_area"]], [&1.0; 3], "{scores}");
     let labels: u64 =
         list(&scores["per_class"]).iter().map(|c| c["labels"].as_u64().unwrap()).sum();
     assert!(labels > 0);
     for chart in ["confusion.svg", "precision_recall.svg"] {
-        let svg = fs::read_to_string(report.join(chart)).unwrap();
+        let svg = folder.text(format!("report/{chart}"));
         let document = roxmltree::Document::parse(&svg).unwrap();
         assert!(document.descendants().any(|node| node.text().is_some_and(|t| t.contains("<a>&"))));
     }
     for sheet in ["detections.jpg", "worst.jpg"] {
-        image::open(report.join(sheet)).unwrap();
+        image::open(folder.path("report").join(sheet)).unwrap();
     }
-    assert!(list(&read_json(data.join("results.out"))).len() as u64 >= labels);
+    assert!(list(&folder.json("data/results.out")).len() as u64 >= labels);
     eval("0.txt").fails_with("would be overwritten");
 }
 

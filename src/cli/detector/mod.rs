@@ -109,15 +109,12 @@ struct Darknet {
 }
 
 pub fn run(args: Args) -> Result<()> {
-    let is_flag = |word: &&str| {
-        *word != "-h"
-            && word.strip_prefix('-').is_some_and(|name| name.starts_with(char::is_alphabetic))
+    let is_long = |name: &&str| *name != "h" && name.starts_with(char::is_alphabetic);
+    let with_two_dashes = |word: OsString| {
+        let name = word.to_str().and_then(|word| word.strip_prefix('-')).filter(is_long);
+        name.map(|name| format!("--{name}").into()).unwrap_or(word)
     };
-    let words = args.words.into_iter().map(|word| match word.to_str().filter(is_flag) {
-        Some(flag) => format!("-{flag}").into(),
-        None => word,
-    });
-    let mut darknet = Darknet::parse_from(words);
+    let mut darknet = Darknet::parse_from(args.words.into_iter().map(with_two_dashes));
     darknet.translate_options()?;
     let data = DataFile::read(&darknet.data)?;
     match darknet.action {

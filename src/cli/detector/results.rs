@@ -23,16 +23,8 @@ use crate::report::{self, pictures::Canvas, printable};
 const VALID_THRESHOLD: f32 = 0.001;
 const PICTURE: &str = "predictions.jpg";
 
-/// Hands `each` every image's detections in order.
-fn predict(
-    opened: &Opened,
-    images: &[PathBuf],
-    threshold: f32,
-    mut each: impl FnMut(&Path, Prediction) -> Result<()> + Send,
-) -> Result<()> {
-    let filter = Filter::Boxes { threshold, nms: Rules::DARKNET.nms };
-    let work = |index: usize, found| Ok((&images[index], found));
-    opened.each_image(images, filter, work, |(image, found)| each(image, found))
+fn boxes_over(threshold: f32) -> Filter {
+    Filter::Boxes { threshold, nms: Rules::DARKNET.nms }
 }
 
 /// A box's left, top, right and bottom edges in pixels.
@@ -51,10 +43,11 @@ impl Darknet {
         }
         let model = self.model(data).load_for(Task::Detect, &self.options)?;
         let (opened, names) = (Opened::new(&model, &self.options)?, &model.names);
-        let mut frames = Vec::new();
+        let (filter, mut frames) = (boxes_over(self.thresh), Vec::new());
         let mut run = |images: &[PathBuf]| {
             let mut last = None;
-            let outcome = predict(&opened, images, self.thresh, |image, found| {
+            let named = |index: usize, found| Ok((&images[index], found));
+            let outcome = opened.each_image(images, filter, named, |(image, found)| {
                 let print = if self.out.is_some() { print_and_go_on } else { print };
                 print(self.describe(image, &found, names))?;
                 if self.out.is_some() {
@@ -125,9 +118,10 @@ impl Darknet {
         let model = self.model(data).load_for(Task::Detect, &self.options)?;
         let (opened, names) = (Opened::new(&model, &self.options)?, &model.names);
         let (bar, mut all) = (progress::bar("images", images.len()), Vec::new());
-        let outcome = predict(&opened, &images, VALID_THRESHOLD, |image, found| {
+        let named = |index: usize, found| Ok((images[index].clone(), found));
+        let outcome = opened.each_image(&images, boxes_over(VALID_THRESHOLD), named, |result| {
             bar.inc(1);
-            all.push((image.to_owned(), found));
+            all.push(result);
             Ok(())
         });
         if let Some(path) = coco {

@@ -64,7 +64,7 @@ fn a_launcher_is_refused_without_mpi() {
 mod mpi {
     use std::process::Command;
 
-    use super::super::{Job, signal};
+    use super::super::{ENDLESS, Job, signal};
     use super::*;
 
     fn mpirun(project: &Folder, ranks: usize, words: &str) -> Command {
@@ -101,8 +101,7 @@ mod mpi {
     #[test]
     fn a_dead_rank_ends_the_job_and_it_resumes_with_another_number() {
         let project = project();
-        let words = "net.toml --out run --set train.steps=100000000 --set train.save_every=5";
-        let mut job = Job::start(&mut mpirun(&project, 2, words));
+        let mut job = Job::start(&mut mpirun(&project, 2, ENDLESS));
         job.wait_until(|| project.rows("run") > 10);
         let (mut process, program) = (job.child.id().to_string(), "trainer\n");
         // MPICH has a proxy between the launcher and the ranks.

@@ -2,10 +2,8 @@
 
 use std::fs;
 
-use super::{Job, project};
+use super::{ENDLESS, Job, project};
 use crate::common::{Run, list};
-
-const ENDLESS: &str = "net.toml --out run --set train.steps=100000000 --set train.save_every=5";
 
 #[test]
 fn divergence_stops_the_run_and_keeps_the_last_good_checkpoint() {
@@ -30,6 +28,7 @@ fn a_run_that_cannot_start_says_why_and_leaves_no_folder() {
         ("net.toml --set train.steps=0", "no steps"),
         ("net.toml --set kernels.conv=tield", "naive"),
         ("net.toml --device auto,auto --set train.batch=1", "cannot be shared by 2"),
+        ("net.cfg --resume before.weights --data x.data --set train.steps=100", "--weights"),
         ("--resume images", "no images"),
         ("--resume nothing", "no run or checkpoint"),
     ] {
@@ -50,16 +49,7 @@ fn an_interrupted_start_does_not_use_up_the_runs_name() {
     job.wait_until(|| writer.is_finished());
     super::signal("INT", job.child.id());
     assert_eq!(job.exit_code(), None);
-    assert_eq!(
-        project.train("net.toml --stop-after 1 --json").succeeds().json()["run"],
-        "runs/net"
-    );
-}
-
-#[test]
-fn weights_from_past_the_schedule_are_not_a_finished_model() {
-    let words = "net.cfg --resume before.weights --data x.data --set train.steps=100";
-    project().train(words).fails_with("--weights");
+    project.train("net.toml --stop-after 1 --json").succeeds().prints(r#""run":"runs/net""#);
 }
 
 #[test]

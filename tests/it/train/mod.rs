@@ -13,6 +13,8 @@ use trainer::format::{BEST, Checkpoint, LAST, Weights};
 
 use crate::common::{Folder, Run};
 
+const ENDLESS: &str = "net.toml --out run --set train.steps=100000000 --set train.save_every=5";
+
 /// A golden case's four images, with `net.toml`.
 fn project() -> Folder {
     let project = Folder::golden("region");
@@ -43,9 +45,7 @@ impl Folder {
 
     #[track_caller]
     fn assert_same_runs(&self, ours: &str, theirs: &str) {
-        let metrics = |run| self.text(format!("{run}/metrics.csv"));
-        assert_eq!(metrics(ours), metrics(theirs));
-        for name in [LAST, BEST] {
+        for name in ["metrics.csv", LAST, BEST] {
             let bytes = |run| self.read(format!("{run}/{name}"));
             assert!(bytes(ours) == bytes(theirs), "{name} differs");
         }

@@ -54,13 +54,13 @@ fn a_finished_run_stays_as_it_is_unless_extended() {
 fn the_best_checkpoint_starts_afresh_when_scores_no_longer_compare() {
     let project = project();
     project.train("net.toml --out run").succeeds();
-    let unbeatable = |project: &Folder| {
+    let unbeatable = || {
         let mut last = project.last("run");
         last.state.best_score = Some(2.0);
         last.save(&project.path("run").join(LAST)).unwrap();
         project.read("run/best.safetensors")
     };
-    let best = unbeatable(&project);
+    let best = unbeatable();
     project.copy("x.data", "same.data");
     project.train("--resume run --set train.steps=45 --data same.data").succeeds();
     assert_eq!(project.read("run/best.safetensors"), best);
@@ -68,7 +68,7 @@ fn the_best_checkpoint_starts_afresh_when_scores_no_longer_compare() {
     project.write("one.txt", project.text("all.list").lines().next().unwrap());
     project.write("other.data", format!("valid = one.txt\n{}", project.text("x.data")));
     for (number, change) in [(1, "--data other.data"), (2, "--set net.letterbox=true")] {
-        let (best, steps) = (unbeatable(&project), 45 + number);
+        let (best, steps) = (unbeatable(), 45 + number);
         project.train(&format!("--resume run --set train.steps={steps} {change}")).succeeds();
         assert_eq!(project.read(format!("run/best.{number}.safetensors")), best);
         assert_eq!(project.read("run/best.safetensors"), project.read("run/last.safetensors"));
@@ -136,18 +136,15 @@ fn twenty_kills_change_nothing() {
 #[cfg(unix)]
 fn a_signal_saves_and_says_how_to_resume() {
     let project = project();
-    const WORDS: &str = "net.toml --set train.steps=100000000 --set train.eval_every=0 --out";
-    let mut command = project.train(WORDS);
-    command.arg("my run");
-    for name in ["INT", "TERM"] {
-        let (before, mut job) = (project.rows("my run"), Job::start(&mut command));
+    let first = "net.toml --set train.steps=100000000 --set train.eval_every=0 --out";
+    for (name, words) in [("INT", first), ("TERM", "--resume")] {
+        let (before, mut job) =
+            (project.rows("my run"), Job::start(project.train(words).arg("my run")));
         job.wait_until(|| project.rows("my run") > before);
         project.train("--resume").arg("my run").fails_with("another run is using my run");
         super::signal(name, job.child.id());
         job.ends(0, "trainer train --resume 'my run'");
         assert_eq!(project.last("my run").state.step, project.rows("my run") as u64);
-        command = project.train("--resume");
-        command.arg("my run");
     }
 }
 
