@@ -58,6 +58,7 @@ struct Ports {
 }
 
 impl Ports {
+    /// Only the boxes that score over `least` become candidates.
     fn plan(target: &Target, net: &Network, images: usize, least: f32) -> Result<(Plan, Self)> {
         let pixels = if target.is_cpu() { CPU_PIXELS } else { GPU_PIXELS };
         let pixels = pixels.min(target.info().global_bytes / BYTES_PER_PIXEL) as usize;

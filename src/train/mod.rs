@@ -36,6 +36,7 @@ use crate::opencl::{self, Device, DeviceInfo, GPU_DRIVER_HINT};
 use crate::ops::Target;
 use crate::{progress, threads, tune};
 
+/// What to train, as `trainer train` is told it.
 #[derive(clap::Args, Default)]
 pub struct Request {
     /// A .toml or Darknet .cfg file

@@ -48,8 +48,8 @@ impl Draft<'_> {
         if let Some(count) = count {
             if box_side(&train, &config.net, 0.5) < FEW_PIXELS {
                 log::warn!(
-                    "most objects have under {FEW_PIXELS} pixels a side at {width}x{height}, and will be \
-                     hard to find; raise net.width and net.height with --set, or cut the images into tiles"
+                    "most objects have under {FEW_PIXELS} pixels a side at {width}x{height}; raise \
+                     net.width and net.height with --set, or cut the images into tiles"
                 );
             }
             let fitted = anchors::fit(&train, &config.net, count, config.train.seed)?;
