@@ -41,8 +41,10 @@ pub(super) struct Key {
     pub name: String,
     /// The name after that of its section, as in `train.batch`.
     pub path: String,
-    /// `None` if it is not to be written out.
+    /// What to write out, if anything.
     pub value: Option<Value>,
+    /// Whether another key has left it with no effect.
+    pub is_idle: bool,
     pub kind: Type,
     /// Its name in a `.cfg`; empty if it has none.
     pub darknet: &'static str,
@@ -84,7 +86,7 @@ impl<'a> Keys<'a> {
         self.source.map(|source| source.locate(&key)).unwrap_or_default()
     }
 
-    pub fn key<T>(
+    pub fn key<T: PartialEq>(
         &mut self,
         key: &str,
         field: &mut T,
@@ -94,12 +96,17 @@ impl<'a> Keys<'a> {
         self.inherited(key, field, Some(default), rule)
     }
 
-    pub fn required<T>(&mut self, key: &str, field: &mut T, rule: impl Into<Rule<T>>) -> &mut Key {
+    pub fn required<T: PartialEq>(
+        &mut self,
+        key: &str,
+        field: &mut T,
+        rule: impl Into<Rule<T>>,
+    ) -> &mut Key {
         self.inherited(key, field, None, rule)
     }
 
     /// A key that is required unless there is a `default`.
-    pub fn inherited<T>(
+    pub fn inherited<T: PartialEq>(
         &mut self,
         key: &str,
         field: &mut T,
@@ -108,7 +115,7 @@ impl<'a> Keys<'a> {
     ) -> &mut Key {
         let (name, rule) = (format!("{}{key}", self.prefix), rule.into());
         let path = format!("{}.{name}", self.section);
-        let omitted = default.as_ref().filter(|_| self.omits_defaults).map(&rule.write);
+        let mut value = None;
         if let Some(source) = self.source {
             let entry = source.entries.get(&path);
             let read = entry.and_then(|entry| (rule.read)(&entry.value));
@@ -124,8 +131,9 @@ impl<'a> Keys<'a> {
                 self.missing
                     .get_or_insert(format!("{at}: `{key}` is missing; expected {expected}"));
             }
+        } else if !self.omits_defaults || default.as_ref() != Some(field) {
+            value = Some((rule.write)(field));
         }
-        let value = Some((rule.write)(field)).filter(|value| Some(value) != omitted.as_ref());
         self.listed.push_mut(Key { name, path, value, kind: rule.kind, ..Key::default() })
     }
 

@@ -111,8 +111,8 @@ impl Config {
         net.key("anchors", &mut anchors, vec![], rule::sizes());
         net.key("preset", &mut String::new(), String::new(), rule::word());
         [&data, &train, &augment, &kernels, &net].into_iter().try_for_each(Keys::finish)?;
-        for Key { path, value, .. } in train.listed {
-            if value.is_none() && document.states(&path) {
+        for Key { path, is_idle, .. } in train.listed {
+            if is_idle && document.states(&path) {
                 let (at, name) = (document.locate(&path), &document.entries[&path].spelling);
                 document.warnings.push(format!("{at}: `{name}` has no effect under this policy"));
             }

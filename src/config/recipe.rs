@@ -130,7 +130,7 @@ impl Policy {
 }
 
 impl Keys<'_> {
-    /// The policy, its own keys, and then those of the other policies, which have no value.
+    /// The policy, its own keys, and then those of the other policies, which are idle.
     fn policy(&mut self, key: &str, policy: &mut Policy, total: u64) {
         self.key(key, policy, Policy::Cosine { final_share: 0.01 }, named()).cfg("policy=constant");
         policy.keys(self, total);
@@ -138,7 +138,7 @@ impl Keys<'_> {
         Policy::iter().for_each(|mut policy| policy.keys(&mut all, 0));
         for other in all.listed {
             if self.listed.iter().all(|own| own.name != other.name) {
-                self.listed.push(Key { value: None, ..other });
+                self.listed.push(Key { value: None, is_idle: true, ..other });
             }
         }
     }
