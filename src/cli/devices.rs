@@ -4,7 +4,7 @@ use anyhow::Result;
 use serde_json::{Value, json};
 
 use super::print;
-use crate::opencl::{self, DeviceInfo, DeviceKind, GPU_DRIVER_HINT};
+use crate::opencl::{self, DeviceInfo, GPU_DRIVER_HINT};
 use crate::report;
 
 #[derive(clap::Args)]
@@ -21,7 +21,7 @@ pub fn run(args: Args) -> Result<()> {
             json!({
                 "index": device.index,
                 "name": device.name,
-                "kind": kind(device),
+                "kind": device.kind.to_string(),
                 "platform": device.platform,
                 "driver": device.driver,
                 "compute_units": device.compute_units,
@@ -35,7 +35,7 @@ pub fn run(args: Args) -> Result<()> {
         [
             device.index.to_string(),
             device.name.clone(),
-            kind(device).into(),
+            device.kind.to_string(),
             device.compute_units.to_string(),
             format!("{} MiB", device.global_bytes >> 20),
             format!("{} {}", device.platform, device.driver),
@@ -47,13 +47,4 @@ pub fn run(args: Args) -> Result<()> {
         log::info!("{GPU_DRIVER_HINT}");
     }
     Ok(())
-}
-
-fn kind(device: &DeviceInfo) -> &'static str {
-    match device.kind {
-        DeviceKind::DiscreteGpu => "discrete GPU",
-        DeviceKind::IntegratedGpu => "integrated GPU",
-        DeviceKind::Cpu => "CPU",
-        DeviceKind::Other => "accelerator",
-    }
 }

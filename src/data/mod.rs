@@ -53,7 +53,7 @@ pub struct Request {
 }
 
 /// A box as its centre and size, in fractions of the image.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, serde::Serialize)]
 pub struct Bounds {
     pub x: f32,
     pub y: f32,

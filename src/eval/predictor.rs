@@ -14,10 +14,10 @@ use super::nms::{Candidate, Nms};
 use crate::config::{Config, Network};
 use crate::data::Bounds;
 use crate::feed::{Images, Placed};
-use crate::net::{self, Folded, Parameters};
+use crate::net::{Folded, Inference, Parameters};
 use crate::opencl::{Event, Queue};
 use crate::ops::head::{self, Boxes, Candidates};
-use crate::ops::{Batch, Clock, Guard, Plan, Pool, Replay, Target};
+use crate::ops::{Batch, Clock, Guard, Memory, Plan, Replay, Target};
 use crate::threads;
 
 /// The input pixels of a mini-batch: enough to fill a GPU, and few enough for a CPU's caches.
@@ -65,10 +65,7 @@ impl Ports {
         let most = (pixels / (net.input.width * net.input.height)).clamp(1, MAX_BATCH);
         // Equal mini-batches leave the last with the fewest idle places.
         let size = images.div_ceil(images.div_ceil(most).max(1)).max(1);
-        let batch = Batch::new(target, size, net.input, 1)?;
-        let (mut plan, parameters) = (Plan::new(target), Parameters::for_inference(target, net)?);
-        let input = batch.images(&mut plan, net.input);
-        let heads = net::infer(&mut plan, net, &parameters, input)?;
+        let Inference { mut plan, batch, parameters, heads } = Inference::new(target, net, size)?;
         ensure!(!heads.is_empty(), "the network has no region, yolo or softmax layer");
         let body = plan.steps.len();
         let candidates = head::decode(&mut plan, net, &heads, least);
@@ -109,8 +106,7 @@ impl Predictor {
 
     /// The device memory that a predictor for this many images takes, their staging aside.
     pub fn bytes(target: &Target, network: &Network, images: usize) -> Result<usize> {
-        let (plan, Ports { batch, parameters, .. }) = Ports::plan(target, network, images, 0.0)?;
-        Ok(Pool::bytes(&[&plan]) + batch.images.bytes() + parameters.bytes())
+        Ok(Memory::of(&[&Ports::plan(&target.dry(), network, images, 0.0)?.0]).total)
     }
 
     /// Passes over the images. `work` takes each one's index and prediction, or why its file cannot

@@ -126,12 +126,12 @@ impl Checkpoint {
         let mut config =
             Config::parse(text("config")?, path.with_extension("safetensors"), overrides)?;
         // Data that is gone may have moved with its run.
-        if let Some(old) = config.data.path.as_mut().filter(|old| !old.exists())
+        let is_set = config.source.overrides().any(|(key, _)| key == "data.path");
+        if let Some(old) = config.data.path.as_mut().filter(|old| !is_set && !old.exists())
             && let Some(way) = metadata.get(WAY)
             && let moved = plain(&path.with_file_name(way))
             && moved.exists()
             && moved.file_name() == plain(old).file_name()
-            && !overrides.iter().any(|set| set.starts_with("data.path"))
         {
             let (from, to) = (old.display(), moved.display());
             log::warn!("the data at {from} is gone, so it is taken to be {to}");

@@ -12,17 +12,6 @@ use crate::ops::conv::fused::{Fused, Norm};
 use crate::ops::conv::{Conv, is_light};
 use crate::ops::{Batch, Plan, Slice, Target, Tensor, channels, stem};
 
-/// Adds the forward pass to `plan`, and returns each head's layer and input.
-/// `parameters` are [`Parameters::for_inference`].
-pub fn infer(
-    plan: &mut Plan,
-    network: &Network,
-    parameters: &Parameters,
-    images: Tensor,
-) -> Result<Vec<(usize, Tensor)>> {
-    Ok(Forward::plan(plan, network, parameters, images, None)?.heads)
-}
-
 /// A network planned for inference, up to its heads' inputs.
 pub struct Inference {
     pub plan: Plan,

@@ -10,9 +10,8 @@ mod learner;
 mod parameters;
 mod wiring;
 
-pub use crate::ops::Memory;
 pub use export::write_onnx;
-pub use forward::{Inference, infer};
+pub use forward::Inference;
 pub use layout::Layout;
 pub use learner::{Learner, RING_LEN, Setup};
 pub use parameters::{Arena, Folded, Parameters};

@@ -62,11 +62,6 @@ pub struct Parameters {
 }
 
 impl Parameters {
-    /// Room for the values alone, with batch norm folded into them.
-    pub fn for_inference(target: &Target, network: &Network) -> Result<Self> {
-        Self::new(target, network, true, &[Arena::Values])
-    }
-
     pub(super) fn new(
         target: &Target,
         network: &Network,
@@ -83,11 +78,6 @@ impl Parameters {
         Ok(Self { layout, device, arenas, shadow })
     }
 
-    /// The device memory that they take.
-    pub fn bytes(&self) -> usize {
-        self.arenas.iter().map(|(_, buffer)| buffer).chain(&self.shadow).map(Buffer::bytes).sum()
-    }
-
     pub fn buffer(&self, arena: Arena) -> Result<&Buffer> {
         let found = self.arenas.iter().find(|(name, _)| *name == arena);
         found.map(|(_, buffer)| buffer).with_context(|| format!("there is no arena {arena:?}"))
@@ -102,7 +92,7 @@ impl Parameters {
         })
     }
 
-    /// Fills the values of [`Self::for_inference`].
+    /// Fills the values of an [`super::Inference`].
     pub fn upload_folded(&self, Folded { values, rounded }: &Folded) -> Result<()> {
         ensure!(values.len() == self.layout.len, "the weights are for another network");
         self.device.queue().write(self.buffer(Arena::Values)?, 0, values)?;

@@ -12,11 +12,15 @@ pub const GPU_DRIVER_HINT: &str = "To train on a GPU, install its OpenCL driver.
     intel-opencl-icd (Intel). On Windows and macOS it comes with the graphics driver.";
 
 /// In ascending order of preference.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, strum::Display)]
 pub enum DeviceKind {
+    #[strum(to_string = "accelerator")]
     Other,
+    #[strum(to_string = "CPU")]
     Cpu,
+    #[strum(to_string = "integrated GPU")]
     IntegratedGpu,
+    #[strum(to_string = "discrete GPU")]
     DiscreteGpu,
 }
 

@@ -25,10 +25,6 @@ impl Pool {
         Ok(Self(buffers.collect::<Result<_>>()?))
     }
 
-    pub fn bytes(plans: &[&Plan]) -> usize {
-        Self::sizes(plans).iter().sum()
-    }
-
     /// The size of each buffer that a pool for `plans` has.
     fn sizes(plans: &[&Plan]) -> Vec<usize> {
         let mut sizes: Vec<usize> = Vec::new();

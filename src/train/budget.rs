@@ -7,8 +7,8 @@ use super::start::Start;
 use crate::config::Network;
 use crate::eval::Predictor;
 use crate::feed;
-use crate::net::{Layout, Memory, Setup};
-use crate::ops::Target;
+use crate::net::{Layout, Setup};
+use crate::ops::{Memory, Target};
 
 /// The share of a device's memory that a run may plan to use. The driver and a desktop need some.
 const USABLE: f64 = 0.9;
@@ -31,12 +31,11 @@ pub fn plan(target: &Target, start: &Start, setup: Setup, member: &mut Member) -
         0 => (batch / config.train.subdivisions.unwrap_or(1) / devices).max(1),
         kept => kept,
     };
-    // A network too large even for this gets the message below, which has the figures.
-    let fixed = fixed_bytes(target, start, &config.network()?, member);
+    let fixed = fixed_bytes(target, start, &config.network()?, member)?;
     let memory = |mini_batch| -> Result<Memory> {
         let Memory { total, largest_buffer } = Setup { mini_batch, ..setup }.memory(target)?;
         let staging = feed::staging_bytes(config, &start.dataset.train, mini_batch);
-        Ok(Memory { total: total + staging + fixed.as_ref().unwrap_or(&0), largest_buffer })
+        Ok(Memory { total: total + staging + fixed, largest_buffer })
     };
     let usable = (info.global_bytes as f64 * USABLE) as usize;
     // Kernels index with 32-bit integers.
@@ -60,7 +59,6 @@ pub fn plan(target: &Target, start: &Start, setup: Setup, member: &mut Member) -
     if mini_batch < fitting {
         needs = memory(mini_batch)?;
     }
-    fixed?;
     if mini_batch < wanted {
         log::warn!(
             "batch norm will see {mini_batch} images at a time instead of {wanted}, so that the \

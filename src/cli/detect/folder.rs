@@ -8,9 +8,9 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 
-use crate::data::{self, Bounds, RESULTS};
+use crate::data::{Bounds, RESULTS};
 use crate::eval::Detection;
-use crate::report::{self, pictures::Canvas};
+use crate::report::{self, pictures};
 
 #[derive(clap::ValueEnum, Clone, Copy, PartialEq)]
 pub enum Output {
@@ -60,9 +60,7 @@ impl<'a> Folder<'a> {
             if output == Output::Labels {
                 return report::write(&file, found.iter().filter_map(label).collect::<String>());
             }
-            let mut canvas = Canvas::new(data::decode(&self.images[index])?);
-            canvas.detections(found, names);
-            canvas.save(&file)
+            pictures::annotated(&self.images[index], found, names, &file)
         })
     }
 

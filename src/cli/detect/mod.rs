@@ -86,11 +86,8 @@ impl Subject {
             let json = if wants_json { serde_json::to_string(&line)? } else { String::new() };
             if let Some(folder) = &folder {
                 let shown = if task == Task::Classify { 1 } else { usize::MAX };
-                folder.save(
-                    index,
-                    &found.detections[..shown.min(found.detections.len())],
-                    names,
-                )?;
+                let shown = found.detections.get(..shown).unwrap_or(&found.detections);
+                folder.save(index, shown, names)?;
             }
             Ok(((!as_json).then(|| line.text()), json))
         };
@@ -132,20 +129,15 @@ struct Guess<'a> {
 struct Found<'a> {
     #[serde(flatten)]
     guess: Guess<'a>,
-    x: f32,
-    y: f32,
-    w: f32,
-    h: f32,
+    #[serde(flatten)]
+    bounds: Bounds,
 }
 
 impl<'a> Line<'a> {
     fn new(task: Task, image: &'a str, prediction: &Prediction, names: &'a [String]) -> Self {
         let Prediction { width, height, ref detections } = *prediction;
         let guess = |Detection { class, score, .. }| Guess { class, name: &names[class], score };
-        let found = |detection: Detection| {
-            let Bounds { x, y, w, h } = detection.bounds;
-            Found { guess: guess(detection), x, y, w, h }
-        };
+        let found = |one: Detection| Found { guess: guess(one), bounds: one.bounds };
         let all = detections.iter().copied();
         match task {
             Task::Detect => {
@@ -165,7 +157,8 @@ impl<'a> Line<'a> {
             Self::Boxes { image, width, height, ref detections } => {
                 let mut text = format!("{}: {} found", printable(image), detections.len());
                 let (width, height) = (width as f32, height as f32);
-                for &Found { guess: Guess { name, score, .. }, x, y, w, h } in detections {
+                for &Found { guess: Guess { name, score, .. }, bounds } in detections {
+                    let Bounds { x, y, w, h } = bounds;
                     let sides =
                         [(x - w / 2.0) * width, (y - h / 2.0) * height, w * width, h * height];
                     let [left, top, w, h] = sides.map(|side| side.round() as i64);

@@ -17,7 +17,7 @@ use crate::data::{self, Bounds, DataFile, Dataset, Sample, Task};
 use crate::eval::{CocoExport, Detection, Filter, Prediction, Rules};
 use crate::format::write_atomically;
 use crate::progress;
-use crate::report::{self, pictures::Canvas, printable};
+use crate::report::{self, pictures, printable};
 
 /// The score over which `valid` writes a detection.
 const VALID_THRESHOLD: f32 = 0.001;
@@ -57,9 +57,7 @@ impl Darknet {
                 Ok(())
             });
             if let Some((image, found)) = last.filter(|last| last.0 != Path::new(PICTURE)) {
-                let mut canvas = Canvas::new(data::decode(&image)?);
-                canvas.detections(&found.detections, names);
-                canvas.save(Path::new(PICTURE))?;
+                pictures::annotated(&image, &found.detections, names, PICTURE.as_ref())?;
             }
             outcome
         };

@@ -96,7 +96,9 @@ fn pass_over_originals(files: &mut Vec<PathBuf>) {
     let mut foreign = files.iter().filter(|file| is_original(file) && !is_image(file));
     if let Some(first) = foreign.next() {
         let (count, first) = (1 + foreign.count(), first.display());
-        log::warn!("{count} images such as {first} are left out; convert them to JPEG or PNG");
+        log::warn!(
+            "images such as {first} are left out ({count} in all); convert them to JPEG or PNG"
+        );
     }
 }
 

@@ -7,7 +7,7 @@ use std::cmp::Reverse;
 use std::path::Path;
 
 use anyhow::Result;
-pub use canvas::Canvas;
+use canvas::Canvas;
 use rayon::prelude::*;
 
 use super::write;
@@ -64,6 +64,13 @@ pub fn validation(folder: &Path, dataset: &Dataset, evaluation: &Evaluation) -> 
         write(&folder.join("precision_recall.svg"), charts::precision_recall(evaluation)?)?;
     }
     write(&folder.join("confusion.svg"), charts::confusion(evaluation)?)
+}
+
+/// Writes the file `image` with its detections to `path`.
+pub fn annotated(image: &Path, found: &[Detection], names: &[String], path: &Path) -> Result<()> {
+    let mut canvas = Canvas::new(data::decode(image)?);
+    canvas.detections(found, names);
+    canvas.save(path)
 }
 
 /// Writes `batch.jpg`: what the network is fed, with its labels.
