@@ -1,11 +1,11 @@
 // The second stage of a gradient whose sum was split between work-groups.
 //
 // Reads    a task for each group; in its partials, [parts][vectors] of float4
-// Writes   in its gradients, [vectors]: overwritten, or if the task `may_add`, as the clock says
+// Writes   in its gradients, [vectors]: overwritten, or added to as the clock says
 // Launch   `sharers` items per vector; a power of two that divides GROUP_SIZE
 // Order    each sharer adds every `sharers`-th part, and the first adds the sharers in order
 
-typedef struct __attribute__((aligned(32))) { uint from, to, vectors, parts, sharers, group, may_add; } Task;
+typedef struct __attribute__((aligned(32))) { uint from, to, vectors, parts, sharers, group; } Task;
 
 __kernel GROUP(GROUP_SIZE, 1) void sum_parts(SLICE(const Task, tasks), SLICE(const float, partials),
                                              SLICE(float, gradients), Clock clock) {
@@ -26,5 +26,5 @@ __kernel GROUP(GROUP_SIZE, 1) void sum_parts(SLICE(const Task, tasks), SLICE(con
     if (sharer > 0 || vector >= vectors) return;
     for (uint other = 1; other < sharers; other++) sum += shares[item + other * width];
     __global float4 *to = (__global float4 *)(START(gradients) + task.to) + vector;
-    *to = task.may_add && clock.accumulate ? *to + sum : sum;
+    *to = clock.accumulate ? *to + sum : sum;
 }

@@ -68,6 +68,3 @@ INLINE Tap tap_at(Gather g, uint column) {
 INLINE int tap_offset(Gather g, Tap tap, int stride) {
     return (tap.down * g.from_width + tap.across) * stride + tap.channel;
 }
-
-// Whether a weight gradient is added to what is there. Mirrors `Update`.
-INLINE bool adds(uint update, Clock clock) { return update == 2 ? clock.accumulate : update; }

@@ -29,10 +29,12 @@ __kernel void conv_grouped_spread(SLICE(const VALUE, grouped), SLICE(VALUE, dens
         is_weight ? START(grouped)[(tap * b.channels + own) * b.padded_filters + filter] : 0;
 }
 
-// Launch  one item per value of grouped[taps][channels][padded_filters]
-__kernel void conv_grouped_collect(SLICE(const VALUE, dense), SLICE(VALUE, grouped), Bundles b) {
+// Writes  the gradient grouped[taps][channels][padded_filters], overwritten or added to as the clock says
+// Launch  one item per value of that
+__kernel void conv_grouped_collect(SLICE(const float, dense), SLICE(float, grouped), Bundles b, Clock clock) {
     uint id = get_global_id(0), filter = id % b.padded_filters, row = id / b.padded_filters;
     if (row >= b.taps * b.channels) return;
     uint place = dense_place(b, filter, row / b.channels, first_channel(b, filter) + row % b.channels);
-    START(grouped)[id] = filter < b.all_filters ? START(dense)[place] : 0;
+    float sum = filter < b.all_filters ? START(dense)[place] : 0.0f;
+    START(grouped)[id] = clock.accumulate ? START(grouped)[id] + sum : sum;
 }

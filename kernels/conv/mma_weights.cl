@@ -3,7 +3,7 @@
 // The product's rows are filters, its columns are taps and channels, and the sum runs over pixels.
 //
 // Reads    x, dy
-// Writes   dw[parts][filters][taps][channels]; a single part is added to if the clock says so
+// Writes   dw[parts][filters][taps][channels], overwritten or added to as the clock says
 // Defines  those of mma_tiles.cl, with both operands transposed
 // Launch   groups: tiles of columns, tiles of filters, parts of `steps` steps
 // Order    fixed
@@ -67,12 +67,11 @@ __kernel GROUP(ITEMS, 1) void conv_mma_weights(CONST_TENSOR(x), CONST_TENSOR(dy)
 #define LOAD(step, stage) load_step(&o, g, step, stage)
     MULTIPLY(warp, stages, sums, steps, LOAD);
 
-    bool accumulate = clock.accumulate && get_num_groups(2) == 1;
     EACH_FRAGMENT(m, n) UNROLL for (int lower = 0; lower < 2; lower++) {
         int2 at = fragment_place(warp, m, n) + (int2)(first_column, o.first_filter + 8 * lower);
         if (at.x >= length || at.y >= g.padded_filters) continue;
         __global float2 *to = (__global float2 *)(START(dw) + ((uint)(part * g.padded_filters + at.y) * length + at.x));
         float2 value = lower ? sums[m][n].hi : sums[m][n].lo;
-        *to = accumulate ? *to + value : value;
+        *to = clock.accumulate ? *to + value : value;
     }
 }

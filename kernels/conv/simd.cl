@@ -94,12 +94,12 @@ __kernel GROUP(1, 1) void conv_simd_product(
 // conv_simd_correlation: the transpose of `to` times the gathered `from`, which is a weight
 // gradient.
 //
-// Writes   out[parts][planes][to_padded][gathered], as `update` says
+// Writes   out[parts][planes][to_padded][gathered], overwritten or added to as the clock says
 // Launch   a group per `span` columns (whole panels), `chunk` cells (a part) and plane
 // Order    RUN cells are summed at a time, and the runs in order
 __kernel GROUP(1, 1) void conv_simd_correlation(CONST_TENSOR(from), CONST_TENSOR(to),
                                                 SLICE(float, out), Gather g, uint from_plane,
-                                                uint to_plane, uint update, Clock clock, uint chunk,
+                                                uint to_plane, Clock clock, uint chunk,
                                                 uint span) {
     int part = get_group_id(1), plane = get_group_id(2), gathered = gathered_count(g);
     int first = part * chunk, end = min(first + (int)chunk, cell_count(g));
@@ -148,7 +148,7 @@ __kernel GROUP(1, 1) void conv_simd_correlation(CONST_TENSOR(from), CONST_TENSOR
             for (int filter = 0; filter < g.to_padded; filter += ROWS) {
                 BY_VECTORS(room, correlate_block(vectors, AT(to, at, plane * to_plane + filter),
                     to_stride, panel, count, sums + filter * gathered + column, gathered, room,
-                    at > first || adds(update, clock), ahead[filter / ROWS % VECTORS],
+                    at > first || clock.accumulate, ahead[filter / ROWS % VECTORS],
                     max(g.from_step * (int)from_stride, 1)));
             }
         }

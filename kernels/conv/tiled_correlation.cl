@@ -1,7 +1,7 @@
 // conv_tiled_correlation: the transpose of `to` times the gathered `from`, which is a weight
 // gradient. A tile's rows are filters, its columns are taps and channels, and its depth is cells.
 //
-// Writes   out[chunks * SLICES][planes][to_padded][gathered], as `update` says
+// Writes   out[chunks * SLICES][planes][to_padded][gathered], overwritten or added to as the clock says
 // Defines  those of tiled.cl, with ITEMS a multiple of TILE_K
 // Launch   a group per tile, by planes, by `chunk` cells (a multiple of TILE_K)
 // Order    each slice sums its cells in order
@@ -14,7 +14,7 @@
 
 __kernel GROUP(ITEMS, 1) void conv_tiled_correlation(CONST_TENSOR(from), CONST_TENSOR(to),
                                                      SLICE(float, out), Gather g, uint from_plane,
-                                                     uint to_plane, uint update, Clock clock,
+                                                     uint to_plane, Clock clock,
                                                      uint chunk) {
     __local float4 stages[2 * STAGE];
     int gathered = gathered_count(g);
@@ -71,6 +71,6 @@ __kernel GROUP(ITEMS, 1) void conv_tiled_correlation(CONST_TENSOR(from), CONST_T
         int column = first_column + block_column(seat, j);
         __global float *place = matrix + (filter * gathered + column);
         if (filter < g.to_padded && column < gathered)
-            store4(place, sums[i][j] + load_if(adds(update, clock), place));
+            store4(place, sums[i][j] + load_if(clock.accumulate, place));
     }
 }

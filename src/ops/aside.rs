@@ -75,7 +75,7 @@ impl Plan {
         // What is left may read the results of earlier runs.
         let start = self.steps.len();
         self.steps.extend(steps);
-        sum_parts::launch(self, &sums, true);
+        sum_parts::launch(self, &sums);
         assign(&mut self.steps[start..], Lane::Joined);
         self.drop_waits();
         result

@@ -1,11 +1,13 @@
 //! A list of launches over buffers that have no memory yet.
 
+use std::collections::HashMap;
+
 use bytemuck::Pod;
 
 use super::aside::{Lane, Postponed};
 use super::conv::Chain;
 use super::memory::ALIGNMENT;
-use super::{BufferId, Chosen, Slice, Target, Tensor, padded};
+use super::{BufferId, Chosen, Clock, Slice, Target, Tensor, padded};
 use crate::config::{LayerKernels, Shape};
 use crate::opencl::{Buffer, Grid, PACKED, Source};
 
@@ -31,7 +33,7 @@ pub enum Arg {
     Value(Vec<u8>),
     /// A constant by value, as it is when the plan is bound and earlier launches have run once.
     Contents(Slice),
-    /// The [`super::Clock`] of the replay.
+    /// The [`Clock`] of the replay.
     Clock,
 }
 
@@ -150,6 +152,8 @@ pub struct Plan {
     pub(super) storage: Vec<Storage>,
     pub(super) chain: Option<Chain>,
     pub(super) postponed: Option<Postponed>,
+    /// The weights of grouped convolutions as dense ones, by their own and the groups in a bundle.
+    pub(super) bundled: HashMap<(Slice, usize), Slice>,
 }
 
 impl Plan {
@@ -164,6 +168,7 @@ impl Plan {
             storage: Vec::new(),
             chain: None,
             postponed: None,
+            bundled: HashMap::new(),
         }
     }
 
@@ -266,6 +271,19 @@ impl Plan {
             Some(Step::Launch(launch)) => launch,
             _ => unreachable!(),
         }
+    }
+
+    /// Makes the launches of `body` add to their results, or not, whatever the clock says.
+    pub(super) fn adding<T>(&mut self, accumulate: bool, body: impl FnOnce(&mut Self) -> T) -> T {
+        let (start, result) = (self.steps.len(), body(self));
+        let fixed = Arg::value(Clock { accumulate: accumulate.into(), ..Clock::default() });
+        for step in &mut self.steps[start..] {
+            if let Step::Launch(launch) = step {
+                let clocks = launch.args.iter_mut().filter(|arg| matches!(arg, Arg::Clock));
+                clocks.for_each(|clock| *clock = fixed.clone());
+            }
+        }
+        result
     }
 
     pub fn launches(&self) -> impl Iterator<Item = &Launch> {

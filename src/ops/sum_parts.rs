@@ -40,20 +40,13 @@ fn span(sums: &[Sum]) -> Slice {
     Slice { offset, len: end - offset, ..sums[0].gradient }
 }
 
-/// Adds up `partials` in a fixed order, in new scratch memory.
-pub fn total(plan: &mut Plan, partials: Partials) -> Slice {
-    let gradient = plan.floats(partials.values.len / partials.parts);
-    launch(plan, &[Sum { partials, gradient }], false);
-    gradient
-}
-
 /// Adds up the scratch memory `partials` in a fixed order into `gradient`, which is overwritten, or
 /// added to if the clock says so. It holds a multiple of four `f32` values.
 pub fn sum_parts(plan: &mut Plan, partials: Partials, gradient: Slice) {
     let sum = Sum { partials, gradient };
     // Small sums cost little more than their launch, so they wait to share one.
     let Some(postponed) = plan.postponed.as_mut().filter(|it| it.arena == gradient.buffer) else {
-        return launch(plan, &[sum], true);
+        return launch(plan, &[sum]);
     };
     let sums = &mut postponed.sums;
     sums.push(sum);
@@ -61,7 +54,7 @@ pub fn sum_parts(plan: &mut Plan, partials: Partials, gradient: Slice) {
         // Sums that share a launch keep all their memory for as long as any needs it.
         let mut sums = std::mem::take(sums);
         let alone = if is_enough(&[sum]) { sums.split_off(sums.len() - 1) } else { Vec::new() };
-        plan.aside(|plan| [sums, alone].iter().for_each(|sums| launch(plan, sums, true)));
+        plan.aside(|plan| [sums, alone].iter().for_each(|sums| launch(plan, sums)));
     }
 }
 
@@ -70,7 +63,7 @@ fn is_enough(sums: &[Sum]) -> bool {
     span(sums).len > WAITING_SPAN || bytes > WAITING_BYTES
 }
 
-pub(super) fn launch(plan: &mut Plan, sums: &[Sum], may_add: bool) {
+pub(super) fn launch(plan: &mut Plan, sums: &[Sum]) {
     if sums.is_empty() {
         return;
     }
@@ -79,9 +72,7 @@ pub(super) fn launch(plan: &mut Plan, sums: &[Sum], may_add: bool) {
     let (gradients, size, mut tasks) = (span(sums), plan.target.group_size(), Vec::new());
     for (sum, from) in sums.iter().zip(starts) {
         let ((sharers, groups), to) = (sum.shape(plan), sum.gradient.offset - gradients.offset);
-        let task = |group| {
-            [from, to, sum.vectors(), sum.partials.parts, sharers, group, may_add.into(), 0]
-        };
+        let task = |group| [from, to, sum.vectors(), sum.partials.parts, sharers, group, 0, 0];
         tasks.extend((0..groups).map(|group| task(group).map(|word| word as u32)));
     }
     let source = kernel!("sum_parts.cl").define("GROUP_SIZE", size);

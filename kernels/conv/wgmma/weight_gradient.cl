@@ -1,7 +1,7 @@
 // conv_wgmma_weight_gradient: a product of filters by (tap, channel), summed over pixels.
 //
 // Reads    maps: the input, and the output's δ
-// Writes   sums[parts][padded filters][taps][padded channels]; one part follows the clock
+// Writes   sums[parts][padded filters][taps][padded channels], overwritten or added to as the clock says
 // Defines  TILE_N columns, in chunks of CHUNK channels of one tap; STAGES blocks in flight
 //          WARPGROUPS, which take 64 filters each or, with HALO, one row each of a 3x3 window
 // Launch   [filter tiles, column tiles, parts] groups, each of the warpgroups and one loading warp.
@@ -79,7 +79,6 @@ __kernel GROUP(32 * WARPS + 32, 1) void conv_wgmma_weight_gradient(
     accumulators_ready(d);
 
     const int filter = first_filter + 64 * own_filters + warp % 4 * 16 + lane / 4;
-    const bool add = parts == 1 && clock.accumulate;
     EACH(c, CHUNKS) {
         int2 place = chunk_place(g, own_row, c);
         EACH(row, 2) {
@@ -90,7 +89,7 @@ __kernel GROUP(32 * WARPS + 32, 1) void conv_wgmma_weight_gradient(
             for (int j = 0; j < CHUNK; j += 8) {
                 int i = (c * CHUNK + j) / 2 + 2 * row;
                 float2 v = (float2)(d[i], d[i + 1]);
-                if (place.x + j < g.padded_channels) to[j / 2] = add ? to[j / 2] + v : v;
+                if (place.x + j < g.padded_channels) to[j / 2] = clock.accumulate ? to[j / 2] + v : v;
             }
         }
     }

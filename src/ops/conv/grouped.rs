@@ -96,20 +96,25 @@ pub fn in_bundles(
     let own = [shape.taps(), channels, filters, bundled, shape.filters, shape.padded_filters()];
     let layout = Arg::joined(own.into_iter().chain([width, last, bundles[last].x.padded]));
 
-    // A gradient is spread as well, since the clock may say to add to it.
     let len = bundles.iter().map(|bundle| bundle.shape.weights_len()).sum();
-    let dense = plan.scratch(len, bank(&mut spread).element_bytes);
-    let grouped = std::mem::replace(bank(&mut spread), dense);
-    let value = if grouped.element_bytes == size_of::<u16>() { "ushort" } else { "uint" };
+    let own = *bank(&mut spread);
+    let known = plan.bundled.get(&(own, bundled)).copied();
+    let dense = known.unwrap_or_else(|| plan.scratch(len, own.element_bytes));
+    *bank(&mut spread) = dense;
+    let value = if own.element_bytes == size_of::<u16>() { "ushort" } else { "uint" };
     let source = kernel!("conv/grouped.cl").define("VALUE", value);
-    let grid = plan.items(shape.padded_filters() * shape.taps() * width);
-    plan.launch(&source, "conv_grouped_spread", grid, args![grouped, dense, layout.clone()]);
-    let moments = launch(plan, spread);
     if matches!(conv.pass, Pass::WeightGradient { .. }) {
-        let grid = plan.items(grouped.len);
-        plan.launch(&source, "conv_grouped_collect", grid, args![dense, grouped, layout]);
+        plan.adding(false, |plan| launch(plan, spread));
+        let (grid, args) = (plan.items(own.len), args![dense, own, layout, Arg::Clock]);
+        plan.launch(&source, "conv_grouped_collect", grid, args);
+        return None;
     }
-    moments
+    // The input gradient finds the weights as the forward pass left them.
+    if plan.bundled.insert((own, bundled), dense).is_none() {
+        let grid = plan.items(shape.padded_filters() * shape.taps() * width);
+        plan.launch(&source, "conv_grouped_spread", grid, args![own, dense, layout]);
+    }
+    launch(plan, spread)
 }
 
 /// Plans a bundle with the variant that `[kernels]` names, or else `auto`'s. The plan's record

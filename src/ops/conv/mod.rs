@@ -125,7 +125,7 @@ fn in_parts(plan: &mut Plan, parts: usize, gradient: Slice, launch: impl FnOnce(
         return launch(plan, gradient);
     }
     let partials = Partials::new(plan, parts, gradient.len);
-    launch(plan, partials.values);
+    plan.adding(false, |plan| launch(plan, partials.values));
     sum_parts(plan, partials, gradient);
 }
 

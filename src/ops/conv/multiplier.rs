@@ -63,28 +63,20 @@ impl Product {
     }
 }
 
-/// Writes `out[parts][planes][width][depth]` as `to`, transposed, times the gathered `from`.
+/// Writes `out[parts][planes][width][depth]` as `to`, transposed, times the gathered `from`,
+/// or adds to it if the clock says so.
 pub struct Correlation {
     pub operands: Operands,
     pub out: Slice,
     pub parts: usize,
-    pub update: Update,
 }
 
 impl Correlation {
     /// The arguments that every correlation kernel starts with.
     pub fn args(&self) -> Vec<Arg> {
         let Operands { gather, from, to, from_plane, to_plane, .. } = self.operands;
-        args![from, to, self.out, gather, from_plane, to_plane, self.update as u32, Arg::Clock]
+        args![from, to, self.out, gather, from_plane, to_plane, Arg::Clock]
     }
-}
-
-/// How a correlation treats what its output holds. Mirrors `adds` in `kernels/conv/gather.cl`.
-#[derive(Clone, Copy, Debug)]
-pub enum Update {
-    Overwrite,
-    Add,
-    AsTheClockSays,
 }
 
 /// A family's matrix kernels.
@@ -117,9 +109,8 @@ pub fn direct<M: Multiplier>(plan: &mut Plan, conv: &Conv, tiling: &Tiling) -> O
     if let Pass::WeightGradient { gradient } = conv.pass {
         let operands = Operands::single(Gather::forward(&conv.shape), conv.x, conv.y);
         let parts = multiplier.parts(&operands.gather, 1);
-        let update = if parts == 1 { Update::AsTheClockSays } else { Update::Overwrite };
         in_parts(plan, parts, gradient, |plan, out| {
-            multiplier.correlate(plan, &Correlation { operands, out, parts, update });
+            multiplier.correlate(plan, &Correlation { operands, out, parts });
         });
         return None;
     }

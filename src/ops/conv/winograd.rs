@@ -7,7 +7,7 @@ use std::ops::Range;
 use bytemuck::{Pod, Zeroable};
 
 use super::gather::{Gather, Panels, staggered};
-use super::multiplier::{self, Correlation, Multiplier, Operands, Output, Product, Update};
+use super::multiplier::{self, Correlation, Multiplier, Operands, Output, Product};
 use super::{Conv, ConvShape, Direction, Epilogue, Pass, Problem};
 use crate::config::{Activation, Shape};
 use crate::opencl::{Grid, Source};
@@ -138,9 +138,8 @@ pub fn plan<M: Multiplier>(plan: &mut Plan, conv: &Conv, tiling: &Tiling) -> Opt
         for chunk in chunks {
             transforms.spread(plan, "winograd_input", conv.x, left, &chunk);
             transforms.spread(plan, "winograd_delta", conv.y, right, &chunk);
-            let update = if chunk.start == 0 { Update::Overwrite } else { Update::Add };
-            let operands = operands(chunk.len());
-            multiplier.correlate(plan, &Correlation { operands, out: sums, parts, update });
+            let correlation = Correlation { operands: operands(chunk.len()), out: sums, parts };
+            plan.adding(chunk.start > 0, |plan| multiplier.correlate(plan, &correlation));
         }
         transforms.gradient(plan, sums, parts, gradient);
         return None;
@@ -205,7 +204,8 @@ impl<'a> Transforms<'a> {
         let (filters, channels) = (self.matrix.width(), self.matrix.depth());
         // A small gradient has many parts, and too few items below for a GPU to add them quickly.
         if parts > 4 && !plan.target.is_cpu() {
-            let total = sum_parts::total(plan, Partials { values: sums, parts });
+            let total = plan.floats(sums.len / parts);
+            plan.adding(false, |plan| sum_parts(plan, Partials { values: sums, parts }, total));
             return self.gradient(plan, total, 1, gradient);
         }
         let args = args![sums, gradient, parts, filters, channels, Arg::Clock];
