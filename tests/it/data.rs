@@ -221,7 +221,7 @@ fn a_second_numbered_split_and_foreign_images_are_not_left_out_unsaid() {
     }
     let output = folder.run("init pets").succeeds();
     let output = output.logs("`train1` is used, and `train2` is left out");
-    output.logs("2 images such as pets/new.HEIC are left out");
+    output.logs("images such as pets/new.HEIC are left out (2 in all)");
 }
 
 #[test]
