@@ -114,7 +114,7 @@ impl Leader<'_, '_> {
             if duty.save {
                 cadence.mark_saved(step);
             }
-            if snapshot.is_some() {
+            if snapshot.is_some() && self.replica.others_guard {
                 self.replica.member.call_roll(false)?;
             }
             if snapshot.is_some() || step >= next_reading {
@@ -124,10 +124,9 @@ impl Leader<'_, '_> {
         };
         // Whatever ended the loop, the parameters are those of a whole step, and worth saving. But
         // after a failure the ranks are out of step, so the others' guards cannot be asked.
-        match ended {
-            Ok(()) => self.replica.member.call_roll(true)?,
-            Err(_) if self.replica.others_guard => return ended,
-            Err(_) => {}
+        let ended = ended.and_then(|()| self.replica.member.call_roll(true));
+        if ended.is_err() && self.replica.others_guard {
+            return ended;
         }
         let step = self.replica.step;
         let validate = step > first && !validated && cadence.required(step).validate;
