@@ -1,7 +1,5 @@
 //! A list of launches over buffers that have no memory yet.
 
-use std::collections::HashMap;
-
 use bytemuck::Pod;
 
 use super::aside::{Lane, Postponed};
@@ -152,8 +150,6 @@ pub struct Plan {
     pub(super) storage: Vec<Storage>,
     pub(super) chain: Option<Chain>,
     pub(super) postponed: Option<Postponed>,
-    /// The weights of grouped convolutions as dense ones, by their own and the groups in a bundle.
-    pub(super) bundled: HashMap<(Slice, usize), Slice>,
 }
 
 impl Plan {
@@ -168,7 +164,6 @@ impl Plan {
             storage: Vec::new(),
             chain: None,
             postponed: None,
-            bundled: HashMap::new(),
         }
     }
 

@@ -21,7 +21,7 @@ pub fn padded_input(channels: usize) -> usize {
 pub struct BufferId(pub(super) usize);
 
 /// Consecutive elements: `SLICE(type, name)` in a kernel.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Slice {
     pub buffer: BufferId,
     pub offset: usize,

@@ -97,10 +97,8 @@ pub fn in_bundles(
     let layout = Arg::joined(own.into_iter().chain([width, last, bundles[last].x.padded]));
 
     let len = bundles.iter().map(|bundle| bundle.shape.weights_len()).sum();
-    let own = *bank(&mut spread);
-    let known = plan.bundled.get(&(own, bundled)).copied();
-    let dense = known.unwrap_or_else(|| plan.scratch(len, own.element_bytes));
-    *bank(&mut spread) = dense;
+    let dense = plan.scratch(len, bank(&mut spread).element_bytes);
+    let own = std::mem::replace(bank(&mut spread), dense);
     let value = if own.element_bytes == size_of::<u16>() { "ushort" } else { "uint" };
     let source = kernel!("conv/grouped.cl").define("VALUE", value);
     if matches!(conv.pass, Pass::WeightGradient { .. }) {
@@ -109,11 +107,8 @@ pub fn in_bundles(
         plan.launch(&source, "conv_grouped_collect", grid, args);
         return None;
     }
-    // The input gradient finds the weights as the forward pass left them.
-    if plan.bundled.insert((own, bundled), dense).is_none() {
-        let grid = plan.items(shape.padded_filters() * shape.taps() * width);
-        plan.launch(&source, "conv_grouped_spread", grid, args![own, dense, layout]);
-    }
+    let grid = plan.items(shape.padded_filters() * shape.taps() * width);
+    plan.launch(&source, "conv_grouped_spread", grid, args![own, dense, layout]);
     launch(plan, spread)
 }
 
