@@ -12,6 +12,8 @@ use crate::{config, progress};
 
 /// One image in this many is held out where there is no validation split.
 const HELD_OUT: usize = 10;
+/// A class with this many images can spare one to be scored.
+const CAN_SPARE: usize = 5;
 
 /// Reads the splits that are asked for.
 pub(super) fn read(path: &Path, data: &config::Data, request: Request) -> Result<Source, Problem> {
@@ -61,7 +63,7 @@ pub(super) fn read(path: &Path, data: &config::Data, request: Request) -> Result
 
 /// Takes the entries whose file names hash lowest, so that the choice depends on neither the run's
 /// seed nor the format, and changes little when images are added. A class keeps its last training
-/// image, and one that the share misses gives its lowest other.
+/// image, and one that the share misses gives its lowest other, if it [`CAN_SPARE`] that.
 fn hold_out(train: &mut Vec<Entry>) -> Vec<Entry> {
     fn classes(entry: &Entry) -> impl Iterator<Item = usize> {
         entry.labels.iter().filter(|label| !label.crowd).map(|label| label.class).sorted().dedup()
@@ -71,7 +73,8 @@ fn hold_out(train: &mut Vec<Entry>) -> Vec<Entry> {
     let (share, images) = (train.len().div_ceil(HELD_OUT), train.iter().flat_map(classes).counts());
     let (mut chosen, mut left) = (HashSet::new(), images.clone());
     for at in (0..train.len()).sorted_by_cached_key(key) {
-        let is_wanted = chosen.len() < share || classes(&train[at]).any(|c| left[&c] == images[&c]);
+        let is_missed = |class| left[&class] == images[&class] && images[&class] >= CAN_SPARE;
+        let is_wanted = chosen.len() < share || classes(&train[at]).any(is_missed);
         if is_wanted && classes(&train[at]).all(|class| left[&class] > 1) {
             classes(&train[at]).for_each(|class| *left.entry(class).or_default() -= 1);
             chosen.insert(at);

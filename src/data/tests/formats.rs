@@ -195,16 +195,14 @@ fn a_tenth_is_held_out_but_never_from_a_darknet_project() {
 }
 
 #[test]
-fn holding_out_puts_a_rare_class_on_both_sides_or_else_in_training() {
-    for (rare, expected) in [(1, [1, 0]), (2, [1, 1])] {
-        for first in 0..12 {
-            let mut labels = [CAT; 13];
-            labels[first..][..rare].fill(DOG);
-            let Dataset { train, valid, .. } = project(&labels).remove("x.data").clean("");
-            let dogs = |split: &[Sample]| split.iter().filter(|s| s.objects[0].class == 1).count();
-            assert_eq!([dogs(&train), dogs(&valid)], expected, "from image {first}");
-            assert!((2..=3).contains(&valid.len()));
-        }
+fn holding_out_leaves_a_rare_class_a_training_image_and_scores_one_that_can_spare_it() {
+    for (rare, first) in itertools::iproduct!([1, 2, 5], 0..9) {
+        let mut labels = [CAT; 13];
+        labels[first..][..rare].fill(DOG);
+        let Dataset { train, valid, .. } = project(&labels).remove("x.data").clean("");
+        let dogs = |split: &[Sample]| split.iter().filter(|s| s.objects[0].class == 1).count();
+        assert!(dogs(&train) > 0 && (rare < 5 || dogs(&valid) > 0), "{rare} from image {first}");
+        assert!(valid.len() == 2 || rare == 5 && valid.len() == 3, "{rare} from image {first}");
     }
     assert!(!project(&[CAT, DOG]).remove("x.data").check("").held_out);
 }
