@@ -13,7 +13,7 @@ typedef struct {
 
 INLINE float noise(Array a, uint index) {
     uint x = index + a.seed * 0x9e3779b9u;
-    x = SCRAMBLE(x) >> (32 - a.bits);
+    SCRAMBLE(x), x >>= 32 - a.bits;
     float unit = (float)((int)(2 * x + 1) - (1 << a.bits)) * as_float((127 - a.bits) << 23);
     return fma(unit, a.spread, a.centre);
 }

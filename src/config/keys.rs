@@ -165,8 +165,11 @@ impl<'a> Keys<'a> {
             }
             let own =
                 self.listed.iter().find(|own| [last_part(&own.name), own.darknet].contains(&key));
-            let moved = || darknet::our_path(key).filter(|_| !self.section.starts_with("layers"));
-            let advice = match own.map(|own| own.name.clone()).or_else(moved) {
+            let meant = match self.section.starts_with("layers") {
+                true => own.map(|own| own.name.clone()),
+                false => own.map(|own| own.path.clone()).or_else(|| darknet::our_path(key)),
+            };
+            let advice = match meant {
                 Some(name) => format!("did you mean `{name}`?"),
                 None => expected_one_of(key, &known),
             };

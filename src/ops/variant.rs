@@ -149,7 +149,8 @@ impl Target {
         match key {
             "conv" => [layer.conv.clone(), self.kernels.layers.conv.clone()],
             "batchnorm" => [layer.batchnorm.clone(), self.kernels.layers.batchnorm.clone()],
-            _ => [None, self.kernels.reduce.clone()],
+            "reduce" => [None, self.kernels.reduce.clone()],
+            _ => [None, None],
         }
     }
 

@@ -120,6 +120,7 @@ pub fn link(plan: &mut Plan, conv: &Conv, then: Option<Then>) {
         fields![chain.tiles, chain.tiles + tiles, 2 * row, halo, activation != Activation::Linear],
         fields![to.stride, spread, other.stride, pools, adds, 0],
     ];
+    assert!(matches!(&link, Arg::Value(bytes) if bytes.len() == LINK_BYTES));
     let (source, span) = (source(chain.activation), |tensor: Tensor| tensor.span(2));
     let args = args![chain.table, chain.links, link, bias, span(to), span(other)];
     plan.launch(&source, "chain_link", Grid::linear(1, 1), args).once = true;
