@@ -20,6 +20,7 @@ use crate::net::{Arena, Folded, Layout, Learner};
 use crate::opencl::Pinned;
 use crate::ops::update::Record;
 use crate::ops::{Guard, Target};
+use crate::progress;
 use crate::report::pictures;
 
 /// The parameters and optimiser state after one step, on their way to the host.
@@ -86,9 +87,8 @@ pub struct Keeper<'a> {
     dataset: &'a Dataset,
     target: Target,
     layout: Layout,
-    /// The start of the names of Darknet's `.weights` files.
     backup: Option<&'a Path>,
-    /// Those that this run has written. Any other is renamed rather than replaced.
+    /// The backup files that this run has written. Any other is renamed rather than replaced.
     backed_up: Mutex<HashSet<PathBuf>>,
     pub metrics: Metrics<'a>,
     /// The latest snapshot.
@@ -114,6 +114,7 @@ impl<'a> Keeper<'a> {
             device: target.info().name.clone(),
             kernels: chosen.map(|chosen| (chosen.problem.clone(), chosen.choice.clone())).collect(),
             exam: Some(exam),
+            backup: start.backup.as_ref().and_then(|it| Some(it.to_str()?.into())).or(notes.backup),
             ..notes
         })?;
         start.file.iter().try_for_each(|file| folder.inherit(file))?;
@@ -131,7 +132,7 @@ impl<'a> Keeper<'a> {
             dataset: &start.dataset,
             target: target.clone(),
             layout: learner.parameters.layout.clone(),
-            backup: request.backup.as_deref(),
+            backup: start.backup.as_deref(),
             backed_up: Mutex::default(),
             evaluation: None,
             checkpoint,
@@ -162,9 +163,16 @@ impl<'a> Keeper<'a> {
             _ = spent.send(snapshot);
             let (mut scores, mut is_best) = (Vec::new(), false);
             if let Some(validator) = validator.as_mut().filter(|_| duty.validate) {
-                let network = self.checkpoint.model.config.network()?;
-                let evaluation =
-                    validator.run(&Folded::new(&network, self.weights())?, |_, _| Ok(()))?;
+                let config = &self.checkpoint.model.config;
+                let weights = Folded::new(&config.network()?, self.weights())?;
+                // Any other runs beside the steps, which have their own bar.
+                let is_final = self.checkpoint.state.step == config.train.steps;
+                let bar = is_final.then(|| progress::bar("scoring", self.dataset.valid.len()));
+                let count = move |_, _: &_| {
+                    bar.iter().for_each(|bar| bar.inc(1));
+                    Ok(())
+                };
+                let evaluation = validator.run(&weights, count)?;
                 let state = &mut self.checkpoint.state;
                 is_best = state.best_score.is_none_or(|best| evaluation.fitness() >= best);
                 if is_best {

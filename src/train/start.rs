@@ -25,6 +25,8 @@ pub struct Notes {
     pub kernels: BTreeMap<String, Choice>,
     /// The [`Start::exam`] that the best score is from.
     pub exam: Option<u64>,
+    /// As [`Start::backup`].
+    pub backup: Option<String>,
 }
 
 impl Notes {
@@ -39,6 +41,8 @@ pub struct Start {
     /// The file that the checkpoint was read from, unless the run is new.
     pub file: Option<PathBuf>,
     pub dataset: Dataset,
+    /// The start of the names of Darknet's `.weights` files, if the run writes them.
+    pub backup: Option<PathBuf>,
 }
 
 impl Start {
@@ -56,7 +60,8 @@ impl Start {
         config.data.path = request.data.clone().or(config.data.path);
         let model = Model { config, names: Vec::new(), weights: Weights::default(), seen: 0 };
         let checkpoint = Checkpoint { model, state: TrainState::default() };
-        Ok(Self { checkpoint, file: None, dataset: Dataset::default() })
+        let backup = request.backup.clone();
+        Ok(Self { checkpoint, file: None, dataset: Dataset::default(), backup })
     }
 
     fn resume(path: &Path, request: &Request) -> Result<Self> {
@@ -81,7 +86,12 @@ impl Start {
         if model.config.source.overrides().any(resizes) {
             state.mini_batch = 0;
         }
-        Ok(Self { checkpoint, file: Some(file), dataset: Dataset::default() })
+        let mut backup = request.backup.clone().or(Notes::of(state).backup.map(PathBuf::from));
+        if let Some(lost) = backup.take_if(|prefix| !prefix.with_file_name(".").is_dir()) {
+            let lost = lost.display();
+            log::warn!("{lost}_last.weights and its kin are not updated: their folder is not here");
+        }
+        Ok(Self { checkpoint, file: Some(file), dataset: Dataset::default(), backup })
     }
 
     pub fn config(&self) -> &Config {
