@@ -180,6 +180,7 @@ fn errors_give_the_line_the_value_and_what_was_expected() {
         (TOML, "batch = 8", "batch = ", "a.toml:2: "),
         (TOML, "batch = 8", "learning_rate = nan", "a.toml:2: `learning_rate` is nan; expected"),
         (TOML, "batch = 8", "subdivisions = 5", "a.toml:2: 5 subdivisions do not divide a batch of 32"),
+        (TOML, "batch = 8", "burn_in = 8", "did you mean `train.warmup`?"),
         (TOML, "width", "max_batches", "did you mean `train.steps`?"),
         (TOML, "[10, 12]", "[10]", "a.toml:20: `anchors` is [[4, 6], [10]]; expected 1 to 256 pairs"),
         (TOML, "= 16", "= 1000000", "a.toml:10: layer 0 (conv) gives 64x64x1000000, over the limit"),
