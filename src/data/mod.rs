@@ -24,7 +24,7 @@ use crate::config::Config;
 
 pub use check::{Report, SKIP_HINT, check, load};
 pub use decode::{Encoded, decode};
-pub use files::{DRAWN, RESULTS, find_images, first_bytes, plain, read_names, relative};
+pub use files::{DRAWN, RESULTS, find_images, first_bytes, is_drawn, plain, read_names, relative};
 pub use form::Form;
 pub use problem::{Level, Problem, Repair};
 pub use read::{DataFile, is_numbered, numbered, read_list};

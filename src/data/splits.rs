@@ -1,13 +1,13 @@
 //! Settles which images are trained on and which are scored.
 
-use std::collections::HashSet;
+use std::collections::{BTreeMap, HashSet};
 use std::path::Path;
 
 use itertools::Itertools;
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::read::{self, Entry, Query, Source};
-use super::{Problem, Repair, Request, Task};
+use super::{Problem, Repair, Request, Task, files};
 use crate::{config, progress};
 
 /// One image in this many is held out where there is no validation split.
@@ -47,6 +47,9 @@ pub(super) fn read(path: &Path, data: &config::Data, request: Request) -> Result
             source.problems.push(Problem::error(path, None, message));
         }
     }
+    if request.train {
+        source.problems.extend(unlisted(source.train.iter().chain(valid)));
+    }
     if source.valid.is_none() && !everything && source.train.len() > 1 {
         source.valid = Some(hold_out(&mut source.train)).filter(|held| !held.is_empty());
         source.held_out = source.valid.is_some();
@@ -59,6 +62,24 @@ pub(super) fn read(path: &Path, data: &config::Data, request: Request) -> Result
         source.train.clear();
     }
     Ok(source)
+}
+
+/// A warning of the images that lie beside those of `entries`, as one added after a list does.
+fn unlisted<'a>(entries: impl Iterator<Item = &'a Entry>) -> Option<Problem> {
+    let images = entries.filter(|entry| !entry.absent).map(|entry| &entry.image);
+    // Two lists may spell one folder differently.
+    let mut folders = BTreeMap::<_, (&Path, HashSet<_>)>::new();
+    for (folder, images) in images.into_group_map_by(|image| files::parent(image)) {
+        let real = folder.join(".").canonicalize().ok();
+        let stems = images.into_iter().map(|image| files::stem(image));
+        folders.entry(real).or_insert((folder, HashSet::new())).1.extend(stems);
+    }
+    let others = folders.values().flat_map(|(folder, stems)| {
+        let is_other = |file: &_| files::is_image(file) && !stems.contains(&files::stem(file));
+        files::files_in(folder).into_iter().filter(move |file| is_other(file))
+    });
+    let others = Vec::from_iter(others.filter(|image| !files::is_drawn(image)));
+    read::left_out(&others, "listed for neither training nor validation")
 }
 
 /// Takes the entries whose file names hash lowest, so that the choice depends on neither the run's

@@ -209,7 +209,7 @@ fn a_data_file_means_its_own_project_from_any_folder() {
     assert_eq!(check("", "large/data/obj.data")["train"]["images"], 7);
     let found = check("small", "../large/data/obj.data");
     assert_eq!(found["train"]["images"], 7);
-    assert!(found["problems"][0]["message"].as_str().unwrap().contains("is taken to be"));
+    assert!(found["problems"].to_string().contains("is taken to be"));
 }
 
 #[test]
@@ -239,6 +239,7 @@ fn the_pictures_that_we_draw_are_no_part_of_a_data_set() {
         folder.run(&format!("detect {model} pets --out pets/found")).succeeds();
     }
     assert_eq!(images(), 20);
+    folder.run("init pets/found").fails_with("holds no images");
     // An image that is put beside its predicted labels counts.
     folder.copy("x.names", "pets/classes.txt");
     folder.copy("pets/0.bmp", "pets/found/0.jpg");

@@ -97,7 +97,7 @@ fn detect_saves_every_image_apart_and_overwrites_no_input() {
         let output = detect("out", "1 of 4 images could not be read").logs("a0-broken.png");
         assert_eq!(folder.text("out/results.jsonl"), output.stdout);
         let images = lines(&output.stdout);
-        assert_eq!((images.len(), fs::read_dir(&out).unwrap().count()), (3, 7));
+        assert_eq!((images.len(), fs::read_dir(&out).unwrap().count()), (3, 8));
         for (stem, image) in ["a-2", "a", "a-3"].iter().zip(&images) {
             assert_eq!(image["detections"], images[0]["detections"]);
             let labels = folder.text(format!("out/{stem}.txt")).lines().count();
@@ -107,8 +107,13 @@ fn detect_saves_every_image_apart_and_overwrites_no_input() {
     }
 
     detect("in", "holds the input");
-    fs::remove_file(out.join("results.jsonl")).unwrap();
-    detect("out", "would be overwritten");
+    let (predicted, corrected) = (folder.text("out/a.txt"), "0 0.5 0.5 0.2 0.2\n");
+    folder.write("out/a.txt", corrected);
+    detect("out", "a.txt would be overwritten");
+    assert_eq!(folder.text("out/a.txt"), corrected);
+    folder.write("out/a.txt", predicted);
+    folder.copy(image, "out/a.jpg");
+    detect("out", "a.jpg would be overwritten");
     assert_eq!(folder.read("in/a.jpg"), folder.read(image));
 }
 

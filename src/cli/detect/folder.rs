@@ -3,14 +3,18 @@
 use std::collections::{HashMap, HashSet};
 use std::ffi::OsString;
 use std::fs::{self, File};
-use std::io::BufWriter;
+use std::io::{BufWriter, Write};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
+use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
-use crate::data::{Bounds, RESULTS};
+use crate::data::{Bounds, RESULTS, is_drawn};
 use crate::eval::Detection;
 use crate::report::{self, pictures};
+
+/// Holds the [`checksum`] of each label file that we wrote, to tell it from one that was corrected.
+const CHECKSUMS: &str = ".checksums";
 
 #[derive(clap::ValueEnum, Clone, Copy, PartialEq)]
 pub enum Output {
@@ -32,12 +36,19 @@ impl<'a> Folder<'a> {
         const ADVICE: &str = "choose another folder for --out";
         let folder = Self { path, images, stems: distinct_stems(images), outputs };
         if let Ok(real) = fs::canonicalize(path) {
-            let (is_ours, path) = (path.join(RESULTS).exists(), path.display());
+            let written = fs::read(path.join(CHECKSUMS)).unwrap_or_default();
+            let (written, path) = (HashSet::<_>::from_iter(written.as_chunks().0), path.display());
             for (index, image) in images.iter().enumerate() {
                 let holds = fs::canonicalize(image).is_ok_and(|full| full.parent() == Some(&real));
                 ensure!(!holds, "{path} holds the input {}; {ADVICE}", image.display());
-                for file in outputs.iter().map(|&output| folder.file(index, output)) {
-                    let is_free = is_ours || !file.exists();
+                for &output in outputs {
+                    let file = folder.file(index, output);
+                    let is_ours = || match output {
+                        Output::Pictures => is_drawn(&file),
+                        Output::Labels => fs::read(&file)
+                            .is_ok_and(|labels| written.contains(&checksum(&file, &labels))),
+                    };
+                    let is_free = !file.exists() || is_ours();
                     ensure!(is_free, "{} would be overwritten; {ADVICE}", file.display());
                 }
             }
@@ -58,7 +69,12 @@ impl<'a> Folder<'a> {
             // An earlier one might be a link to another file.
             _ = fs::remove_file(&file);
             if output == Output::Labels {
-                return report::write(&file, found.iter().filter_map(label).collect::<String>());
+                let labels: String = found.iter().filter_map(label).collect();
+                let list =
+                    File::options().append(true).create(true).open(self.path.join(CHECKSUMS));
+                list.and_then(|mut list| list.write_all(&checksum(&file, labels.as_bytes())))
+                    .with_context(|| format!("cannot write to {}", self.path.display()))?;
+                return report::write(&file, labels);
             }
             pictures::annotated(&self.images[index], found, names, &file)
         })
@@ -69,6 +85,11 @@ impl<'a> Folder<'a> {
         name.push(if output == Output::Pictures { ".jpg" } else { ".txt" });
         self.path.join(name)
     }
+}
+
+fn checksum(file: &Path, content: &[u8]) -> [u8; 8] {
+    let name = xxh3_64(file.file_name().unwrap_or_default().as_encoded_bytes());
+    xxh3_64_with_seed(content, name).to_le_bytes()
 }
 
 /// A line of a YOLO label file, for the part of the box that is in the image.

@@ -47,7 +47,7 @@ fn sorted(folder: &Path, depth: usize, folders: bool) -> Result<Vec<PathBuf>, Pr
     Ok(paths)
 }
 
-/// Holds `detect`'s line of JSON for each image, and marks a folder whose results may be replaced.
+/// Holds `detect`'s line of JSON for each image.
 pub const RESULTS: &str = "results.jsonl";
 
 /// Stands near the start of each picture that we draw.
@@ -62,19 +62,18 @@ pub fn first_bytes(path: &Path, count: usize) -> io::Result<Vec<u8>> {
     Ok(start)
 }
 
-fn is_drawn(image: &Path) -> bool {
+pub fn is_drawn(image: &Path) -> bool {
     let has_mark = |start: Vec<u8>| start.windows(DRAWN.len()).any(|bytes| bytes == DRAWN);
     first_bytes(image, 64).is_ok_and(has_mark)
 }
 
-/// The files at any depth below `folder`, but for the pictures that we drew into its subfolders.
+/// The files at any depth below `folder`, but for the pictures that we drew.
 pub fn files_below(folder: &Path) -> Result<Vec<PathBuf>, Problem> {
     /// What `detect`, `train` and `eval` leave beside them. Only images there need opening.
     const SIGNS: [&str; 3] = [RESULTS, "last.safetensors", "confusion.svg"];
     let mut files = sorted(folder, usize::MAX, false)?;
     let signs = files.iter().filter(|file| SIGNS.iter().any(|sign| file.ends_with(sign)));
-    let mut outputs: HashSet<_> = signs.map(|sign| parent(sign).to_owned()).collect();
-    outputs.retain(|output| output != folder && output != ".");
+    let outputs: HashSet<_> = signs.map(|sign| parent(sign).to_owned()).collect();
     let is_ours = |file: &mut PathBuf| outputs.contains(parent(file)) && is_drawn(file);
     let ours: Vec<_> = files.extract_if(.., is_ours).collect();
     if let Some(first) = ours.first() {

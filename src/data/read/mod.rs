@@ -22,6 +22,7 @@ use super::{Problem, Repair, Task, files};
 use crate::config::{has_any_extension, has_extension};
 
 pub use darknet::DataFile;
+pub(super) use folder::left_out;
 
 /// A label as its file gives it.
 #[derive(Clone, Debug, Default, PartialEq)]
