@@ -63,6 +63,8 @@ pub fn run(Args { model: args, to, overrides, json }: Args) -> Result<()> {
     for (path, mut text) in beside {
         if has_extension(&path, "cfg") {
             text += &stamp(&to)?;
+        } else if fs::read(&path).is_ok_and(|old| old != text.as_bytes()) {
+            format::set_aside(&path)?;
         }
         write_atomically(&path, |file| Ok(file.write_all(text.as_bytes())?))?;
         files.push(path.display().to_string());

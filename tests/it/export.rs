@@ -54,7 +54,9 @@ fn export_replaces_only_its_own_files() {
     export("out.pt").exits(2);
 
     export("out.weights").succeeds();
+    folder.write("out.names", "edited");
     export("out.weights --set net.width=64").succeeds();
+    assert_eq!(folder.text("out.1.names"), "edited");
     assert_eq!(folder.config("out.cfg").net.width, 64);
     export("out.weights --set train.optimizer=adamw --set train.decay=0.3").succeeds();
     assert_eq!(folder.config("out.cfg").train.decay, 0.0005);
