@@ -31,9 +31,9 @@ pub struct Cadence<'a> {
 }
 
 impl<'a> Cadence<'a> {
-    pub fn new(start: &'a Start, request: &Request) -> Self {
+    pub fn new(start: &'a Start, request: &Request, has_backups: bool) -> Self {
         let (train, first) = (&start.config().train, start.checkpoint.state.step);
-        let (valid, has_backups) = (start.dataset.valid.len(), start.backup.is_some());
+        let valid = start.dataset.valid.len();
         // About ten times in a run, with twenty images trained on for each one validated.
         let rare = (train.steps / 10).min(2_000).max((20 * valid / train.batch) as u64);
         let eval_every = train.eval_every.unwrap_or(rare.max(1).next_multiple_of(100));

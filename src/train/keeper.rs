@@ -13,7 +13,7 @@ use super::metrics::Metrics;
 use super::replica::Replica;
 use super::start::Notes;
 use super::{Request, describe};
-use crate::data::Dataset;
+use crate::data::{self, Dataset};
 use crate::eval::{Evaluation, Rules, Validator};
 use crate::format::{BEST, Checkpoint, LAST, Weights, darknet, set_aside, write_atomically};
 use crate::net::{Arena, Folded, Layout, Learner};
@@ -87,7 +87,8 @@ pub struct Keeper<'a> {
     dataset: &'a Dataset,
     target: Target,
     layout: Layout,
-    backup: Option<&'a Path>,
+    /// The start of the names of Darknet's `.weights` files.
+    pub backup: Option<PathBuf>,
     /// The backup files that this run has written. Any other is renamed rather than replaced.
     backed_up: Mutex<HashSet<PathBuf>>,
     pub metrics: Metrics<'a>,
@@ -110,11 +111,17 @@ impl<'a> Keeper<'a> {
         let may_differ =
             request.data.is_some() || sections.any(|it| matches!(it.0, "data" | "net"));
         let is_other_exam = notes.exam.map_or(may_differ, |old| old != exam);
+        let earlier = notes.backup.as_ref().filter(|_| folder.is_resumed);
+        let earlier = earlier.map(|way| data::plain(&folder.path.join(way)));
+        let mut backup = request.backup.clone().or(earlier);
+        if let Some(lost) = backup.take_if(|prefix| !prefix.with_file_name(".").is_dir()) {
+            log::warn!("{}_last.weights is no longer written: its folder is gone", lost.display());
+        }
         state.extra = serde_json::to_value(Notes {
             device: target.info().name.clone(),
             kernels: chosen.map(|chosen| (chosen.problem.clone(), chosen.choice.clone())).collect(),
             exam: Some(exam),
-            backup: start.backup.as_ref().and_then(|it| Some(it.to_str()?.into())).or(notes.backup),
+            backup: backup.as_ref().and_then(|prefix| data::relative(prefix, &folder.path).ok()),
             ..notes
         })?;
         start.file.iter().try_for_each(|file| folder.inherit(file))?;
@@ -132,7 +139,7 @@ impl<'a> Keeper<'a> {
             dataset: &start.dataset,
             target: target.clone(),
             layout: learner.parameters.layout.clone(),
-            backup: start.backup.as_deref(),
+            backup,
             backed_up: Mutex::default(),
             evaluation: None,
             checkpoint,
@@ -227,7 +234,7 @@ impl<'a> Keeper<'a> {
     }
 
     fn back_up(&self, label: &str) -> Result<()> {
-        let Some(prefix) = self.backup else { return Ok(()) };
+        let Some(prefix) = &self.backup else { return Ok(()) };
         let (mut path, model) = (PathBuf::from(prefix), &self.checkpoint.model);
         path.as_mut_os_string().push(format!("_{label}.weights"));
         if self.backed_up.lock().unwrap().insert(path.clone()) {

@@ -30,8 +30,9 @@ pub fn run(
 ) -> Result<Outcome> {
     let (start, device, first) = (replica.start, replica.target.device.clone(), replica.step);
     log::info!("{}", describe::summary(&replica, &folder.path)?);
-    let (train, cadence) = (&start.config().train, Cadence::new(start, request));
-    let (mut keeper, validates) = (Keeper::new(&replica, request, folder)?, cadence.validates);
+    let (train, mut keeper) = (&start.config().train, Keeper::new(&replica, request, folder)?);
+    let cadence = Cadence::new(start, request, keeper.backup.is_some());
+    let validates = cadence.validates;
 
     let ((readings, to_read), (entries, to_keep)) = (channel(), channel());
     let ((spent_slates, slates), (spent_snapshots, snapshots)) = (channel(), channel());

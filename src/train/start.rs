@@ -25,7 +25,7 @@ pub struct Notes {
     pub kernels: BTreeMap<String, Choice>,
     /// The [`Start::exam`] that the best score is from.
     pub exam: Option<u64>,
-    /// As [`Start::backup`].
+    /// The way from the run folder to [`Request::backup`].
     pub backup: Option<String>,
 }
 
@@ -41,8 +41,6 @@ pub struct Start {
     /// The file that the checkpoint was read from, unless the run is new.
     pub file: Option<PathBuf>,
     pub dataset: Dataset,
-    /// The start of the names of Darknet's `.weights` files, if the run writes them.
-    pub backup: Option<PathBuf>,
 }
 
 impl Start {
@@ -60,8 +58,7 @@ impl Start {
         config.data.path = request.data.clone().or(config.data.path);
         let model = Model { config, names: Vec::new(), weights: Weights::default(), seen: 0 };
         let checkpoint = Checkpoint { model, state: TrainState::default() };
-        let backup = request.backup.clone();
-        Ok(Self { checkpoint, file: None, dataset: Dataset::default(), backup })
+        Ok(Self { checkpoint, file: None, dataset: Dataset::default() })
     }
 
     fn resume(path: &Path, request: &Request) -> Result<Self> {
@@ -86,12 +83,7 @@ impl Start {
         if model.config.source.overrides().any(resizes) {
             state.mini_batch = 0;
         }
-        let mut backup = request.backup.clone().or(Notes::of(state).backup.map(PathBuf::from));
-        if let Some(lost) = backup.take_if(|prefix| !prefix.with_file_name(".").is_dir()) {
-            let lost = lost.display();
-            log::warn!("{lost}_last.weights and its kin are not updated: their folder is not here");
-        }
-        Ok(Self { checkpoint, file: Some(file), dataset: Dataset::default(), backup })
+        Ok(Self { checkpoint, file: Some(file), dataset: Dataset::default() })
     }
 
     pub fn config(&self) -> &Config {

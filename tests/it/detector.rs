@@ -25,7 +25,9 @@ fn train_writes_and_continues_darknets_backup_files() {
     train("backup/net_last.weights --set train.steps=3").fails_with("-clear");
     train("backup/net_last.weights --set train.steps=5").succeeds();
     assert_eq!(step("net_final.weights"), 5);
-    folder.run("train --resume runs/net --set train.steps=6").succeeds();
+    let resume = |words: &str| folder.run(&format!("train --resume {words}"));
+    resume("net --set train.steps=6").current_dir(folder.path("runs")).succeeds();
+    resume("runs/net --set train.steps=7 --out fork").succeeds();
     assert_eq!(step("net_last.weights"), 6);
     train("backup/net_last.weights -clear --set train.steps=2").succeeds();
     assert_eq!(step("net_final.weights"), 2);
