@@ -1,7 +1,7 @@
 //! Settles which images are trained on and which are scored.
 
 use std::collections::{BTreeMap, HashSet};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use itertools::Itertools;
 use xxhash_rust::xxh3::xxh3_64;
@@ -48,7 +48,16 @@ pub(super) fn read(path: &Path, data: &config::Data, request: Request) -> Result
         }
     }
     if request.train {
-        source.problems.extend(unlisted(source.train.iter().chain(valid)));
+        let mut others = unlisted(source.train.iter().chain(valid));
+        for split in ["test", "val"] {
+            let query = Query { train: false, valid_split: Some(split), ..query };
+            if let Some(Ok(unused)) = (!others.is_empty()).then(|| read::read(path, query)) {
+                let entries = unused.valid.iter().flatten();
+                let stems: HashSet<_> = entries.map(|entry| files::stem(&entry.image)).collect();
+                others.retain(|image| !stems.contains(&files::stem(image)));
+            }
+        }
+        source.problems.extend(read::left_out(&others, "in no split's list"));
     }
     if source.valid.is_none() && !everything && source.train.len() > 1 {
         source.valid = Some(hold_out(&mut source.train)).filter(|held| !held.is_empty());
@@ -64,8 +73,8 @@ pub(super) fn read(path: &Path, data: &config::Data, request: Request) -> Result
     Ok(source)
 }
 
-/// A warning of the images that lie beside those of `entries`, as one added after a list does.
-fn unlisted<'a>(entries: impl Iterator<Item = &'a Entry>) -> Option<Problem> {
+/// The other images that lie beside those of `entries`, as one added after a list does.
+fn unlisted<'a>(entries: impl Iterator<Item = &'a Entry>) -> Vec<PathBuf> {
     let images = entries.filter(|entry| !entry.absent).map(|entry| &entry.image);
     // Two lists may spell one folder differently.
     let mut folders = BTreeMap::<_, (&Path, HashSet<_>)>::new();
@@ -78,8 +87,7 @@ fn unlisted<'a>(entries: impl Iterator<Item = &'a Entry>) -> Option<Problem> {
         let is_other = |file: &_| files::is_image(file) && !stems.contains(&files::stem(file));
         files::files_in(folder).into_iter().filter(move |file| is_other(file))
     });
-    let others = Vec::from_iter(others.filter(|image| !files::is_drawn(image)));
-    read::left_out(&others, "listed for neither training nor validation")
+    others.filter(|image| !files::is_drawn(image)).collect()
 }
 
 /// Takes the entries whose file names hash lowest, so that the choice depends on neither the run's

@@ -4,11 +4,12 @@ use std::collections::HashMap;
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use bytemuck::{Pod, Zeroable};
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::decode::{self, Encoded};
+use super::files;
 use crate::cache;
 
 /// An image that decodes.
@@ -62,6 +63,7 @@ impl Verdicts {
             return Ok(*known);
         }
         let bytes = decode::read(image)?;
+        ensure!(!files::is_marked(&bytes), "has results drawn on it; use the original image");
         let encoded = Encoded::new(&bytes)?;
         let [width, height] = encoded.size();
         let faint = (!self.trusts_headers && encoded.verify()?).into();

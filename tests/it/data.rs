@@ -244,6 +244,9 @@ fn the_pictures_that_we_draw_are_no_part_of_a_data_set() {
     folder.copy("x.names", "pets/classes.txt");
     folder.copy("pets/0.bmp", "pets/found/0.jpg");
     assert_eq!(images(), 21);
+    folder.copy("pets/found/1.jpg", "pets/copied.jpg");
+    let output = folder.run("init pets").exits(1);
+    assert!(format!("{}{}", output.stdout, output.stderr).contains("has results drawn on it"));
 }
 
 #[test]

@@ -107,11 +107,15 @@ fn detect_saves_every_image_apart_and_overwrites_no_input() {
     }
 
     detect("in", "holds the input");
-    let (predicted, corrected) = (folder.text("out/a.txt"), "0 0.5 0.5 0.2 0.2\n");
-    folder.write("out/a.txt", corrected);
+    folder.write("mine/results.jsonl", "{}");
+    detect("mine", "results.jsonl would be overwritten");
+    // A correction counts even if an earlier run gave the same.
+    let predicted = folder.text("out/a.txt");
+    golden(&folder, "detect", "in/a.jpg --threshold 1 --out out").succeeds();
+    folder.write("out/a.txt", &predicted);
     detect("out", "a.txt would be overwritten");
-    assert_eq!(folder.text("out/a.txt"), corrected);
-    folder.write("out/a.txt", predicted);
+    assert_eq!(folder.text("out/a.txt"), predicted);
+    folder.write("out/a.txt", "");
     folder.copy(image, "out/a.jpg");
     detect("out", "a.jpg would be overwritten");
     assert_eq!(folder.read("in/a.jpg"), folder.read(image));

@@ -7,13 +7,14 @@ use std::io::{BufWriter, Write};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
-use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
+use itertools::Itertools;
+use xxhash_rust::xxh3::xxh3_64;
 
-use crate::data::{Bounds, RESULTS, is_drawn};
+use crate::data::{Bounds, RESULTS, first_bytes, is_drawn};
 use crate::eval::Detection;
 use crate::report::{self, pictures};
 
-/// Holds the [`checksum`] of each label file that we wrote, to tell it from one that was corrected.
+/// Gains a [`checksum`] for each label file that we write, to tell it from one that was corrected.
 const CHECKSUMS: &str = ".checksums";
 
 #[derive(clap::ValueEnum, Clone, Copy, PartialEq)]
@@ -37,7 +38,11 @@ impl<'a> Folder<'a> {
         let folder = Self { path, images, stems: distinct_stems(images), outputs };
         if let Ok(real) = fs::canonicalize(path) {
             let written = fs::read(path.join(CHECKSUMS)).unwrap_or_default();
-            let (written, path) = (HashSet::<_>::from_iter(written.as_chunks().0), path.display());
+            let written = written.as_chunks().0.iter().tuples().map(|(&name, &sum)| (name, sum));
+            let (latest, results) = (HashMap::<_, _>::from_iter(written), path.join(RESULTS));
+            let (start, path) = (first_bytes(&results, 9)?, path.display());
+            let is_free = b"{\"image\":".starts_with(&start);
+            ensure!(is_free, "{} would be overwritten; {ADVICE}", results.display());
             for (index, image) in images.iter().enumerate() {
                 let holds = fs::canonicalize(image).is_ok_and(|full| full.parent() == Some(&real));
                 ensure!(!holds, "{path} holds the input {}; {ADVICE}", image.display());
@@ -46,7 +51,8 @@ impl<'a> Folder<'a> {
                     let is_ours = || match output {
                         Output::Pictures => is_drawn(&file),
                         Output::Labels => fs::read(&file)
-                            .is_ok_and(|labels| written.contains(&checksum(&file, &labels))),
+                            .map(|labels| checksum(&file, &labels))
+                            .is_ok_and(|[name, sum]| latest.get(&name) == Some(&sum)),
                     };
                     let is_free = !file.exists() || is_ours();
                     ensure!(is_free, "{} would be overwritten; {ADVICE}", file.display());
@@ -62,22 +68,27 @@ impl<'a> Folder<'a> {
         file.map(BufWriter::new)
     }
 
-    /// Writes the files of the image at `index`.
+    /// Writes the files of the image at `index`. An interrupt leaves each one whole or absent.
     pub fn save(&self, index: usize, found: &[Detection], names: &[String]) -> Result<()> {
-        self.outputs.iter().try_for_each(|&output| {
+        let partial = self.path.join(format!(".partial-{index}"));
+        for &output in self.outputs {
             let file = self.file(index, output);
-            // An earlier one might be a link to another file.
+            let failure = || format!("cannot write {}", file.display());
             _ = fs::remove_file(&file);
             if output == Output::Labels {
                 let labels: String = found.iter().filter_map(label).collect();
+                let sum = checksum(&file, labels.as_bytes());
                 let list =
                     File::options().append(true).create(true).open(self.path.join(CHECKSUMS));
-                list.and_then(|mut list| list.write_all(&checksum(&file, labels.as_bytes())))
-                    .with_context(|| format!("cannot write to {}", self.path.display()))?;
-                return report::write(&file, labels);
+                list.and_then(|mut list| list.write_all(sum.as_flattened()))
+                    .with_context(failure)?;
+                report::write(&partial, labels)?;
+            } else {
+                pictures::annotated(&self.images[index], found, names, &partial)?;
             }
-            pictures::annotated(&self.images[index], found, names, &file)
-        })
+            fs::rename(&partial, &file).with_context(failure)?;
+        }
+        Ok(())
     }
 
     fn file(&self, index: usize, output: Output) -> PathBuf {
@@ -87,9 +98,10 @@ impl<'a> Folder<'a> {
     }
 }
 
-fn checksum(file: &Path, content: &[u8]) -> [u8; 8] {
-    let name = xxh3_64(file.file_name().unwrap_or_default().as_encoded_bytes());
-    xxh3_64_with_seed(content, name).to_le_bytes()
+/// Hashes of a file's name and of its content.
+fn checksum(file: &Path, content: &[u8]) -> [[u8; 8]; 2] {
+    let name = file.file_name().unwrap_or_default().as_encoded_bytes();
+    [name, content].map(|bytes| xxh3_64(bytes).to_le_bytes())
 }
 
 /// A line of a YOLO label file, for the part of the box that is in the image.

@@ -62,9 +62,13 @@ pub fn first_bytes(path: &Path, count: usize) -> io::Result<Vec<u8>> {
     Ok(start)
 }
 
+/// Whether an image's `bytes` have the mark [`DRAWN`].
+pub fn is_marked(bytes: &[u8]) -> bool {
+    bytes.windows(DRAWN.len()).take(64).any(|bytes| bytes == DRAWN)
+}
+
 pub fn is_drawn(image: &Path) -> bool {
-    let has_mark = |start: Vec<u8>| start.windows(DRAWN.len()).any(|bytes| bytes == DRAWN);
-    first_bytes(image, 64).is_ok_and(has_mark)
+    first_bytes(image, 64).is_ok_and(|start| is_marked(&start))
 }
 
 /// The files at any depth below `folder`, but for the pictures that we drew.
