@@ -116,6 +116,8 @@ fn detect_saves_every_image_apart_and_overwrites_no_input() {
     detect("out", "a.txt would be overwritten");
     assert_eq!(folder.text("out/a.txt"), predicted);
     folder.write("out/a.txt", "");
+    folder.write("out/a.jpg", "");
+    detect("out", "1 of 4 images could not be read");
     folder.copy(image, "out/a.jpg");
     detect("out", "a.jpg would be overwritten");
     assert_eq!(folder.read("in/a.jpg"), folder.read(image));

@@ -3,7 +3,7 @@
 use std::collections::{HashMap, HashSet};
 use std::ffi::OsString;
 use std::fs::{self, File};
-use std::io::{BufWriter, Write};
+use std::io::{self, BufWriter, Write};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
@@ -39,22 +39,16 @@ impl<'a> Folder<'a> {
         if let Ok(real) = fs::canonicalize(path) {
             let written = fs::read(path.join(CHECKSUMS)).unwrap_or_default();
             let written = written.as_chunks().0.iter().tuples().map(|(&name, &sum)| (name, sum));
-            let (latest, results) = (HashMap::<_, _>::from_iter(written), path.join(RESULTS));
-            let (start, path) = (first_bytes(&results, 9)?, path.display());
-            let is_free = b"{\"image\":".starts_with(&start);
+            let (latest, results) = (HashMap::from_iter(written), path.join(RESULTS));
+            let is_free = b"{\"image\":".starts_with(&first_bytes(&results, 9)?);
             ensure!(is_free, "{} would be overwritten; {ADVICE}", results.display());
+            let path = path.display();
             for (index, image) in images.iter().enumerate() {
                 let holds = fs::canonicalize(image).is_ok_and(|full| full.parent() == Some(&real));
                 ensure!(!holds, "{path} holds the input {}; {ADVICE}", image.display());
                 for &output in outputs {
                     let file = folder.file(index, output);
-                    let is_ours = || match output {
-                        Output::Pictures => is_drawn(&file),
-                        Output::Labels => fs::read(&file)
-                            .map(|labels| checksum(&file, &labels))
-                            .is_ok_and(|[name, sum]| latest.get(&name) == Some(&sum)),
-                    };
-                    let is_free = !file.exists() || is_ours();
+                    let is_free = !file.exists() || is_expendable(&file, output, &latest);
                     ensure!(is_free, "{} would be overwritten; {ADVICE}", file.display());
                 }
             }
@@ -68,33 +62,45 @@ impl<'a> Folder<'a> {
         file.map(BufWriter::new)
     }
 
-    /// Writes the files of the image at `index`. An interrupt leaves each one whole or absent.
+    /// Writes the files of the image at `index`.
     pub fn save(&self, index: usize, found: &[Detection], names: &[String]) -> Result<()> {
-        let partial = self.path.join(format!(".partial-{index}"));
-        for &output in self.outputs {
+        self.outputs.iter().try_for_each(|&output| {
             let file = self.file(index, output);
-            let failure = || format!("cannot write {}", file.display());
+            // An earlier one might be a link to another file.
             _ = fs::remove_file(&file);
-            if output == Output::Labels {
-                let labels: String = found.iter().filter_map(label).collect();
-                let sum = checksum(&file, labels.as_bytes());
-                let list =
-                    File::options().append(true).create(true).open(self.path.join(CHECKSUMS));
-                list.and_then(|mut list| list.write_all(sum.as_flattened()))
-                    .with_context(failure)?;
-                report::write(&partial, labels)?;
-            } else {
-                pictures::annotated(&self.images[index], found, names, &partial)?;
+            if output == Output::Pictures {
+                return pictures::annotated(&self.images[index], found, names, &file);
             }
-            fs::rename(&partial, &file).with_context(failure)?;
-        }
-        Ok(())
+            let labels: String = found.iter().filter_map(label).collect();
+            self.write_labels(index, &file, labels.as_bytes())
+                .with_context(|| format!("cannot write {}", file.display()))
+        })
+    }
+
+    /// An interrupt must not leave an empty file, which would pass for a correction.
+    fn write_labels(&self, index: usize, file: &Path, labels: &[u8]) -> io::Result<()> {
+        let partial = self.path.join(format!(".partial-{index}"));
+        let mut list = File::options().append(true).create(true).open(self.path.join(CHECKSUMS))?;
+        list.write_all(checksum(file, labels).as_flattened())?;
+        fs::write(&partial, labels).and_then(|()| fs::rename(&partial, file))
     }
 
     fn file(&self, index: usize, output: Output) -> PathBuf {
         let mut name = self.stems[index].clone();
         name.push(if output == Output::Pictures { ".jpg" } else { ".txt" });
         self.path.join(name)
+    }
+}
+
+/// Whether `file` is as we wrote it, going by the `latest` checksum of each label file.
+fn is_expendable(file: &Path, output: Output, latest: &HashMap<[u8; 8], [u8; 8]>) -> bool {
+    match output {
+        // An interrupt may leave a picture empty.
+        Output::Pictures => is_drawn(file) || fs::metadata(file).is_ok_and(|it| it.len() == 0),
+        Output::Labels => {
+            let found = fs::read(file).map(|labels| checksum(file, &labels));
+            found.is_ok_and(|[name, sum]| latest.get(&name) == Some(&sum))
+        }
     }
 }
 
