@@ -200,6 +200,8 @@ fn a_data_file_means_its_own_project_from_any_folder() {
     let folder = Folder::new();
     for (project, count) in [("small", 3), ("large", 7)] {
         pets(&folder, &format!("{project}/data/obj"));
+        let image = |at| folder.path(format!("{project}/data/obj/{at}.bmp"));
+        (count..20).for_each(|unlisted| fs::remove_file(image(unlisted)).unwrap());
         let list: String = (0..count).map(|at| format!("data/obj/{at}.bmp\n")).collect();
         folder.write(format!("{project}/data/train.txt"), list);
         folder.write(format!("{project}/data/obj.data"), "classes=2\ntrain=data/train.txt");
@@ -209,7 +211,7 @@ fn a_data_file_means_its_own_project_from_any_folder() {
     assert_eq!(check("", "large/data/obj.data")["train"]["images"], 7);
     let found = check("small", "../large/data/obj.data");
     assert_eq!(found["train"]["images"], 7);
-    assert!(found["problems"].to_string().contains("is taken to be"));
+    assert!(found["problems"][0]["message"].as_str().unwrap().contains("is taken to be"));
 }
 
 #[test]
