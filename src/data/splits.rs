@@ -47,7 +47,7 @@ pub(super) fn read(path: &Path, data: &config::Data, request: Request) -> Result
             source.problems.push(Problem::error(path, None, message));
         }
     }
-    if request.train {
+    if request.train && !source.is_walked {
         let mut others = unlisted(source.train.iter().chain(valid));
         for split in ["test", "val"] {
             let query = Query { train: false, valid_split: Some(split), ..query };

@@ -78,7 +78,8 @@ pub fn files_below(folder: &Path) -> Result<Vec<PathBuf>, Problem> {
     let mut files = sorted(folder, usize::MAX, false)?;
     let signs = files.iter().filter(|file| SIGNS.iter().any(|sign| file.ends_with(sign)));
     let outputs: HashSet<_> = signs.map(|sign| parent(sign).to_owned()).collect();
-    let is_ours = |file: &mut PathBuf| outputs.contains(parent(file)) && is_drawn(file);
+    let is_ours =
+        |file: &mut PathBuf| outputs.contains(parent(file)) && is_image(file) && is_drawn(file);
     let ours: Vec<_> = files.extract_if(.., is_ours).collect();
     if let Some(first) = ours.first() {
         log::info!("passing over {} pictures of results, such as {}", ours.len(), first.display());

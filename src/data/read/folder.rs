@@ -115,7 +115,7 @@ fn text_files(
     }
     let (train, valid, problems) = divide(root, images, query)?;
     let train = if skips_train(valid.is_some()) { Vec::new() } else { yolo::entries(train) };
-    Ok(Source { train, valid: valid.map(yolo::entries), problems, ..source })
+    Ok(Source { train, valid: valid.map(yolo::entries), problems, is_walked: true, ..source })
 }
 
 /// Images with VOC's XML files, beside them or in a folder of their own.
@@ -152,5 +152,5 @@ fn xml_files(
     let read = |images: Vec<PathBuf>| images.into_par_iter().map(entry).collect();
     let (train, valid, problems) = divide(root, images, query)?;
     let source = voc::number_classes(read(train), valid.map(read), files::names_in(others)?);
-    Ok(Source { problems, ..source })
+    Ok(Source { problems, is_walked: true, ..source })
 }

@@ -122,6 +122,8 @@ pub(super) struct Source {
     /// `None` asks for a share of `train` to be held out.
     pub valid: Option<Vec<Entry>>,
     pub held_out: bool,
+    /// Whether the splits are whole folders, so that no image lies unlisted beside theirs.
+    pub is_walked: bool,
     /// Whether the data says that its boxes are followed by keypoints.
     pub has_keypoints: bool,
     pub problems: Vec<Problem>,
