@@ -158,9 +158,8 @@ impl<'a> Line<'a> {
                 let mut text = format!("{}: {} found", printable(image), detections.len());
                 let (width, height) = (width as f32, height as f32);
                 for &Found { guess: Guess { name, score, .. }, bounds } in detections {
-                    let Bounds { x, y, w, h } = bounds;
-                    let sides =
-                        [(x - w / 2.0) * width, (y - h / 2.0) * height, w * width, h * height];
+                    let [left, top, ..] = bounds.corners();
+                    let sides = [left * width, top * height, bounds.w * width, bounds.h * height];
                     let [left, top, w, h] = sides.map(|side| side.round() as i64);
                     _ = write!(text, "\n  {:16} {score:.3}", printable(name));
                     _ = write!(text, "  left {left:4}  top {top:4}  width {w:4}  height {h:4}");
