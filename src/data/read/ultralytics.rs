@@ -63,7 +63,8 @@ impl<'a> Yaml<'a> {
         roots.into_iter().flatten().chain([own.into(), PathBuf::new()]).collect()
     }
 
-    fn entries(&self, split: &str) -> Result<Vec<Entry>> {
+    /// Clears `is_walked` if the split has a list.
+    fn entries(&self, split: &str, is_walked: &mut bool) -> Result<Vec<Entry>> {
         let items = match &self.value[split] {
             Value::Sequence(items) => &items[..],
             item => std::slice::from_ref(item),
@@ -79,6 +80,7 @@ impl<'a> Yaml<'a> {
             entries.extend(if path.is_dir() {
                 yolo::entries(files::images_below(&path)?)
             } else {
+                *is_walked = false;
                 yolo::listed_entries(&path, &[&[files::parent(&path).into()], &bases[..]].concat())?
             });
         }
@@ -112,11 +114,12 @@ pub(super) fn read(path: &Path, query: Query) -> Result<Source> {
     let classes = yaml.classes()?;
     let splits = yaml.splits();
     let [train, valid] = query.choose(&splits, <&str>::to_string)?;
-    let valid = valid.map(|split| yaml.entries(split)).transpose()?;
+    let mut is_walked = true;
+    let valid = valid.map(|split| yaml.entries(split, &mut is_walked)).transpose()?;
     let train = match query.train || valid.is_none() {
-        true => yaml.entries(train.unwrap_or(&"train"))?,
+        true => yaml.entries(train.unwrap_or(&"train"), &mut is_walked)?,
         false => Vec::new(),
     };
-    let has_keypoints = !yaml.value["kpt_shape"].is_null();
-    Ok(Source { format: "Ultralytics", classes, train, valid, has_keypoints, ..Source::default() })
+    let (format, has_keypoints) = ("Ultralytics", !yaml.value["kpt_shape"].is_null());
+    Ok(Source { format, classes, train, valid, is_walked, has_keypoints, ..Source::default() })
 }

@@ -129,6 +129,8 @@ fn images_outside_the_splits_or_the_classes_are_counted() {
     let listed = "a.png|a.txt|b.png|b.txt|train.txt:a.png|val.txt:./b.png";
     doubtful(&format!("{listed}|new.png|new.txt"), "1 such images are in no split's list");
     Folder::of(&format!("{listed}|c.png|c.txt|test.txt:c.png")).clean("");
+    let yaml = "data.yaml:{nc: 2, train: train.txt, val: val.txt}";
+    doubtful(&format!("{listed}|{yaml}|new.png|new.txt"), "1 such images are in no split's list");
     let files = "train/cat/1.jpg|train/dog/1.jpg|test/images/1.jpg";
     assert_eq!(doubtful(files, "in no class that is trained on").classes, ["cat", "dog"]);
     doubtful(&format!("{files}|test/dog/2.jpg"), "its class `images` has no training images");
