@@ -147,7 +147,8 @@ ROWS: dict[str, Callable[[Bench], str]] = {
     "wait/classify/small": lambda b: b.wait("classify", b.classifier, b.images[0]),
     "wait/classify/large": lambda b: b.wait("classify", b.classifier, b.large),
     "wait/export": lambda b: b.wait("export", b.model, "--to", "model.onnx"),
-    "kernels/tune": lambda b: b.wait("tune", TINY),
+    "kernels/tune/small": lambda b: b.wait("tune", TINY),
+    "kernels/tune/large": lambda b: b.wait("tune", b.net, "--batch=64"),
     "kernels/selftest": lambda b: b.wait("selftest"),
 }
 
