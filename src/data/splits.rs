@@ -47,15 +47,13 @@ pub(super) fn read(path: &Path, data: &config::Data, request: Request) -> Result
             source.problems.push(Problem::error(path, None, message));
         }
     }
-    if request.train && !source.is_walked {
+    if request.train && !source.lists.is_empty() {
         let mut others = unlisted(source.train.iter().chain(valid));
-        for split in ["test", "val"] {
-            let query = Query { train: false, valid_split: Some(split), ..query };
-            if let Some(Ok(unused)) = (!others.is_empty()).then(|| read::read(path, query)) {
-                let entries = unused.valid.iter().flatten();
-                let stems: HashSet<_> = entries.map(|entry| files::stem(&entry.image)).collect();
-                others.retain(|image| !stems.contains(&files::stem(image)));
-            }
+        if !others.is_empty() {
+            // VOC's lists leave the extension out.
+            let names = |path: PathBuf| [files::stem(&path), files::name(&path)];
+            let spelt: HashSet<_> = read::spelt_in(&source.lists).flat_map(names).collect();
+            others.retain(|image| !spelt.contains(&files::stem(image)));
         }
         source.problems.extend(read::left_out(&others, "in no split's list"));
     }

@@ -140,6 +140,21 @@ pub(super) fn is_one(file: &Path) -> bool {
         && !is_list(file)
 }
 
+/// Whether `file` is meant to hold labels, going by its text.
+pub(super) fn has_annotations(file: &Path) -> bool {
+    files::read_text(file, LARGE_FILE).is_ok_and(|text| text.contains("\"annotations\""))
+}
+
+/// The images that `text` names, even if it has no labels for them.
+pub(super) fn images_in(text: &str) -> Vec<PathBuf> {
+    #[derive(Default, Deserialize)]
+    struct Unlabelled {
+        images: Vec<Image>,
+    }
+    let Unlabelled { images } = serde_json::from_str(text).unwrap_or_default();
+    images.iter().map(|image| files::portable(&image.file_name)).collect()
+}
+
 /// The name of the split in `file`.
 fn name(file: &Path) -> String {
     split_of(file).map_or_else(|| files::stem(file), |(split, _)| split)
@@ -168,8 +183,8 @@ pub(super) fn read(jsons: &[PathBuf], query: Query) -> Result<Source> {
     let mut problems = Vec::new();
     let mut entries = |coco| entries(coco, &classes, &mut problems);
     let (train, valid) = (train.map(&mut entries).unwrap_or_default(), valid.map(entries));
-    let format = "COCO";
-    Ok(Source { format, classes, category_ids, train, valid, problems, ..Source::default() })
+    let (format, lists) = ("COCO", jsons.into());
+    Ok(Source { format, classes, category_ids, train, valid, lists, problems, ..Source::default() })
 }
 
 fn parse(file: &Path) -> Result<Coco, Problem> {

@@ -144,7 +144,8 @@ pub(super) fn read(path: &Path, query: Query) -> Result<Source> {
         add_difficult(&mut valid, &data.existing("difficult")?)?;
     }
     let (format, valid) = ("Darknet", Some(valid));
-    Ok(Source { format, classifies, classes, train, valid, problems, ..Source::default() })
+    let lists = splits.iter().filter_map(|key| data.path(key)).collect();
+    Ok(Source { format, classifies, classes, train, valid, lists, problems, ..Source::default() })
 }
 
 /// Each line of `list` is an imaginary image beside the validation image of that line, whose label

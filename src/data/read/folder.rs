@@ -46,8 +46,10 @@ pub(super) fn read(root: &Path, query: Query) -> Result<Source> {
     }
     // What `detect` predicted counts only where nothing else is labelled.
     let results = others.iter().filter(|file| file.ends_with(files::RESULTS));
-    let predicted: HashSet<_> =
-        results.filter(|_| xmls + jsons.len() > 0).map(|f| files::parent(f)).collect();
+    let mut predicted: HashSet<_> = results.map(|file| files::parent(file)).collect();
+    if !predicted.is_empty() && xmls == 0 && !jsons.iter().any(|f| coco::has_annotations(f)) {
+        predicted.clear();
+    }
     let texts = labels("txt").filter(|file| !predicted.contains(files::parent(file))).count();
     if xmls > texts {
         xml_files(root, images, &others, query)
@@ -111,11 +113,11 @@ fn text_files(
         let bases = [vec![root.into(), root.join("images")], files::bases(&[train])].concat();
         let read = |list: &PathBuf| yolo::listed_entries(list, &bases);
         let train = if skips_train(valid.is_some()) { Vec::new() } else { read(train)? };
-        return Ok(Source { train, valid: valid.map(read).transpose()?, ..source });
+        return Ok(Source { train, valid: valid.map(read).transpose()?, lists, ..source });
     }
     let (train, valid, problems) = divide(root, images, query)?;
     let train = if skips_train(valid.is_some()) { Vec::new() } else { yolo::entries(train) };
-    Ok(Source { train, valid: valid.map(yolo::entries), problems, is_walked: true, ..source })
+    Ok(Source { train, valid: valid.map(yolo::entries), problems, ..source })
 }
 
 /// Images with VOC's XML files, beside them or in a folder of their own.
@@ -152,5 +154,5 @@ fn xml_files(
     let read = |images: Vec<PathBuf>| images.into_par_iter().map(entry).collect();
     let (train, valid, problems) = divide(root, images, query)?;
     let source = voc::number_classes(read(train), valid.map(read), files::names_in(others)?);
-    Ok(Source { problems, is_walked: true, ..source })
+    Ok(Source { problems, ..source })
 }

@@ -110,6 +110,21 @@ pub fn read_list(path: &Path) -> Result<Vec<PathBuf>> {
     Ok(entries.into_iter().map(|entry| entry.image).collect())
 }
 
+/// The image paths in each of `lists`, and in the files beside them that are named as splits are.
+pub(super) fn spelt_in(lists: &[PathBuf]) -> impl Iterator<Item = PathBuf> {
+    let folders = lists.iter().map(|list| files::parent(list)).unique();
+    let beside = folders.flat_map(files::files_in).filter(|file| {
+        has_any_extension(file, &["txt", "list", "json"]) && is_split(&files::stem(file))
+    });
+    lists.iter().cloned().chain(beside).unique().flat_map(|list| {
+        let text = files::read_text(&list, files::LARGE_FILE).unwrap_or_default();
+        match has_extension(&list, "json") {
+            true => coco::images_in(&text),
+            false => files::lines(&text).map(|(_, line)| files::portable(line)).collect(),
+        }
+    })
+}
+
 /// A data set before it is checked.
 #[derive(Debug, Default)]
 pub(super) struct Source {
@@ -122,8 +137,8 @@ pub(super) struct Source {
     /// `None` asks for a share of `train` to be held out.
     pub valid: Option<Vec<Entry>>,
     pub held_out: bool,
-    /// Whether the splits are whole folders, so that no image lies unlisted beside theirs.
-    pub is_walked: bool,
+    /// The files that name each split's images, used or not. Empty if the splits are whole folders.
+    pub lists: Vec<PathBuf>,
     /// Whether the data says that its boxes are followed by keypoints.
     pub has_keypoints: bool,
     pub problems: Vec<Problem>,

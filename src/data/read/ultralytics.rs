@@ -63,24 +63,29 @@ impl<'a> Yaml<'a> {
         roots.into_iter().flatten().chain([own.into(), PathBuf::new()]).collect()
     }
 
-    /// Clears `is_walked` if the split has a list.
-    fn entries(&self, split: &str, is_walked: &mut bool) -> Result<Vec<Entry>> {
+    /// The folders and lists of `split`.
+    fn paths(&self, split: &str) -> Result<Vec<PathBuf>, Problem> {
         let items = match &self.value[split] {
             Value::Sequence(items) => &items[..],
             item => std::slice::from_ref(item),
         };
-        let (bases, mut entries) = (self.bases(), Vec::new());
-        for item in items {
+        let bases = self.bases();
+        let locate = |item| {
             let expected = format!("expected `{split}` to name a folder or a list of images");
             let text = scalar(item).ok_or_else(|| self.error(split, expected))?;
             let beside = || files::locate(text.strip_prefix("../")?, &bases);
             let path = files::locate(&text, &bases).or_else(beside);
-            let missing = || self.error(split, format!("cannot find {}", quote(&text)));
-            let path = path.ok_or_else(missing)?;
+            path.ok_or_else(|| self.error(split, format!("cannot find {}", quote(&text))))
+        };
+        items.iter().map(locate).collect()
+    }
+
+    fn entries(&self, split: &str) -> Result<Vec<Entry>> {
+        let (bases, mut entries) = (self.bases(), Vec::new());
+        for path in self.paths(split)? {
             entries.extend(if path.is_dir() {
                 yolo::entries(files::images_below(&path)?)
             } else {
-                *is_walked = false;
                 yolo::listed_entries(&path, &[&[files::parent(&path).into()], &bases[..]].concat())?
             });
         }
@@ -114,12 +119,13 @@ pub(super) fn read(path: &Path, query: Query) -> Result<Source> {
     let classes = yaml.classes()?;
     let splits = yaml.splits();
     let [train, valid] = query.choose(&splits, <&str>::to_string)?;
-    let mut is_walked = true;
-    let valid = valid.map(|split| yaml.entries(split, &mut is_walked)).transpose()?;
+    let valid = valid.map(|split| yaml.entries(split)).transpose()?;
     let train = match query.train || valid.is_none() {
-        true => yaml.entries(train.unwrap_or(&"train"), &mut is_walked)?,
+        true => yaml.entries(train.unwrap_or(&"train"))?,
         false => Vec::new(),
     };
     let (format, has_keypoints) = ("Ultralytics", !yaml.value["kpt_shape"].is_null());
-    Ok(Source { format, classes, train, valid, is_walked, has_keypoints, ..Source::default() })
+    let paths = splits.iter().flat_map(|split| yaml.paths(split).unwrap_or_default());
+    let lists = paths.filter(|path| path.is_file()).collect();
+    Ok(Source { format, classes, train, valid, lists, has_keypoints, ..Source::default() })
 }

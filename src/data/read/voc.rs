@@ -123,7 +123,9 @@ pub(super) fn read(path: &Path, roots: &[Root], query: Query) -> Result<Source> 
     let only = (splits.len() == 1 && valid.is_none()).then(|| &splits[0]);
     let train = train.or(only).map(read).transpose()?.unwrap_or_default();
     let names = files::names_in(&files::files_in(path))?;
-    Ok(number_classes(train, valid, names))
+    let lists = roots.iter().flat_map(|root| &root.lists);
+    let lists = lists.filter(|list| splits.contains(&&*files::stem(list))).cloned().collect();
+    Ok(Source { lists, ..number_classes(train, valid, names) })
 }
 
 /// Reads the XML file that belongs to `image`.

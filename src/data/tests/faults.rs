@@ -128,7 +128,15 @@ fn images_outside_the_splits_or_the_classes_are_counted() {
     assert_eq!((dataset.train.len(), dataset.valid.len()), (1, 1));
     let listed = "a.png|a.txt|b.png|b.txt|train.txt:a.png|val.txt:./b.png";
     doubtful(&format!("{listed}|new.png|new.txt"), "1 such images are in no split's list");
-    Folder::of(&format!("{listed}|c.png|c.txt|test.txt:c.png")).clean("");
+    for unused in ["test.txt:c.png", "testing.txt:c.png|x.data:train=train.txt\nvalid=val.txt"] {
+        Folder::of(&format!("{listed}|c.png|c.txt|{unused}")).clean("");
+    }
+    let unlabelled = r#"test.json:{"images": [{"id": 1, "file_name": "\u0063.png"}]}"#;
+    let coco = format!("a.png|b.png|c.png|train.json|val.json|{unlabelled}");
+    doubtful(&format!("{coco}|new.png"), "1 such images are in no split's list");
+    let voc = "ImageSets/train.txt:a|ImageSets/val.txt:b|ImageSets/spare.txt:c.1|images/a.png|\
+               images/b.png|images/c.1.png|images/new.png|Annotations/a.xml|Annotations/b.xml";
+    doubtful(voc, "1 such images are in no split's list");
     let yaml = "data.yaml:{nc: 2, train: train.txt, val: val.txt}";
     doubtful(&format!("{listed}|{yaml}|new.png|new.txt"), "1 such images are in no split's list");
     let files = "train/cat/1.jpg|train/dog/1.jpg|test/images/1.jpg";

@@ -101,6 +101,8 @@ fn exported_detections_are_no_part_of_a_data_set() {
     let before = folder.clean("");
     assert_eq!(folder.file("annotations/detections.json", "[\n]\n").clean(""), before);
     assert_eq!(folder.file("found/b.txt", DOG).file("found/results.jsonl", "").clean(""), before);
+    let adopted = Folder::of("a.png|a.txt|results.jsonl:|metadata.json:{}");
+    assert_eq!(objects(&adopted.clean("").train), [[(1, BOX)]]);
 }
 
 fn named(train: Option<&str>, valid: Option<&str>) -> Data {
