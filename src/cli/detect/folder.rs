@@ -30,16 +30,18 @@ pub struct Folder<'a> {
     images: &'a [PathBuf],
     stems: Vec<OsString>,
     outputs: &'a [Output],
+    /// The last [`checksum`] of each label file that an earlier run wrote.
+    written: HashMap<[u8; 8], [u8; 8]>,
 }
 
 impl<'a> Folder<'a> {
     pub fn create(path: &'a Path, images: &'a [PathBuf], outputs: &'a [Output]) -> Result<Self> {
         const ADVICE: &str = "choose another folder for --out";
-        let folder = Self { path, images, stems: distinct_stems(images), outputs };
+        let sums = fs::read(path.join(CHECKSUMS)).unwrap_or_default();
+        let written = sums.as_chunks().0.iter().tuples().map(|(&name, &sum)| (name, sum)).collect();
+        let folder = Self { path, images, stems: distinct_stems(images), outputs, written };
         if let Ok(real) = fs::canonicalize(path) {
-            let written = fs::read(path.join(CHECKSUMS)).unwrap_or_default();
-            let written = written.as_chunks().0.iter().tuples().map(|(&name, &sum)| (name, sum));
-            let (latest, results) = (HashMap::from_iter(written), path.join(RESULTS));
+            let results = path.join(RESULTS);
             let is_free = b"{\"image\":".starts_with(&first_bytes(&results, 9)?);
             ensure!(is_free, "{} would be overwritten; {ADVICE}", results.display());
             let path = path.display();
@@ -48,7 +50,7 @@ impl<'a> Folder<'a> {
                 ensure!(!holds, "{path} holds the input {}; {ADVICE}", image.display());
                 for &output in outputs {
                     let file = folder.file(index, output);
-                    let is_free = !file.exists() || is_expendable(&file, output, &latest);
+                    let is_free = folder.may_write(&file, output);
                     ensure!(is_free, "{} would be overwritten; {ADVICE}", file.display());
                 }
             }
@@ -66,6 +68,10 @@ impl<'a> Folder<'a> {
     pub fn save(&self, index: usize, found: &[Detection], names: &[String]) -> Result<()> {
         self.outputs.iter().try_for_each(|&output| {
             let file = self.file(index, output);
+            if !self.may_write(&file, output) {
+                log::warn!("{} has changed during the run, and is kept", file.display());
+                return Ok(());
+            }
             // An earlier one might be a link to another file.
             _ = fs::remove_file(&file);
             if output == Output::Pictures {
@@ -90,16 +96,17 @@ impl<'a> Folder<'a> {
         name.push(if output == Output::Pictures { ".jpg" } else { ".txt" });
         self.path.join(name)
     }
-}
 
-/// Whether `file` is as we wrote it, going by the `latest` checksum of each label file.
-fn is_expendable(file: &Path, output: Output, latest: &HashMap<[u8; 8], [u8; 8]>) -> bool {
-    match output {
-        // An interrupt may leave a picture empty.
-        Output::Pictures => is_drawn(file) || fs::metadata(file).is_ok_and(|it| it.len() == 0),
-        Output::Labels => {
-            let found = fs::read(file).map(|labels| checksum(file, &labels));
-            found.is_ok_and(|[name, sum]| latest.get(&name) == Some(&sum))
+    /// Whether `file` is missing, or as we wrote it.
+    fn may_write(&self, file: &Path, output: Output) -> bool {
+        let Ok(metadata) = fs::metadata(file) else { return true };
+        match output {
+            // An interrupt may leave a picture empty.
+            Output::Pictures => metadata.len() == 0 || is_drawn(file),
+            Output::Labels => {
+                let found = fs::read(file).map(|labels| checksum(file, &labels));
+                found.is_ok_and(|[name, sum]| self.written.get(&name) == Some(&sum))
+            }
         }
     }
 }
@@ -135,4 +142,20 @@ fn distinct_stems(images: &[PathBuf]) -> Vec<OsString> {
         stem
     };
     stems.map(distinct).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_label_that_is_corrected_during_a_run_is_kept() {
+        let (out, images) = (tempfile::tempdir().unwrap(), ["a.png".into()]);
+        let start = || Folder::create(out.path(), &images, &[Output::Labels]).unwrap();
+        start().save(0, &[], &[]).unwrap();
+        let (again, file) = (start(), out.path().join("a.txt"));
+        fs::write(&file, "0 0.5 0.5 0.1 0.1").unwrap();
+        again.save(0, &[], &[]).unwrap();
+        assert_eq!(fs::read_to_string(file).unwrap(), "0 0.5 0.5 0.1 0.1");
+    }
 }
