@@ -89,7 +89,7 @@ pub struct Keeper<'a> {
     layout: Layout,
     /// The start of the names of Darknet's `.weights` files.
     pub backup: Option<PathBuf>,
-    /// The backup files that this run has written. Any other is renamed rather than replaced.
+    /// The backup files that this process has written. Any other is renamed rather than replaced.
     backed_up: Mutex<HashSet<PathBuf>>,
     pub metrics: Metrics<'a>,
     /// The latest snapshot.
@@ -111,17 +111,19 @@ impl<'a> Keeper<'a> {
         let may_differ =
             request.data.is_some() || sections.any(|it| matches!(it.0, "data" | "net"));
         let is_other_exam = notes.exam.map_or(may_differ, |old| old != exam);
-        let earlier = notes.backup.as_ref().filter(|_| folder.is_resumed);
-        let earlier = earlier.map(|way| data::plain(&folder.path.join(way)));
-        let mut backup = request.backup.clone().or(earlier);
+        let home = dunce::canonicalize(&folder.path)?;
+        let asked = request.backup.as_ref().map(|prefix| data::relative(prefix, &home).ok());
+        let way = asked.unwrap_or(notes.backup.clone().filter(|_| folder.is_resumed));
+        let mut backup =
+            request.backup.clone().or(way.as_ref().map(|way| data::plain(&home.join(way))));
         if let Some(lost) = backup.take_if(|prefix| !prefix.with_file_name(".").is_dir()) {
-            log::warn!("{}_last.weights is no longer written: its folder is gone", lost.display());
+            log::warn!("{}_last.weights is not written: its folder is gone", lost.display());
         }
         state.extra = serde_json::to_value(Notes {
             device: target.info().name.clone(),
             kernels: chosen.map(|chosen| (chosen.problem.clone(), chosen.choice.clone())).collect(),
             exam: Some(exam),
-            backup: backup.as_ref().and_then(|prefix| data::relative(prefix, &folder.path).ok()),
+            backup: way,
             ..notes
         })?;
         start.file.iter().try_for_each(|file| folder.inherit(file))?;

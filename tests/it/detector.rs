@@ -29,6 +29,15 @@ fn train_writes_and_continues_darknets_backup_files() {
     resume("net --set train.steps=6").current_dir(folder.path("runs")).succeeds();
     resume("runs/net --set train.steps=7 --out fork").succeeds();
     assert_eq!(step("net_last.weights"), 6);
+    let rename = |from, to| std::fs::rename(folder.path(from), folder.path(to)).unwrap();
+    rename("backup", "away");
+    resume("runs/net --set train.steps=7").succeeds().logs("its folder is gone");
+    rename("away", "backup");
+    #[cfg(unix)]
+    std::os::unix::fs::symlink("runs/net", folder.path("latest")).unwrap();
+    let other_path = if cfg!(unix) { "latest" } else { "runs/net" };
+    resume(&format!("{other_path} --set train.steps=8")).succeeds();
+    assert_eq!(step("net_last.weights"), 8);
     train("backup/net_last.weights -clear --set train.steps=2").succeeds();
     assert_eq!(step("net_final.weights"), 2);
     assert_eq!(read("net_final.1.weights"), first, "an earlier run's file is kept");
