@@ -69,8 +69,9 @@ pub fn evaluate(args: &Args) -> Result<Evaluation> {
         dataset.align_classes(&model.names)?;
     }
 
+    let started = Instant::now();
     let mut validator = Validator::new(&target, &model.config, &dataset, args.rules, false)?;
-    let (bar, started) = (progress::bar("scoring", dataset.valid.len()), Instant::now());
+    let bar = progress::bar("scoring", dataset.valid.len());
     let mut score = |writer: Option<&mut (dyn Write + Send)>| {
         let mut export = writer.map(|writer| CocoExport::new(&dataset, writer)).transpose()?;
         let evaluation = validator.run(&weights, |index, detections| {

@@ -67,8 +67,8 @@ impl<'a> Opened<'a> {
         mut sink: impl FnMut(T) -> Result<()> + Send,
     ) -> Result<()> {
         let Self { model, target, weights } = self;
-        let mut predictor = Predictor::new(target, &model.config, paths.into(), filter, false)?;
         let (started, mut unreadable) = (Instant::now(), 0);
+        let mut predictor = Predictor::new(target, &model.config, paths.into(), filter, false)?;
         let work = |index, read: Result<Prediction>| read.map(|prediction| work(index, prediction));
         predictor.run(weights, work, |read| match read {
             Ok(worked) => sink(worked?),
@@ -84,7 +84,8 @@ impl<'a> Opened<'a> {
     }
 }
 
-/// Says how fast a pass over images was, if they were enough to tell.
+/// Says how fast a pass over images was, if they were enough to tell. A predictor decodes while it
+/// is being made, so `started` is from before that.
 pub fn log_rate(images: usize, started: Instant) {
     let seconds = started.elapsed().as_secs_f64();
     if images >= 100 {
