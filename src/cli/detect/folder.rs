@@ -12,6 +12,7 @@ use xxhash_rust::xxh3::xxh3_64;
 
 use crate::data::{Bounds, RESULTS, first_bytes, is_drawn};
 use crate::eval::Detection;
+use crate::format::PARTIAL;
 use crate::report::{self, pictures};
 
 /// Gains a [`checksum`] for each label file that we write, to tell it from one that was corrected.
@@ -85,7 +86,7 @@ impl<'a> Folder<'a> {
 
     /// An interrupt must not leave an empty file, which would pass for a correction.
     fn write_labels(&self, index: usize, file: &Path, labels: &[u8]) -> io::Result<()> {
-        let partial = self.path.join(format!(".partial-{index}"));
+        let partial = self.path.join(format!("{PARTIAL}{index}"));
         let mut list = File::options().append(true).create(true).open(self.path.join(CHECKSUMS))?;
         list.write_all(checksum(file, labels).as_flattened())?;
         fs::write(&partial, labels).and_then(|()| fs::rename(&partial, file))

@@ -99,6 +99,6 @@ pub(super) fn read(root: &Path, images: Vec<PathBuf>, query: Query) -> Result<So
     };
     let read = |images: Vec<PathBuf>| images.into_iter().map(entry).collect();
     let (train, valid) = (read(train), valid.map(read));
-    let source = Source { format: "class folders", classifies: true, ..Source::default() };
-    Ok(Source { classes, train, valid, problems, ..source })
+    let format = "class folders";
+    Ok(Source { format, classifies: true, classes, train, valid, problems, ..Source::default() })
 }

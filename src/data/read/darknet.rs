@@ -37,9 +37,13 @@ impl DataFile {
         Ok(Self { file: path.into(), bases: files::bases(&[path]), entries })
     }
 
+    fn entry(&self, key: &str) -> Option<(&str, usize)> {
+        self.entries.iter().find(|entry| entry.0 == key).map(|(_, value, line)| (&**value, *line))
+    }
+
     /// The first value given for `key`.
     pub fn get(&self, key: &str) -> Option<&str> {
-        self.entries.iter().find(|entry| entry.0 == key).map(|entry| &*entry.1)
+        self.entry(key).map(|(value, _)| value)
     }
 
     /// The input given for `key`, as it is spelt if it cannot be found.
@@ -68,8 +72,7 @@ impl DataFile {
 
     /// A problem on the line that sets `key`.
     fn error(&self, key: &str, message: String) -> Problem {
-        let line = self.entries.iter().find(|entry| entry.0 == key).map(|entry| entry.2);
-        Problem::error(&self.file, line, message)
+        Problem::error(&self.file, self.entry(key).map(|(_, line)| line), message)
     }
 
     /// [`Self::path`], which must exist.
