@@ -48,11 +48,11 @@ pub(super) fn read(path: &Path, data: &config::Data, request: Request) -> Result
         }
     }
     if request.train && !source.lists.is_empty() {
-        let mut others = unlisted(source.train.iter().chain(valid));
+        let mut others = unlisted(source.entries());
         if !others.is_empty() {
             // VOC's lists leave the extension out.
             let names = |path: PathBuf| [files::stem(&path), files::name(&path)];
-            let spelt: HashSet<_> = read::spelt_in(&source.lists).flat_map(names).collect();
+            let spelt: HashSet<_> = read::spelt_in(&source).flat_map(names).collect();
             others.retain(|image| !spelt.contains(&files::stem(image)));
         }
         source.problems.extend(read::left_out(&others, "in no split's list"));

@@ -110,13 +110,15 @@ pub fn read_list(path: &Path) -> Result<Vec<PathBuf>> {
     Ok(entries.into_iter().map(|entry| entry.image).collect())
 }
 
-/// The image paths in each of `lists`, and in the files beside them that are named as splits are.
-pub(super) fn spelt_in(lists: &[PathBuf]) -> impl Iterator<Item = PathBuf> {
-    let folders = lists.iter().map(|list| files::parent(list)).unique();
+/// The image paths in `source`'s lists, and in the files beside them that are named as splits are.
+/// A file that gave it labels is not read again.
+pub(super) fn spelt_in(source: &Source) -> impl Iterator<Item = PathBuf> {
+    let is_new = |list: &PathBuf| source.entries().all(|entry| entry.file != *list);
+    let folders = source.lists.iter().map(|list| files::parent(list)).unique();
     let beside = folders.flat_map(files::files_in).filter(|file| {
         has_any_extension(file, &["txt", "list", "json"]) && is_split(&files::stem(file))
     });
-    lists.iter().cloned().chain(beside).unique().flat_map(|list| {
+    source.lists.iter().cloned().chain(beside).unique().filter(is_new).flat_map(|list| {
         let text = files::read_text(&list, files::LARGE_FILE).unwrap_or_default();
         match has_extension(&list, "json") {
             true => coco::images_in(&text),
@@ -145,8 +147,12 @@ pub(super) struct Source {
 }
 
 impl Source {
+    pub fn entries(&self) -> impl Iterator<Item = &Entry> {
+        self.train.iter().chain(self.valid.iter().flatten())
+    }
+
     pub fn labels(&self) -> impl Iterator<Item = &Label> {
-        self.train.iter().chain(self.valid.iter().flatten()).flat_map(|entry| &entry.labels)
+        self.entries().flat_map(|entry| &entry.labels)
     }
 }
 
