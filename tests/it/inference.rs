@@ -136,7 +136,9 @@ fn a_model_scores_full_marks_on_its_own_labels() {
     let folder = Folder::golden("region");
     // Tiny anchors keep the boxes inside the image, where labels are not clipped.
     let small = "--set layers.10.anchors=[[0.1,0.1],[0.1,0.2],[0.2,0.1]] --threshold 0.1";
-    golden(&folder, "detect", &format!("images {small} --save labels --out data")).succeeds();
+    let words = format!("images {small} --save labels,labels --out data");
+    let output = golden(&folder, "detect", &words).succeeds();
+    assert!(!output.stderr.contains("has changed"));
     (0..4).for_each(|at| folder.copy(format!("images/{at}.png"), format!("data/{at}.png")));
     folder.write("data/classes.txt", "<a>&\n../b\n\"c\"\n");
     let flags = format!("{small} --split all --json --data data --out report --coco");

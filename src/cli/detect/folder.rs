@@ -18,7 +18,7 @@ use crate::report::{self, pictures};
 /// Gains a [`checksum`] for each label file that we write, to tell it from one that was corrected.
 const CHECKSUMS: &str = ".checksums";
 
-#[derive(clap::ValueEnum, Clone, Copy, PartialEq)]
+#[derive(clap::ValueEnum, Clone, Copy, PartialEq, Eq, Hash)]
 pub enum Output {
     /// NAME.jpg, with what was found drawn on it
     Pictures,
@@ -67,7 +67,7 @@ impl<'a> Folder<'a> {
 
     /// Writes the files of the image at `index`.
     pub fn save(&self, index: usize, found: &[Detection], names: &[String]) -> Result<()> {
-        self.outputs.iter().try_for_each(|&output| {
+        self.outputs.iter().unique().try_for_each(|&output| {
             let file = self.file(index, output);
             if !self.may_write(&file, output) {
                 log::warn!("{} has changed during the run, and is kept", file.display());
