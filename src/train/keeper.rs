@@ -6,6 +6,7 @@ use std::sync::Mutex;
 use std::sync::mpsc::{Receiver, Sender};
 
 use anyhow::{Result, bail};
+use itertools::Itertools;
 
 use super::cadence::{Duty, backup_period};
 use super::folder::{CURVES, Folder, METRICS};
@@ -98,6 +99,24 @@ pub struct Keeper<'a> {
     pub evaluation: Option<Evaluation>,
 }
 
+fn has_folder(prefix: &Path) -> bool {
+    prefix.with_file_name(".").is_dir()
+}
+
+/// The [`Request::backup`] of this run. A new one notes the way there, and a resumed one follows it.
+fn find_backup(notes: &mut Notes, request: &Request, folder: &Folder) -> Result<Option<PathBuf>> {
+    let homes = [dunce::canonicalize(&folder.path)?, folder.path.clone()];
+    if request.backup.is_some() || !folder.is_resumed {
+        let [real, spelt] = homes.map(|home| data::relative(request.backup.as_ref()?, &home).ok());
+        notes.backup_by_link = spelt.filter(|way| real.as_ref() != Some(way));
+        notes.backup = real;
+        return Ok(request.backup.clone());
+    }
+    let ways = homes.iter().zip([&notes.backup, &notes.backup_by_link]);
+    let places = ways.filter_map(|(home, way)| Some(data::plain(&home.join(way.as_ref()?))));
+    Ok(places.find_or_first(|prefix| has_folder(prefix)))
+}
+
 impl<'a> Keeper<'a> {
     /// Records what this run uses, and brings the metrics back to its first step.
     pub fn new(replica: &Replica<'a>, request: &'a Request, folder: &'a Folder) -> Result<Self> {
@@ -106,24 +125,19 @@ impl<'a> Keeper<'a> {
         let (state, best) = (&mut checkpoint.state, folder.path.join(BEST));
         state.mini_batch = budget.mini_batch;
         let chosen = learner.passes.iter().chain([&learner.update]).flat_map(|it| &it.plan.chosen);
-        let (notes, exam) = (Notes::of(state), start.exam());
+        let (mut notes, exam) = (Notes::of(state), start.exam());
         let mut sections = config.source.overrides().filter_map(|(key, _)| key.split_once('.'));
         let may_differ =
             request.data.is_some() || sections.any(|it| matches!(it.0, "data" | "net"));
         let is_other_exam = notes.exam.map_or(may_differ, |old| old != exam);
-        let home = dunce::canonicalize(&folder.path)?;
-        let asked = request.backup.as_ref().map(|prefix| data::relative(prefix, &home).ok());
-        let way = asked.unwrap_or(notes.backup.clone().filter(|_| folder.is_resumed));
-        let mut backup =
-            request.backup.clone().or(way.as_ref().map(|way| data::plain(&home.join(way))));
-        if let Some(lost) = backup.take_if(|prefix| !prefix.with_file_name(".").is_dir()) {
+        let mut backup = find_backup(&mut notes, request, folder)?;
+        if let Some(lost) = backup.take_if(|prefix| !has_folder(prefix)) {
             log::warn!("{}_last.weights is not written: its folder is gone", lost.display());
         }
         state.extra = serde_json::to_value(Notes {
             device: target.info().name.clone(),
             kernels: chosen.map(|chosen| (chosen.problem.clone(), chosen.choice.clone())).collect(),
             exam: Some(exam),
-            backup: way,
             ..notes
         })?;
         start.file.iter().try_for_each(|file| folder.inherit(file))?;

@@ -25,8 +25,10 @@ pub struct Notes {
     pub kernels: BTreeMap<String, Choice>,
     /// The [`Start::exam`] that the best score is from.
     pub exam: Option<u64>,
-    /// The way from the run folder to [`Request::backup`].
+    /// The way from the run folder's real place to [`Request::backup`].
     pub backup: Option<String>,
+    /// The same from the run folder as it was spelt, if a link makes that differ.
+    pub backup_by_link: Option<String>,
 }
 
 impl Notes {

@@ -13,6 +13,19 @@ fn run(folder: &Folder, action: &str, rest: &str) -> Command {
     folder.run(&format!("detector {action} x.data net.cfg before.weights {rest}"))
 }
 
+#[cfg(unix)]
+#[test]
+fn backup_files_follow_a_project_whose_runs_lie_elsewhere() {
+    let (scratch, old, new) = (Folder::new(), Folder::golden("no-bn"), Folder::golden("no-bn"));
+    for project in [&old, &new] {
+        std::os::unix::fs::symlink(scratch.path(""), project.path("runs")).unwrap();
+    }
+    old.run("detector train x.data net.cfg --set train.steps=1").succeeds();
+    std::fs::rename(old.path("backup"), new.path("backup")).unwrap();
+    new.run("train --resume runs/net --set train.steps=2").succeeds();
+    assert_eq!(new.read("backup/net_last.weights")[12..20], 8u64.to_le_bytes());
+}
+
 #[test]
 fn train_writes_and_continues_darknets_backup_files() {
     let folder = Folder::golden("no-bn");
