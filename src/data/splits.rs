@@ -1,13 +1,13 @@
 //! Settles which images are trained on and which are scored.
 
-use std::collections::{BTreeMap, HashSet};
-use std::path::{Path, PathBuf};
+use std::collections::HashSet;
+use std::path::Path;
 
 use itertools::Itertools;
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::read::{self, Entry, Query, Source};
-use super::{Problem, Repair, Request, Task, files};
+use super::{Problem, Repair, Request, Task};
 use crate::{config, progress};
 
 /// One image in this many is held out where there is no validation split.
@@ -47,15 +47,8 @@ pub(super) fn read(path: &Path, data: &config::Data, request: Request) -> Result
             source.problems.push(Problem::error(path, None, message));
         }
     }
-    if request.train && !source.lists.is_empty() {
-        let mut others = unlisted(source.entries());
-        if !others.is_empty() {
-            // VOC's lists leave the extension out.
-            let names = |path: PathBuf| [files::stem(&path), files::name(&path)];
-            let spelt: HashSet<_> = read::spelt_in(&source).flat_map(names).collect();
-            others.retain(|image| !spelt.contains(&files::stem(image)));
-        }
-        source.problems.extend(read::left_out(&others, "in no split's list"));
+    if request.train {
+        source.problems.extend(read::unlisted(&source));
     }
     if source.valid.is_none() && !everything && source.train.len() > 1 {
         source.valid = Some(hold_out(&mut source.train)).filter(|held| !held.is_empty());
@@ -69,23 +62,6 @@ pub(super) fn read(path: &Path, data: &config::Data, request: Request) -> Result
         source.train.clear();
     }
     Ok(source)
-}
-
-/// The other images that lie beside those of `entries`, as one added after a list does.
-fn unlisted<'a>(entries: impl Iterator<Item = &'a Entry>) -> Vec<PathBuf> {
-    let images = entries.filter(|entry| !entry.absent).map(|entry| &entry.image);
-    // Two lists may spell one folder differently.
-    let mut folders = BTreeMap::<_, (&Path, HashSet<_>)>::new();
-    for (folder, images) in images.into_group_map_by(|image| files::parent(image)) {
-        let real = folder.join(".").canonicalize().ok();
-        let stems = images.into_iter().map(|image| files::stem(image));
-        folders.entry(real).or_insert((folder, HashSet::new())).1.extend(stems);
-    }
-    let others = folders.values().flat_map(|(folder, stems)| {
-        let is_other = |file: &_| files::is_image(file) && !stems.contains(&files::stem(file));
-        files::files_in(folder).into_iter().filter(move |file| is_other(file))
-    });
-    others.filter(|image| !files::is_drawn(image)).collect()
 }
 
 /// Takes the entries whose file names hash lowest, so that the choice depends on neither the run's

@@ -224,6 +224,8 @@ fn a_second_numbered_split_and_foreign_images_are_not_left_out_unsaid() {
     let output = folder.run("init pets").succeeds();
     let output = output.logs("`train1` is used, and `train2` is left out");
     output.logs("images such as pets/new.HEIC are left out (2 in all)");
+    std::fs::rename(folder.path("pets/train1"), folder.path("pets/train")).unwrap();
+    folder.run("init pets").succeeds().logs("`train` is used, and `train2` is left out");
 }
 
 #[test]

@@ -146,13 +146,13 @@ pub(super) fn has_annotations(file: &Path) -> bool {
 }
 
 /// The images that `text` names, even if it has no labels for them.
-pub(super) fn images_in(text: &str) -> Vec<PathBuf> {
+pub(super) fn images_in(text: &str) -> Vec<String> {
     #[derive(Default, Deserialize)]
     struct Unlabelled {
         images: Vec<Image>,
     }
     let Unlabelled { images } = serde_json::from_str(text).unwrap_or_default();
-    images.iter().map(|image| files::portable(&image.file_name)).collect()
+    images.into_iter().map(|image| image.file_name).collect()
 }
 
 /// The name of the split in `file`.
@@ -170,6 +170,13 @@ pub(super) fn read(jsons: &[PathBuf], query: Query) -> Result<Source> {
         }
         ([train, valid], _) => [train.filter(|_| query.train || valid.is_none()), valid],
     };
+    let mut problems = Vec::new();
+    for (used, other) in train.into_iter().chain(valid).cartesian_product(jsons) {
+        if used != other && name(used) == name(other) {
+            let message = format!("is left out, as {} holds the same split", used.display());
+            problems.push(Problem::warning(other, None, message));
+        }
+    }
     let parse = |file: Option<&PathBuf>| file.map(|file| parse(file)).transpose();
     let (train, valid) = rayon::join(|| parse(train), || parse(valid));
     let (train, valid) = (train?, valid?);
@@ -180,7 +187,6 @@ pub(super) fn read(jsons: &[PathBuf], query: Query) -> Result<Source> {
     let ids: HashMap<_, _> = all.clone().map(|Category { id, name }| (name, id)).collect();
     let classes: Vec<_> = all.map(|category| &category.name).unique().cloned().collect();
     let category_ids = classes.iter().map(|name| ids[name].number()).collect();
-    let mut problems = Vec::new();
     let mut entries = |coco| entries(coco, &classes, &mut problems);
     let (train, valid) = (train.map(&mut entries).unwrap_or_default(), valid.map(entries));
     let (format, lists) = ("COCO", jsons.into());

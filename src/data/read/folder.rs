@@ -72,7 +72,7 @@ pub(super) fn folders_to<'a>(root: &Path, file: &'a Path) -> impl Iterator<Item 
 type Splits = (Vec<PathBuf>, Option<Vec<PathBuf>>, Vec<Problem>);
 
 /// A warning that `images` are left out, as they are `why`.
-pub fn left_out(images: &[PathBuf], why: &str) -> Option<Problem> {
+pub(super) fn left_out(images: &[PathBuf], why: &str) -> Option<Problem> {
     let message = format!("{} such images are {why} and are left out", images.len());
     Some(Problem::warning(images.first()?, None, message))
 }

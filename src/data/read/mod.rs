@@ -8,6 +8,7 @@ mod darknet;
 mod folder;
 mod pose;
 mod ultralytics;
+mod unlisted;
 mod voc;
 mod yolo;
 
@@ -22,7 +23,7 @@ use super::{Problem, Repair, Task, files};
 use crate::config::{has_any_extension, has_extension};
 
 pub use darknet::DataFile;
-pub(super) use folder::left_out;
+pub(super) use unlisted::unlisted;
 
 /// A label as its file gives it.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -110,23 +111,6 @@ pub fn read_list(path: &Path) -> Result<Vec<PathBuf>> {
     Ok(entries.into_iter().map(|entry| entry.image).collect())
 }
 
-/// The image paths in `source`'s lists, and in the files beside them that are named as splits are.
-/// A file that gave it labels is not read again.
-pub(super) fn spelt_in(source: &Source) -> impl Iterator<Item = PathBuf> {
-    let is_new = |list: &PathBuf| source.entries().all(|entry| entry.file != *list);
-    let folders = source.lists.iter().map(|list| files::parent(list)).unique();
-    let beside = folders.flat_map(files::files_in).filter(|file| {
-        has_any_extension(file, &["txt", "list", "json"]) && is_split(&files::stem(file))
-    });
-    source.lists.iter().cloned().chain(beside).unique().filter(is_new).flat_map(|list| {
-        let text = files::read_text(&list, files::LARGE_FILE).unwrap_or_default();
-        match has_extension(&list, "json") {
-            true => coco::images_in(&text),
-            false => files::lines(&text).map(|(_, line)| files::portable(line)).collect(),
-        }
-    })
-}
-
 /// A data set before it is checked.
 #[derive(Debug, Default)]
 pub(super) struct Source {
@@ -192,17 +176,7 @@ impl Query<'_> {
         let splits: Vec<_> = all.iter().map(name).collect();
         let find = |name: &str| {
             let exact = splits.iter().position(|split| split.eq_ignore_ascii_case(name));
-            let dated = || {
-                let alike = splits.iter().positions(|split| without_year(split) == name);
-                if let [first, second, ..] = alike.clone().map(|at| &splits[at]).collect_vec()[..] {
-                    log::warn!(
-                        "the split `{first}` is used, and `{second}` is left out; \
-                         data.train_split and data.valid_split choose"
-                    );
-                }
-                alike.min()
-            };
-            exact.or_else(dated).map(|at| &all[at])
+            exact.or_else(|| splits.iter().position(|split| without_year(split) == name))
         };
         let pick = |named: Option<&str>, usual: &[&str]| {
             let Some(name) = named else { return Ok(usual.iter().find_map(|name| find(name))) };
@@ -216,8 +190,18 @@ impl Query<'_> {
         };
         // Scoring needs no training split, but may hold its images out of one.
         let named = self.train_split.filter(|name| self.train || find(name).is_some());
-        let train = pick(named, &TRAIN_NAMES)?;
-        Ok([train, pick(self.valid_split, &VALID_NAMES)?])
+        let chosen = [pick(named, &TRAIN_NAMES)?, pick(self.valid_split, &VALID_NAMES)?];
+        let used = chosen.iter().flatten().map(|&at| &splits[at]);
+        for first in used.clone().filter(|split| !self.names(split)) {
+            let mut alike = splits.iter().filter(|it| without_year(it) == without_year(first));
+            if let Some(second) = alike.find(|split| !used.clone().contains(split)) {
+                log::warn!(
+                    "the split `{first}` is used, and `{second}` is left out; \
+                     data.train_split and data.valid_split choose"
+                );
+            }
+        }
+        Ok(chosen.map(|at| Some(&all[at?])))
     }
 }
 

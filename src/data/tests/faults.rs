@@ -131,6 +131,13 @@ fn images_outside_the_splits_or_the_classes_are_counted() {
     for unused in ["test.txt:c.png", "testing.txt:c.png|x.data:train=train.txt\nvalid=val.txt"] {
         Folder::of(&format!("{listed}|c.png|c.txt|{unused}")).clean("");
     }
+    let second =
+        format!("{listed}|c.png|c.txt|train2.txt:c.png|x.data:train=train.txt\nvalid=val.txt");
+    doubtful(&second, "1 such images are in no split's list");
+    let namesakes = "t/1.png|t/1.txt|t/2.png|t/2.txt|v/0.png|v/0.txt|v/1.png|v/2.png|v/3.png|x/2.png|\
+                     train.txt:t/1.png\nt/2.png|val.txt:v/0.png|test.txt:x/2.png\nv/3.png";
+    doubtful(namesakes, "2 such images are in no split's list");
+    doubtful("a.png|b.png|a_train.json|b_train.json|val.json", "holds the same split");
     let unlabelled = r#"test.json:{"images": [{"id": 1, "file_name": "\u0063.png"}]}"#;
     let coco = format!("a.png|b.png|c.png|train.json|val.json|{unlabelled}");
     doubtful(&format!("{coco}|new.png"), "1 such images are in no split's list");
