@@ -219,21 +219,25 @@ fn planar_form(jpeg: &mut JpegDecoder<ZCursor<&[u8]>>, size: [u32; 2]) -> Option
 /// Resizes as the sampling kernel does, so that a network sees the same texture either way:
 /// bilinearly, with the corner pixels aligned and no antialiasing.
 fn resize(source: &[u8], from: [u32; 2], pixels: &mut [u8], to: [u32; 2]) {
+    // Shares are in fixed point, as conversions to and from floats are slow.
+    const WHOLE: u64 = 1 << 24;
     // For each column, and each row: the two that it lies between, and the share of the second.
     let [columns, rows] = [0, 1].map(|axis| {
-        let (last, steps) = (f64::from(from[axis] - 1), f64::from((to[axis] - 1).max(1)));
-        let places = (0..to[axis]).map(|at| f64::from(at) * last / steps);
-        Vec::from_iter(places.map(|at| ([at as usize, at.ceil() as usize], at.fract() as f32)))
+        let (last, steps) = (u64::from(from[axis] - 1), u64::from(to[axis] - 1).max(1));
+        let places = (0..u64::from(to[axis])).map(|at| at * last);
+        let pair = |at: u64| [at / steps, at.div_ceil(steps)].map(|at| at as usize);
+        Vec::from_iter(places.map(|at| (pair(at), at % steps * WHOLE / steps)))
     });
     let (source, pixels) = (source.as_chunks::<3>().0, pixels.as_chunks_mut::<3>().0);
-    let mix = |a: f32, b: f32, share: f32| a + (b - a) * share;
+    let mix = |a: u64, b: u64, share: u64| a * (WHOLE - share) + b * share;
     for (line, (pair, down)) in pixels.chunks_mut(to[0] as usize).zip(rows) {
-        let lines = pair.map(|row| &source[row * from[0] as usize..]);
+        let [upper, lower] = pair.map(|row| &source[row * from[0] as usize..][..from[0] as usize]);
         for (pixel, &([left, right], across)) in line.iter_mut().zip(&columns) {
-            let [a, b, c, d] = [lines[0][left], lines[0][right], lines[1][left], lines[1][right]];
+            let [a, b, c, d] = [&upper[left], &upper[right], &lower[left], &lower[right]];
             for (at, value) in pixel.iter_mut().enumerate() {
                 let top = mix(a[at].into(), b[at].into(), across);
-                *value = (mix(top, mix(c[at].into(), d[at].into(), across), down) + 0.5) as u8;
+                let mixed = mix(top, mix(c[at].into(), d[at].into(), across), down);
+                *value = ((mixed + WHOLE * WHOLE / 2) / (WHOLE * WHOLE)) as u8;
             }
         }
     }

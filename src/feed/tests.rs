@@ -116,7 +116,7 @@ fn inference_stretches_letterboxes_and_crops_as_darknet_does() {
         (DETECTOR, "net.letterbox=true", [5, 7], [17, 24], [11, 0], 1e-4),
         (CLASSIFIER, "", [67, 13], [123, 24], [-41, 0], 1e-4),
         // So large that the host shrinks it, to 8 bits.
-        (DETECTOR, "net.letterbox=true", [1500, 701], [40, 18], [0, 3], 1.0 / 255.0),
+        (DETECTOR, "net.letterbox=true", [1500, 701], [40, 18], [0, 3], 0.51 / 255.0),
         (DETECTOR, "kernels.precision=bf16", [67, 13], [40, 24], [0, 0], 1.0 / 500.0),
     ];
     for (layers, settings, [width, height], frame, corner, tolerance) in cases {
