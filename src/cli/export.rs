@@ -81,9 +81,8 @@ fn stamp(weights: &Path) -> Result<String> {
 fn is_expendable(path: &Path, model: &Model) -> bool {
     if has_extension(path, "weights") {
         let cfg = read_text(&path.with_extension("cfg"), limits::CONFIG_MIB);
-        let old = || darknet::WeightsFile::open(path)?.read_whole(&model.config);
         cfg.is_ok_and(|text| stamp(path).is_ok_and(|stamp| text.ends_with(&stamp)))
-            || old().is_ok_and(|old| old.seen == model.seen && old.weights == model.weights)
+            || darknet::holds(path, model)
     } else if has_extension(path, "onnx") {
         format::onnx::is_ours(path)
     } else {

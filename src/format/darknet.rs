@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 
-use super::{BATCH_NORM_EPSILON, LayerWeights, Loaded, Weights, write_atomically};
+use super::{BATCH_NORM_EPSILON, LayerWeights, Loaded, Model, Weights, write_atomically};
 use crate::config::{Config, LayerKind, Network, Node};
 
 /// The order of a layer's arrays in the file, as indices into [`LayerWeights::arrays`].
@@ -198,4 +198,10 @@ pub fn write(path: &Path, network: &Network, weights: &Weights, seen: u64) -> Re
         }
         Ok(())
     })
+}
+
+/// Whether `path` has `model`'s weights and its count of images.
+pub fn holds(path: &Path, model: &Model) -> bool {
+    let read = WeightsFile::open(path).and_then(|file| file.read_whole(&model.config));
+    read.is_ok_and(|read| read.seen == model.seen && read.weights == model.weights)
 }

@@ -6,15 +6,15 @@ use std::sync::Mutex;
 use std::sync::mpsc::{Receiver, Sender};
 
 use anyhow::{Result, bail};
-use itertools::Itertools;
 
+use super::backup;
 use super::cadence::{Duty, backup_period};
 use super::folder::{CURVES, Folder, METRICS};
 use super::metrics::Metrics;
 use super::replica::Replica;
 use super::start::Notes;
 use super::{Request, describe};
-use crate::data::{self, Dataset};
+use crate::data::Dataset;
 use crate::eval::{Evaluation, Rules, Validator};
 use crate::format::{BEST, Checkpoint, LAST, Weights, darknet, set_aside, write_atomically};
 use crate::net::{Arena, Folded, Layout, Learner};
@@ -99,24 +99,6 @@ pub struct Keeper<'a> {
     pub evaluation: Option<Evaluation>,
 }
 
-fn has_folder(prefix: &Path) -> bool {
-    prefix.with_file_name(".").is_dir()
-}
-
-/// The [`Request::backup`] of this run. A new one notes the way there, and a resumed one follows it.
-fn find_backup(notes: &mut Notes, request: &Request, folder: &Folder) -> Result<Option<PathBuf>> {
-    let homes = [dunce::canonicalize(&folder.path)?, folder.path.clone()];
-    if request.backup.is_some() || !folder.is_resumed {
-        let [real, spelt] = homes.map(|home| data::relative(request.backup.as_ref()?, &home).ok());
-        notes.backup_by_link = spelt.filter(|way| real.as_ref() != Some(way));
-        notes.backup = real;
-        return Ok(request.backup.clone());
-    }
-    let ways = homes.iter().zip([&notes.backup, &notes.backup_by_link]);
-    let places = ways.filter_map(|(home, way)| Some(data::plain(&home.join(way.as_ref()?))));
-    Ok(places.find_or_first(|prefix| has_folder(prefix)))
-}
-
 impl<'a> Keeper<'a> {
     /// Records what this run uses, and brings the metrics back to its first step.
     pub fn new(replica: &Replica<'a>, request: &'a Request, folder: &'a Folder) -> Result<Self> {
@@ -130,10 +112,7 @@ impl<'a> Keeper<'a> {
         let may_differ =
             request.data.is_some() || sections.any(|it| matches!(it.0, "data" | "net"));
         let is_other_exam = notes.exam.map_or(may_differ, |old| old != exam);
-        let mut backup = find_backup(&mut notes, request, folder)?;
-        if let Some(lost) = backup.take_if(|prefix| !has_folder(prefix)) {
-            log::warn!("{}_last.weights is not written: its folder is gone", lost.display());
-        }
+        let backup = backup::find(&mut notes, request, folder, &start.checkpoint)?;
         state.extra = serde_json::to_value(Notes {
             device: target.info().name.clone(),
             kernels: chosen.map(|chosen| (chosen.problem.clone(), chosen.choice.clone())).collect(),
@@ -251,8 +230,7 @@ impl<'a> Keeper<'a> {
 
     fn back_up(&self, label: &str) -> Result<()> {
         let Some(prefix) = &self.backup else { return Ok(()) };
-        let (mut path, model) = (PathBuf::from(prefix), &self.checkpoint.model);
-        path.as_mut_os_string().push(format!("_{label}.weights"));
+        let (path, model) = (backup::file(prefix, label), &self.checkpoint.model);
         if self.backed_up.lock().unwrap().insert(path.clone()) {
             set_aside(&path)?;
         }

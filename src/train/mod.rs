@@ -3,6 +3,7 @@
 //! Each device has a `replica`, and they share gradients through the `exchange`. Rank 0 is also the
 //! `leader`, which feeds the `monitor` and `keeper` threads.
 
+mod backup;
 mod budget;
 mod cadence;
 mod cluster;

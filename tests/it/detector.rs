@@ -22,8 +22,19 @@ fn backup_files_follow_a_project_whose_runs_lie_elsewhere() {
     }
     old.run("detector train x.data net.cfg --set train.steps=1").succeeds();
     std::fs::rename(old.path("backup"), new.path("backup")).unwrap();
-    new.run("train --resume runs/net --set train.steps=2").succeeds();
-    assert_eq!(new.read("backup/net_last.weights")[12..20], 8u64.to_le_bytes());
+    // Another project takes the old place, and a third lies above a link of its own.
+    let third = Folder::new();
+    std::os::unix::fs::symlink(scratch.path(""), third.path("runs")).unwrap();
+    let last = "backup/net_last.weights";
+    [&old, &third].iter().for_each(|other| other.copy(old.path("before.weights"), last));
+    for (steps, way) in [(2u64, &new), (3, &third)] {
+        let mut resume = new.run(&format!("train --set train.steps={steps} --resume"));
+        resume.arg(way.path("runs/net")).succeeds();
+        assert_eq!(new.read(last)[12..20], (4 * steps).to_le_bytes());
+    }
+    for other in [&old, &third] {
+        assert!(other.read(last) == old.read("before.weights"));
+    }
 }
 
 #[test]
