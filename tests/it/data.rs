@@ -229,6 +229,22 @@ fn a_second_numbered_split_and_foreign_images_are_not_left_out_unsaid() {
 }
 
 #[test]
+fn no_warning_calls_a_voc_split_used_that_is_not() {
+    let folder = Folder::new();
+    let corners = "<xmin>1</xmin><ymin>1</ymin><xmax>9</xmax><ymax>9</ymax>";
+    let xml = format!(
+        "<annotation><object><name>a</name><bndbox>{corners}</bndbox></object></annotation>"
+    );
+    for (at, split) in (0..).zip(["trainval", "test", "val", "val2"]) {
+        grey_image(&folder, &format!("voc/JPEGImages/{at}.bmp"), [20, 20], at);
+        folder.write(format!("voc/Annotations/{at}.xml"), &xml);
+        folder.write(format!("voc/ImageSets/Main/{split}.txt"), at.to_string());
+    }
+    let output = folder.run("check --data voc").arg(repository("cfg/tiny.toml")).succeeds();
+    assert!(!output.stderr.contains("is used"), "{}", output.stderr);
+}
+
+#[test]
 fn the_pictures_that_we_draw_are_no_part_of_a_data_set() {
     let folder = Folder::golden("region");
     pets(&folder, "pets");

@@ -115,7 +115,9 @@ pub(super) fn read(path: &Path, roots: &[Root], query: Query) -> Result<Source> 
         }
     }
     let trainval = (!test.is_empty()).then_some("trainval");
-    let query = Query { train: true, train_split: query.train_split.or(trainval), ..query };
+    let (train_split, valid_split) =
+        (query.train_split.or(trainval), trainval.and(Some("test")).or(query.valid_split));
+    let query = Query { train: true, train_split, valid_split, ..query };
     let [train, valid] = query.choose(&splits, <&str>::to_string)?;
     let valid = if test.is_empty() { valid.map(read).transpose()? } else { Some(test) };
     let labelled = |split: &[Entry]| split.iter().any(|entry| !entry.file.as_os_str().is_empty());
