@@ -207,7 +207,7 @@ fn parse(file: &Path) -> Result<Coco, Problem> {
 }
 
 /// The folders that may hold a file's images, likeliest first.
-fn image_folders(file: &Path) -> Vec<PathBuf> {
+pub(super) fn image_folders(file: &Path) -> Vec<PathBuf> {
     let own = files::parent(file);
     let stem = file.file_stem().unwrap_or_default().to_string_lossy();
     let stem = stem.trim_start_matches("instances_");

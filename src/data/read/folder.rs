@@ -110,7 +110,7 @@ fn text_files(
     let mut lists = files::files_in(root);
     lists.retain(|list| has_extension(list, "txt") && is_split(&files::stem(list)));
     if let Ok([Some(train), valid]) = query.choose(&lists, |list| files::stem(list)) {
-        let bases = [vec![root.into(), root.join("images")], files::bases(&[train])].concat();
+        let bases = yolo::bases(train);
         let read = |list: &PathBuf| yolo::listed_entries(list, &bases);
         let train = if skips_train(valid.is_some()) { Vec::new() } else { read(train)? };
         return Ok(Source { train, valid: valid.map(read).transpose()?, lists, ..source });

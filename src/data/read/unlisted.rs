@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use itertools::Itertools;
 
-use super::{Source, VALID_NAMES, coco, folder, without_year};
+use super::{Source, VALID_NAMES, coco, folder, without_year, yolo};
 use crate::config::{has_any_extension, has_extension};
 use crate::data::{Problem, files};
 
@@ -15,13 +15,16 @@ pub fn unlisted(source: &Source) -> Option<Problem> {
     let stems: HashSet<_> = images.iter().map(|image| files::stem(image)).collect();
     let (mut found, mut unplaced) = (HashSet::new(), HashSet::new());
     for list in lists(source).take_while(|_| !stems.is_empty()) {
-        let bases = files::bases(&[&list]);
+        let is_coco = has_extension(&list, "json");
+        let bases = if is_coco { coco::image_folders(&list) } else { yolo::bases(&list) };
         for line in spelt_in(&list) {
             // VOC's lists leave the extension out.
             let names = [files::stem, files::name].map(|part| part(&files::portable(&line)));
             if names.iter().any(|name| stems.contains(name)) {
+                // The formats that have text lists try these bases in different orders.
+                let others = files::readings(&line, &bases).take_while(|_| !is_coco);
                 match files::locate_from(&list, &line, &bases).filter(|file| file.is_file()) {
-                    Some(file) => _ = found.insert(identity(&file)),
+                    Some(file) => found.extend(others.chain([file]).map(|file| identity(&file))),
                     None => unplaced.extend(names),
                 }
             }

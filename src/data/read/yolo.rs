@@ -16,6 +16,12 @@ pub(super) fn entries(images: Vec<PathBuf>) -> Vec<Entry> {
     images.into_par_iter().map(entry).collect()
 }
 
+/// Where the paths in a folder's `list` may start.
+pub(super) fn bases(list: &Path) -> Vec<PathBuf> {
+    let root = files::parent(list);
+    [vec![root.into(), root.join("images")], files::bases(&[list])].concat()
+}
+
 /// Reads the labels of each image in a list.
 pub(super) fn listed_entries(list: &Path, bases: &[PathBuf]) -> Result<Vec<Entry>> {
     super::listed(list, bases, |image, _| entry(image))

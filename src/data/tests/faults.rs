@@ -141,6 +141,12 @@ fn images_outside_the_splits_or_the_classes_are_counted() {
     let unlabelled = r#"test.json:{"images": [{"id": 1, "file_name": "\u0063.png"}]}"#;
     let coco = format!("a.png|b.png|c.png|train.json|val.json|{unlabelled}");
     doubtful(&format!("{coco}|new.png"), "1 such images are in no split's list");
+    let apart = "train/a.png|train/c.png|val/b.png|test/c.png|\
+                 annotations/train.json|annotations/val.json";
+    doubtful(&format!("{apart}|annotations/{unlabelled}"), "1 such images are in no split's list");
+    let below = "images/a.png|images/a.txt|images/b.png|images/b.txt|images/c.png|c.png|\
+                 train.txt:a.png|val.txt:b.png|test.txt:c.png";
+    Folder::of(below).clean("");
     let voc = "ImageSets/train.txt:a|ImageSets/val.txt:b|ImageSets/spare.txt:c.1|images/a.png|\
                images/b.png|images/c.1.png|images/new.png|Annotations/a.xml|Annotations/b.xml";
     doubtful(voc, "1 such images are in no split's list");
